@@ -1,0 +1,35 @@
+"""Checks of numeric arguments, with errors that name the argument."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def _unwrap(value: Any) -> Any:
+    is_scalar_array = isinstance(value, np.ndarray | jax.Array) and value.ndim == 0
+    return value.item() if is_scalar_array else value
+
+
+def whole_number(name: str, value: Any, *, minimum: int = 1) -> int:
+    """Returns `value` as an int, or raises unless it is an integer of at least `minimum`."""
+    value = _unwrap(value)
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name}={value!r} is not an integer. Pass one of {minimum} or more.")
+    if int(value) < minimum:
+        raise ValueError(f"{name}={value} is too small. Pass {minimum} or more.")
+    return int(value)
+
+
+def real_number(name: str, value: Any, *, positive: bool = False, below: float = math.inf) -> float:
+    """Returns `value` as a float, or raises unless it lies from 0 up to `below`."""
+    value = _unwrap(value)
+    wanted = "above 0" if positive else "of 0 or more"
+    wanted = f"a finite number {wanted}" + ("" if below == math.inf else f", below {below:g}")
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name}={value!r} is not a number. Pass {wanted}.")
+    if not 0 <= float(value) < below or (positive and value == 0):
+        raise ValueError(f"{name}={value} is out of range. Pass {wanted}.")
+    return float(value)
