@@ -1,0 +1,179 @@
+"""The models, batches and comparisons that tests share."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+from maxengine import Engine, Mean
+
+
+class MLP(nnx.Module):
+    def __init__(self, seed=0, *, width=16, dropout=0.0, batch_norm=False, **linear):
+        rngs = nnx.Rngs(seed)
+        self.first = nnx.Linear(8, width, rngs=rngs, **linear)
+        self.norm = nnx.BatchNorm(width, momentum=0.5, rngs=rngs) if batch_norm else None
+        self.dropout = nnx.Dropout(dropout, rngs=rngs) if dropout else None
+        self.last = nnx.Linear(width, 1, rngs=rngs, **linear)
+
+    def __call__(self, x):
+        x = self.first(x)
+        x = x if self.norm is None else self.norm(x)
+        x = x if self.dropout is None else self.dropout(x)
+        return self.last(jnp.tanh(x))[:, 0]
+
+
+class Weights(nnx.Module):
+    """With `dot`, a model whose loss and gradient the batch dictates."""
+
+    def __init__(self, value=(0.0,), dtype=jnp.float32):
+        self.w = nnx.Param(jnp.array(value, dtype))
+
+
+def dot(model, batch):
+    """A loss of `batch["loss"]` per row, whose gradient is `batch["grad"]`."""
+    linear = (model.w[...] * batch["grad"]).sum(axis=1)
+    losses = batch["loss"] + (linear - jax.lax.stop_gradient(linear))
+    return Mean.of(losses, where=batch.get("mask"))
+
+
+def dictated(loss=1.0, grad=1.0):
+    return {"loss": np.float32([loss]), "grad": np.float32(grad).reshape(1, -1)}
+
+
+def mse(model, batch):
+    return jnp.mean((model(batch["x"]) - batch["y"]) ** 2)
+
+
+def masked_mse(model, batch):
+    return Mean.of((model(batch["x"]) - batch["y"]) ** 2, where=batch["mask"])
+
+
+def make_batch(seed=0, rows=16):
+    x = np.random.default_rng(seed).normal(size=(rows, 8)).astype(np.float32)
+    return {"x": x, "y": np.sin(x[:, 0]) + x[:, 1]}
+
+
+def make_batches(count, rows=16):
+    return [make_batch(seed, rows) for seed in range(count)]
+
+
+def poisoned(batch, value=np.nan, row=0):
+    x = batch["x"].copy()
+    x[row, 0] = value
+    return batch | {"x": x}
+
+
+def make_engine(model=None, tx=None, loss_fn=mse, **options):
+    return Engine(MLP() if model is None else model, tx or optax.adamw(1e-2), loss_fn, **options)
+
+
+def train(engine, batches):
+    metrics = [engine.train_step(batch) for batch in batches]
+    engine.wait()
+    return metrics
+
+
+def train_by_hand(model, tx, batches, loss_fn=mse, wrt=nnx.Param):
+    """The independent reference: a plain optax step. Updates `model` and returns it."""
+    graphdef, params, rest = nnx.split(model, wrt, ...)
+    params, tx = nnx.as_pure(params), optax.with_extra_args_support(tx)
+
+    @jax.jit
+    def step(params, opt_state, batch):
+        def value_fn(params):
+            return loss_fn(nnx.merge(graphdef, params, rest, copy=True), batch)
+
+        value, grads = jax.value_and_grad(value_fn)(params)
+        updates, opt_state = tx.update(
+            grads, opt_state, params, value=value, grad=grads, value_fn=value_fn
+        )
+        return optax.apply_updates(params, updates), opt_state
+
+    opt_state = tx.init(params)
+    for batch in batches:
+        params, opt_state = step(params, opt_state, batch)
+    nnx.update(model, params)
+    return model
+
+
+def snapshot(node, *filters):
+    """Returns a host copy of the state of `node`, by path."""
+
+    def copy(x):
+        is_key = jnp.issubdtype(jnp.result_type(x), jax.dtypes.prng_key)
+        return np.array(jax.random.key_data(x) if is_key else x)
+
+    state = jax.tree.map(copy, nnx.as_pure(nnx.state(node, *filters)))
+    return {jax.tree_util.keystr(path): x for path, x in jax.tree.leaves_with_path(state)}
+
+
+def learned(engine):
+    """Returns all that a skipped step must leave alone."""
+    return snapshot((engine.model, engine.optimizer), nnx.Not(nnx.RngState))
+
+
+def assert_same_bits(actual, expected):
+    assert actual.keys() == expected.keys() and expected
+    for path, x in expected.items():
+        assert (actual[path].dtype, actual[path].shape) == (x.dtype, x.shape), path
+        assert actual[path].tobytes() == x.tobytes(), f"{path}: {actual[path]} != {x}"
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    assert actual.keys() == expected.keys() and expected
+    for path, x in expected.items():
+        np.testing.assert_allclose(
+            np.float64(actual[path]), np.float64(x), tolerance, tolerance, False, path
+        )
+
+
+@contextlib.contextmanager
+def compilations():
+    """Collects the name of each program that the backend compiles."""
+    names = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            names.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def reference_reasons(rule, losses, norms, *, record_zero_norms=False):
+    """The spike rule in float64, from its definition.
+
+    Returns each step's reason, and whether float32 could fairly decide otherwise.
+    """
+    recorded, results = [], []
+    for observed in zip(np.float64(losses), np.float64(norms), strict=True):
+        if not np.isfinite(observed).all():
+            results.append(("NONFINITE", False))
+            continue
+        reason, borderline = "NONE", False
+        if len(recorded) + 1 >= max(2, rule.interval // 2):
+            for column, name in [(1, "GRAD_SPIKE"), (0, "LOSS_SPIKE")]:
+                window = np.sort([pair[column] for pair in recorded[-rule.interval :]])
+                window = np.minimum(window, window[-1 - int(rule.winsorize * len(window))])
+                std = window.std(ddof=1) if len(window) > 1 else 0.0
+                limit = window.mean() + rule.scaling_factor * std
+                if column == 1:
+                    limit = max(limit, rule.min_norm_ratio * window.mean())
+                reason = name if observed[column] > limit else reason
+                borderline |= abs(observed[column] - limit) <= 1e-5 * np.abs(window).max()
+        results.append((reason, borderline))
+        if observed[1] != 0 or record_zero_norms:
+            recorded.append(observed)
+    return results
+
+
+def make_mesh(kind=jax.sharding.AxisType.Auto, **sizes):
+    sizes = sizes or {"data": 8}
+    return jax.make_mesh(tuple(sizes.values()), tuple(sizes), (kind,) * len(sizes))
