@@ -11,11 +11,16 @@ from jax.sharding import Mesh, PartitionSpec
 from jax.typing import DTypeLike
 
 from maxengine import _accumulation, _inspection, _setup, _step
+from maxengine._fit import Loop, Record
+from maxengine._history import History
 from maxengine._host import Host, training_program
 from maxengine._mesh import Placement
 from maxengine._metrics import EvalMetrics, StepMetrics, html_table
+from maxengine._restoring import restore_engine
+from maxengine._resume import Checkpoints
 from maxengine._skip import SkipState
 from maxengine._spikes import SpikeRule
+from maxengine._store import PathLike
 
 
 class _Hosted:
@@ -182,6 +187,74 @@ class Engine(nnx.Pytree, _Hosted):
     def wait(self) -> None:
         """Finishes all steps and saves, and delivers their warnings and errors."""
         self._host.wait(self)
+
+    def save(
+        self,
+        directory: PathLike,
+        *,
+        extra: Any = None,
+        keep: int | None = None,
+        include_frozen: bool = True,
+        overwrite: bool = False,
+    ) -> None:
+        """Starts to save all of the engine's state as `directory/<step>`, atomically.
+
+        If the write fails, the next `save`, `restore` or `wait` raises `CheckpointError`.
+
+        Args:
+          directory: A path on a local or shared file system.
+          extra: JSON data for `restore` to return.
+          keep: How many of the latest checkpoints to keep. By default all.
+          include_frozen: False leaves frozen weights out, such as the base under LoRA.
+          overwrite: Whether to delete later steps, and another run's copy of this one.
+        """
+        _accumulation.refuse_transform("save", "Call it outside.")
+        self._host.refuse_pending("save")
+        binding = self._host.bind(self)
+        self._host.saver.save(binding, directory, extra, keep, include_frozen, overwrite)
+
+    def restore(
+        self, directory: PathLike, *, step: int | None = None, missing_ok: bool = False
+    ) -> Any:
+        """Loads a checkpoint onto this engine's devices, and returns its `extra`.
+
+        By default the step is the latest that is undamaged. With `missing_ok`, finding no such
+        checkpoint returns None. On `CheckpointError` the engine is unchanged.
+        """
+        _accumulation.refuse_transform("restore", "Call it outside.")
+        return restore_engine(self._host, self, directory, step, missing_ok)
+
+    def fit(
+        self,
+        batches: Iterable[Any],
+        *,
+        until_step: int | None = None,
+        checkpoints: Checkpoints | None = None,
+        eval_batches: Iterable[Any] | None = None,
+        eval_every: int | None = None,
+        callbacks: Iterable[Callable[[Any, StepMetrics], Any]] = (),
+        progress: bool = True,
+    ) -> History:
+        """Calls `train_step` on each batch, and returns the metrics of these steps.
+
+        Args:
+          batches: Any iterable of batches.
+          until_step: Stops when `engine.step` gets here, if the batches last that long.
+          checkpoints: Saves the run, resumes it if it was saved before, and stops on SIGTERM.
+          eval_batches: Batches to evaluate. The results join `metrics.aux` as "eval/...".
+          eval_every: The number of steps between evaluations. By default, once at the end.
+          callbacks: Functions of `(engine, metrics)` to call after each step.
+          progress: Whether to show a progress bar.
+        """
+        _accumulation.refuse_transform("fit", "Use train_step there.")
+        self._host.last_run = self._host.last_run or Record()
+        loop = Loop(self, batches, until_step, checkpoints, eval_batches, eval_every, callbacks)
+        return loop.run(self._host.last_run, progress)
+
+    @property
+    def last_history(self) -> History | None:
+        """The history of the latest `fit`, even one that Ctrl-C or an error cut short."""
+        return self._host.last_run and self._host.last_run.history
 
     def __repr__(self) -> str:
         lines = "".join(f"\n  {key}: {text}" for key, text in _inspection.summary(self).items())

@@ -15,8 +15,10 @@ from maxengine._binding import Binding, Ownership, Variant
 from maxengine._graph import EngineLike, Graph, under_transform
 from maxengine._metrics import StepMetrics
 from maxengine._plan import Outcome, Plan, StepFunction
-from maxengine._program import Program, holding_interrupts
+from maxengine._program import Program
 from maxengine._reporting import MANY_COMPILATIONS, Reporter, logger
+from maxengine._saving import Saver
+from maxengine._signals import holding_interrupts
 
 _KEPT_PROGRAMS = 16
 _LOST = (
@@ -32,7 +34,7 @@ class Host:
         self.reporter = Reporter()
         self.ownership = Ownership()
         self.pending: Any = None  # The gradients of forward_backward.
-        self.saver: Any = None
+        self.saver = Saver()
         self.last_run: Any = None  # What the last call of fit left.
         self.lost = False
         self._binding: Binding | None = None
@@ -56,10 +58,14 @@ class Host:
                 )
         return self._binding
 
-    def revive(self) -> None:
-        """Drops what a failed step may have deleted, once the state has been replaced."""
-        if self.lost:
-            self._binding, self._variants, self.lost = None, [], False
+    def start_over(self, engine: EngineLike) -> None:
+        """Forgets the steps before a restore, and takes the restored arrays as its own."""
+        _deliver_last_reports(self.reporter)
+        if self.lost:  # A failed step may have deleted the programs' buffers.
+            self._variants.clear()
+        self._binding, self.pending, self.lost = None, None, False
+        if may_donate(engine):
+            self.ownership.claim(self.bind(engine), [])
 
     def deliver(self, engine: EngineLike, *, leave: int = 0) -> None:
         """Logs the reports of all but the last `leave` steps, and raises if training stalled."""
@@ -74,8 +80,7 @@ class Host:
             raise stall
 
     def wait(self, engine: EngineLike) -> None:
-        if self.saver is not None:
-            self.saver.wait()
+        self.saver.wait()
         if self.lost:
             raise RuntimeError(_LOST)
         self.deliver(engine)
@@ -202,8 +207,9 @@ def _inline(engine: EngineLike, fn: StepFunction, batch: Any, num_microbatches: 
 
 
 def _deliver_last_reports(reporter: Reporter) -> None:
-    """Runs when an engine is collected or Python exits, where nothing can be raised."""
+    """Logs the unread reports where nothing should be raised, as when Python exits."""
     try:
         reporter.deliver(max_skips=None)
     except Exception:
+        reporter.reports.clear()
         logger.exception("One of the last steps failed on the device.")

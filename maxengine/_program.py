@@ -1,10 +1,6 @@
 """One jitted function of an engine, bound to the Variables that it may donate."""
 
-import contextlib
 import math
-import signal
-import threading
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -19,23 +15,6 @@ from maxengine._plan import Outcome, Plan, StepFunction
 # on each step and fault it in page by page, so large gradients go to buffers that are kept.
 # Accelerators pool their memory.
 _KEPT_GRADIENT_BYTES = 256 * 1024
-
-
-@contextlib.contextmanager
-def holding_interrupts() -> Iterator[None]:
-    """Delays Ctrl-C to the end of the block."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not (is_main and callable(handler := signal.getsignal(signal.SIGINT))):
-        yield
-        return
-    caught: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *args: caught.append(args))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if caught:
-            handler(*caught[0])
 
 
 def _gradient_buffers(plan: Plan, bound: dict[str, nnx.Variable]) -> dict[str, nnx.Variable]:

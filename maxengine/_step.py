@@ -54,7 +54,8 @@ def _guarded_update(
     spoiled = _spoiled(values, staged)
 
     engine.step.set_value(step := engine.step[...] + 1)
-    reason, limit = engine.skip_state.judge(step, total.loss, norm, sound=~spoiled.any())
+    sound = jnp.isfinite(squares.sum()) & ~spoiled.any()  # XLA may turn sqrt(x * x) into |x|.
+    reason, limit = engine.skip_state.judge(step, total.loss, norm, sound)
     skip = reason != SkipReason.NONE
     update_unless(skip, plan, graph, total, scale, staged, value_fn)
 

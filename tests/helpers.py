@@ -1,6 +1,9 @@
 """The models, batches and comparisons that tests share."""
 
 import contextlib
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +12,8 @@ import optax
 from flax import nnx
 
 from maxengine import Engine, Mean
+
+TESTS = Path(__file__).parent
 
 
 class MLP(nnx.Module):
@@ -177,3 +182,15 @@ def reference_reasons(rule, losses, norms, *, record_zero_norms=False):
 def make_mesh(kind=jax.sharding.AxisType.Auto, **sizes):
     sizes = sizes or {"data": 8}
     return jax.make_mesh(tuple(sizes.values()), tuple(sizes), (kind,) * len(sizes))
+
+
+def run_python(*arguments, cwd=TESTS):
+    """Runs Python in a new process, and returns what it printed."""
+    command = [sys.executable, *map(str, arguments)]
+    run = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=600)
+    assert run.returncode == 0, run.stdout + run.stderr
+    return run.stdout
+
+
+def steps_in(directory):
+    return sorted(int(path.name) for path in directory.iterdir() if path.name.isdigit())

@@ -195,7 +195,7 @@ def test_sown_intermediates_compile_nothing_more_and_do_not_pile_up():
     engine = make_engine(Sowing(), loss_fn=loss, num_microbatches=2)
     for _ in range(2):  # Without and with values that an eager call left.
         with compilations() as compiled:
-            assert [m.aux["sown"] for m in train(engine, make_batches(3))] == [1] * 3
+            assert [float(m.aux["sown"]) for m in train(engine, make_batches(3))] == [1] * 3
         assert len(compiled) == 1
         engine.model(BATCH["x"])
 

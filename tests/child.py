@@ -1,0 +1,145 @@
+"""What tests run in processes of their own: `python child.py ROLE ARGUMENTS...`."""
+
+import json
+import os
+import resource
+import signal
+import sys
+import time
+
+import jax
+import numpy as np
+
+from helpers import (
+    MLP,
+    make_batch,
+    make_batches,
+    make_engine,
+    make_mesh,
+    poisoned,
+    train,
+)
+from maxengine import CheckpointError, Checkpoints, SpikeRule
+from maxengine.callbacks import every
+
+
+def make_run(steps, **options):
+    """Returns an engine with dropout, and batches with NaNs and spikes among them."""
+    batches = make_batches(steps)
+    for index in range(20, steps, 13):
+        batches[index]["y"] *= 30
+    for index in range(30, steps, 37):
+        batches[index] = poisoned(batches[index])
+    model = MLP(dropout=0.1, batch_norm=True)
+    return make_engine(model, clip_norm=1.0, skip_spikes=SpikeRule(16), **options), batches
+
+
+def continue_run(directory):
+    engine, batches = make_run(200)
+    engine.restore(directory)
+    print(json.dumps([int(m.skip_reason) for m in train(engine, batches[100:])]))
+    engine.save(directory)
+
+
+def fit_until_killed(directory, steps):
+    def announce(engine, metrics):
+        print(int(metrics.step), flush=True)
+        time.sleep(0.01)
+
+    engine, batches = make_run(int(steps))
+    checkpoints = Checkpoints(directory, every=5, keep=2)
+    engine.fit(batches, checkpoints=checkpoints, callbacks=[announce], progress=False)
+
+
+def save_on_a_full_disk(directory):
+    engine = make_engine(MLP(width=16384))
+    engine.save(directory)
+    engine.wait()
+    engine.train_step(make_batch())
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+    try:
+        engine.save(directory, keep=1)
+        engine.wait()
+    except CheckpointError as error:
+        print(error)
+    engine.restore(directory)
+    print("restored", engine.step[...])
+
+
+class Stream:
+    """An endless iterator with a state of its own in each process."""
+
+    def __init__(self, seed):
+        self.seed = seed
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        self.seed += 1
+        return make_batch(self.seed, rows=8)
+
+    def get_state(self):
+        return str(self.seed).encode()
+
+    def set_state(self, state):
+        self.seed = int(state)
+
+
+def one_of_two(directory, index):
+    """Runs in a network namespace that has nothing but loopback."""
+    index, address = int(index), "127.0.0.1:29500"
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.distributed.initialize(address, 2, index, coordinator_bind_address=address)
+
+    def own_rows(batch):
+        return {key: x[8 * index : 8 * index + 8] for key, x in batch.items()}
+
+    def build(**options):
+        return make_engine(MLP(dropout=0.1), max_consecutive_skips=3, **options)
+
+    def rows_loss(model, batch):
+        errors = (model(batch["x"]) - batch["y"]) ** 2
+        return errors.mean(), {"y": batch["y"]}
+
+    options = {"mesh": make_mesh(jax.sharding.AxisType.Explicit, data=4), "strategy": "fsdp"}
+    batches = [make_batch(0), poisoned(make_batch(1), row=12), make_batch(2)]
+    engine, alone = build(loss_fn=rows_loss, **options), build(loss_fn=rows_loss)
+    metrics = train(engine, map(own_rows, batches))
+    np.testing.assert_array_equal(metrics[0].to_dict()["y"], own_rows(batches[0])["y"])
+    for batch in batches[::2]:
+        alone.train_step(batch)
+        alone.model.dropout.rngs.count[...] += 1
+    engine.forward_backward(own_rows(batches[0]))
+    engine.discard_gradients()
+    loss = engine.evaluate([own_rows(batches[0])])["loss"]
+    np.testing.assert_allclose(loss, alone.evaluate(batches[:1])["loss"], rtol=1e-5)
+    engine.save(f"{directory}/trained")
+    engine.wait()
+
+    def terminate_one(engine, metrics):
+        if index == 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    engine, stream = build(**options), Stream(1000 * index)
+    checkpoints = Checkpoints(f"{directory}/fit", every=10**6)
+    callbacks = [every(5, terminate_one), lambda *_: time.sleep(0.02)]
+    history = engine.fit(stream, until_step=2000, checkpoints=checkpoints, callbacks=callbacks)
+    resumed, again = build(**options), Stream(0)
+    resumed.fit(again, until_step=0, checkpoints=checkpoints)
+    assert again.seed == stream.seed and resumed.step[...] == len(history)
+    result = {"skipped": [bool(m.skipped) for m in metrics], "loss": loss}
+    print(json.dumps(result | {"stopped_at": len(history), "preempted": history.preempted}))
+
+
+if __name__ == "__main__":
+    roles = {
+        "continue": continue_run,
+        "fit": fit_until_killed,
+        "full_disk": save_on_a_full_disk,
+        "one_of_two": one_of_two,
+    }
+    jax.config.update("jax_default_matmul_precision", "highest")
+    jax.config.update("jax_disable_most_optimizations", True)  # As in conftest.py.
+    roles[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,370 @@
+import errno
+import json
+import shutil
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax.sharding import AxisType
+
+from helpers import (
+    MLP,
+    assert_close,
+    assert_same_bits,
+    compilations,
+    make_batch,
+    make_batches,
+    make_engine,
+    make_mesh,
+    mse,
+    run_python,
+    snapshot,
+    steps_in,
+    train,
+)
+from maxengine import CheckpointError, Engine, SpikeRule, _fingerprint, _store, restore_model
+
+BATCH = make_batch()
+FIXTURE = Path(__file__).parent / "data" / "checkpoint_v1"
+
+
+def saved_run(directory, steps=2, **options):
+    """Saves after each step. Returns the engine and its state at each step."""
+    engine, states = make_engine(**options), {}
+    for step, batch in enumerate(make_batches(steps), 1):
+        engine.train_step(batch)
+        engine.save(directory)
+        states[step] = snapshot(engine)
+    engine.wait()
+    return engine, states
+
+
+class Odd(nnx.Module):
+    """State of every awkward kind. `fill` sets the values."""
+
+    def __init__(self, fill):
+        def param(*shape, dtype=jnp.float32):
+            return nnx.Param(jnp.full(shape, fill, dtype) + jnp.arange(shape[-1], dtype=dtype))
+
+        self.items = nnx.List([param(2), param(3, dtype=jnp.bfloat16)])
+        self.keyed = nnx.data({"0": param(1), "a.b": param(2), "a": {"b": param(3)}})
+        self.tied = self.items[0]
+        self.nothing = param(0, 2)
+        self.rngs = nnx.Rngs(jax.random.key(fill))
+        self.other_key = nnx.Variable(jax.random.key(fill, impl="rbg"))
+        self.pair = nnx.Variable({"flag": jnp.array([fill > 1]), "z": jnp.complex64(fill * 1j)})
+        self.small = nnx.Variable([jnp.full(3, fill, t) for t in (jnp.int4, jnp.float8_e4m3fn)])
+        self.bare = jnp.full(2, fill)
+
+
+class OddEngine(Engine):
+    def __init__(self, fill):
+        super().__init__(Odd(fill), optax.adam(0.1), skip_spikes=SpikeRule(4))
+        self.calls = nnx.Variable(jnp.int32(fill))
+        self.teacher = nnx.Dict(w=nnx.Param(jnp.float32(fill)))
+
+    def loss(self, model, batch):
+        self.calls[...] += 1
+        model.rngs()
+        return sum(jnp.float32(x).sum() for x in jax.tree.leaves(nnx.state(model, nnx.Param)))
+
+
+def test_every_kind_of_state_comes_back(tmp_path):
+    engine, other = OddEngine(1), OddEngine(2)
+    metrics = engine.train_step(BATCH)
+    engine.save(tmp_path, extra={"name": "é", "loss": metrics.loss, "list": (1, None)})
+    assert other.restore(tmp_path) == {"name": "é", "loss": metrics.loss, "list": [1, None]}
+    assert_same_bits(snapshot(other), snapshot(engine))
+    assert other.model.tied is other.model.items[0]
+    assert other.model.other_key.dtype == engine.model.other_key.dtype
+    assert_same_bits(snapshot(restore_model(tmp_path, Odd(3))), snapshot(engine.model))
+
+
+def test_the_version_1_fixture_opens_whole():
+    """The fixture is OddEngine(1) after two steps. It must never be written again."""
+    engine, expected = OddEngine(2), OddEngine(1)
+    train(expected, [BATCH] * 2)
+    assert engine.restore(FIXTURE) == {"format": 1}
+    actual, wanted = (
+        {k: np.complex128(x) for k, x in snapshot(e).items()} for e in (engine, expected)
+    )
+    assert actual.keys() == wanted.keys()
+    for path, x in wanted.items():
+        np.testing.assert_allclose(actual[path], x, rtol=1e-5, err_msg=path)
+    assert engine.train_step(BATCH).step == 3
+
+
+def test_the_checksum_is_the_documented_formula_and_gathers_nothing():
+    x = np.random.default_rng(0).normal(size=(8, 3, 5)).astype(np.float32)
+    words = x.ravel().view(np.uint32).tolist()
+    mixed = [(w + i * 0x9E3779B1) * 0x85EBCA6B % 2**32 for i, w in enumerate(words)]
+    expected = sum(m ^ m >> 15 for m in mixed) % 2**32
+    for kind in AxisType.Auto, AxisType.Explicit:
+        sharded = jax.device_put(x, jax.NamedSharding(make_mesh(kind), jax.P("data")))
+        assert _fingerprint.fingerprints([sharded])[0].checksum == expected
+        text = _fingerprint._fingerprint.lower(sharded).compile().as_text()
+        assert "all-gather" not in text and "all-reduce" in text
+
+
+def test_a_new_process_continues_bit_for_bit(tmp_path):
+    from child import make_run
+
+    engine, batches = make_run(200)
+    train(engine, batches[:100])
+    engine.save(tmp_path)
+    reasons = [int(m.skip_reason) for m in train(engine, batches[100:])]
+    # The child saves and exits without wait(), which must not lose the checkpoint.
+    assert json.loads(run_python("child.py", "continue", tmp_path)) == reasons
+    assert len(set(reasons)) >= 3
+    resumed = make_run(0)[0]
+    resumed.restore(tmp_path)
+    assert_same_bits(snapshot(resumed), snapshot(engine))
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_saved_on_eight_devices_and_restored_on_fewer(tmp_path, devices):
+    def model():
+        return MLP(dropout=0.1)
+
+    mesh = make_mesh(AxisType.Explicit)
+    source, states = saved_run(tmp_path, model=model(), mesh=mesh, strategy="fsdp")
+    options = {"mesh": make_mesh(data=2), "strategy": "zero1"} if devices == 2 else {}
+    engine = make_engine(model(), **options)
+    engine.train_step(BATCH)
+    engine.restore(tmp_path)
+    assert_same_bits(snapshot(engine), states[2])
+    restored = engine.model.first.kernel[...]
+    with compilations() as compiled:
+        engine.train_step(BATCH)
+    assert restored.is_deleted() and len(restored.sharding.device_set) == devices and not compiled
+    source.train_step(BATCH)
+    assert_close(snapshot(engine), snapshot(source))
+
+
+def test_restoring_into_shapes_alone(tmp_path):
+    engine, states = saved_run(tmp_path, model=MLP(dropout=0.1))
+    model = restore_model(tmp_path, nnx.eval_shape(lambda: MLP(dropout=0.1)))
+    assert_same_bits(snapshot(model), snapshot(engine.model))
+    options = {"mesh": make_mesh(), "strategy": "fsdp"}
+    abstract = nnx.eval_shape(lambda: make_engine(MLP(dropout=0.1), **options))
+    abstract.restore(tmp_path, step=1)
+    assert_same_bits(snapshot(abstract), states[1])
+    assert abstract.train_step(BATCH).step == 2
+    assert abstract.model.first.kernel.sharding.shard_shape((8, 16)) == (8, 2)
+
+
+@pytest.mark.parametrize("spelling", ["runs/a", Path("runs"), "~/my runs/größe #1 50% *?"])
+def test_any_spelling_of_a_path(tmp_path, monkeypatch, spelling):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    states, engine = saved_run(spelling, 1)[1], make_engine()
+    engine.restore(spelling)
+    assert_same_bits(snapshot(engine), states[1])
+    assert steps_in(tmp_path / str(spelling).removeprefix("~/")) == [1]
+
+
+def test_quick_saves_all_land_and_keep_rotates_them(tmp_path):
+    (tmp_path / "0").mkdir()  # The user's own, which is not ours to rotate.
+    (engine, states), other = saved_run(tmp_path, 4), make_engine()
+    for step, state in states.items():
+        other.restore(tmp_path, step=step)
+        assert_same_bits(snapshot(other), state)
+    engine.save(tmp_path, keep=2, extra="again")
+    assert other.restore(tmp_path) == "again" and steps_in(tmp_path) == [0, 3, 4]
+
+
+def test_another_runs_checkpoints_are_protected(tmp_path):
+    saved_run(tmp_path, 2)
+    engine = make_engine(MLP(1))
+    for message in "holds step 2, which is later", "step 2 of another run":
+        engine.train_step(BATCH)
+        with pytest.raises(CheckpointError, match=f"{message}.*overwrite=True"):
+            engine.save(tmp_path)
+    engine.step[...] = 1
+    engine.save(tmp_path, overwrite=True)
+    engine.wait()
+    assert steps_in(tmp_path) == [1]
+    assert_same_bits(snapshot(restore_model(tmp_path, MLP())), snapshot(engine.model))
+
+
+def largest_file(folder):
+    return max(
+        (p for p in folder.rglob("*") if p.parent.name == "d"), key=lambda p: p.stat().st_size
+    )
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+DAMAGE = {
+    "bit_in_an_array": lambda step: flip_a_bit(largest_file(step)),
+    "bit_in_the_manifest": lambda step: flip_a_bit(step / "manifest.json"),
+    "truncated": lambda step: largest_file(step).write_bytes(b"short"),
+    "no_manifest": lambda step: (step / "manifest.json").unlink(),
+    "no_arrays": lambda step: shutil.rmtree(step / "arrays"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_damage_falls_back_to_the_step_before(tmp_path, damage, warnings_of):
+    states = saved_run(tmp_path, model=MLP(width=2048))[1]
+    DAMAGE[damage](tmp_path / "2")
+    engine = make_engine(MLP(width=2048))
+    before = snapshot(engine)
+    with pytest.raises(CheckpointError, match="2 is damaged"):
+        engine.restore(tmp_path, step=2)
+    assert_same_bits(snapshot(engine), before)
+    engine.restore(tmp_path)
+    assert_same_bits(snapshot(engine), states[1])
+    [warning] = warnings_of()
+    assert "Restored step 1 instead" in warning
+    engine.save(tmp_path)  # The damaged step is not in the way.
+    engine.wait()
+    DAMAGE[damage](tmp_path / "1")
+    with pytest.raises(CheckpointError, match="No other checkpoint"):
+        engine.restore(tmp_path, missing_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (lambda: {"model": MLP(width=4)}, r"model.first.bias is float32\[16\].*float32\[4\] here"),
+        (lambda: {"model": MLP(param_dtype=jnp.bfloat16)}, r"model.first.bias.*bfloat16\[16\]"),
+        (lambda: {"tx": optax.sgd(0.1)}, r"optimizer.opt_state\[0\].count.*absent here"),
+        (lambda: {"model": MLP(batch_norm=True)}, "model.norm.bias is absent in"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path, options, message):
+    saved_run(tmp_path, 1)
+    engine = make_engine(**options())
+    before = snapshot(engine)
+    with pytest.raises(CheckpointError, match=message):
+        engine.restore(tmp_path)
+    assert_same_bits(snapshot(engine), before)
+
+
+def test_a_newer_format_is_refused_rather_than_passed_over(tmp_path):
+    engine = saved_run(tmp_path)[0]
+    path = tmp_path / "2" / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
+    with pytest.raises(CheckpointError, match=r"format version 2.*Upgrade"):
+        engine.restore(tmp_path)
+
+
+def test_spike_skipping_can_be_turned_on_at_a_resume(tmp_path, warnings_of):
+    source, engine = saved_run(tmp_path)[0], make_engine(skip_spikes=True)
+    train(engine, make_batches(3))
+    engine.restore(tmp_path)
+    assert_same_bits(snapshot(engine.model), snapshot(source.model))
+    assert engine.skip_state.recorded[...] == 0 and "window starts empty" in warnings_of()[0]
+
+
+def test_missing_checkpoints(tmp_path):
+    engine = make_engine()
+    assert engine.restore(tmp_path / "none", missing_ok=True) is None
+    with pytest.raises(CheckpointError, match="missing_ok=True"):
+        engine.restore(tmp_path / "none")
+    engine.save(tmp_path)
+    with pytest.raises(CheckpointError, match=r"no step 7. Its steps are \[0\]"):
+        engine.restore(tmp_path, step=7)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_weights_that_are_not_finite_do_not_replace_good_ones(tmp_path, value):
+    engine = saved_run(tmp_path, 1)[0]
+    engine.train_step(BATCH)
+    engine.model.last.bias[0] = value
+    with pytest.raises(CheckpointError, match=r"model\.last\.bias holds"):
+        engine.save(tmp_path, keep=1)
+    assert steps_in(tmp_path) == [1]
+
+
+def test_bad_arguments_to_save(tmp_path):
+    engine = make_engine()
+    with pytest.raises(TypeError, match="extra cannot be saved"):
+        engine.save(tmp_path, extra={"f": print})
+    with pytest.raises(ValueError, match="keep=0"):
+        engine.save(tmp_path, keep=0)
+    with pytest.raises(CheckpointError, match="is a URL"):
+        engine.save("scheme://runs")
+    with pytest.raises(CheckpointError, match="square brackets"):
+        engine.save(tmp_path / "lr=[1]")
+    engine.forward_backward(BATCH)
+    with pytest.raises(RuntimeError, match="pending"):
+        engine.save(tmp_path)
+    assert steps_in(tmp_path) == []
+
+
+@pytest.mark.parametrize("call", ["wait", "save"])
+def test_a_failed_save_is_raised_once_and_rotates_nothing(tmp_path, monkeypatch, call):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    engine, states = saved_run(tmp_path, 1)
+    engine.train_step(BATCH)
+    with monkeypatch.context() as patch:
+        patch.setattr(_store.os, "fsync", full)
+        engine.save(tmp_path, keep=1)
+        with pytest.raises(CheckpointError, match=r"Step 2 could not be saved.*No space left"):
+            engine.wait() if call == "wait" else engine.save(tmp_path)
+    engine.restore(tmp_path)
+    assert_same_bits(snapshot(engine), states[1])
+
+
+def test_a_step_killed_while_being_replaced_is_still_there(tmp_path):
+    states, engine = saved_run(tmp_path, 1)[1], make_engine()
+    (tmp_path / "1").rename(tmp_path / "1.replaced")
+    (tmp_path / ".saving" / "arrays").mkdir(parents=True)
+    engine.restore(tmp_path)
+    assert_same_bits(snapshot(engine), states[1])
+    engine.save(tmp_path)
+    engine.wait()
+    assert [path.name for path in tmp_path.iterdir()] == ["1"]
+
+
+def test_leaving_out_frozen_weights(tmp_path, warnings_of):
+    def lora(seed=0):
+        return make_engine(MLP(seed, width=4096), wrt=nnx.PathContains("bias"), tx=optax.sgd(0.01))
+
+    def size(folder):
+        return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+    engine, same, other = lora(), lora(), lora(1)
+    engine.train_step(BATCH)
+    engine.save(tmp_path / "all")
+    engine.save(tmp_path / "few", include_frozen=False)
+    same.restore(tmp_path / "few")
+    assert_same_bits(snapshot(same), snapshot(engine))
+    assert size(tmp_path / "few") < size(tmp_path / "all") / 3 and not warnings_of()
+    other.restore(tmp_path / "few")
+    assert "model.first.kernel had other values" in warnings_of()[0]
+    with pytest.raises(CheckpointError, match="include_frozen=False"):
+        restore_model(tmp_path / "few", nnx.eval_shape(lambda: MLP(width=4096)))
+
+
+@pytest.mark.parametrize("width", [16, 16384])  # A small step fails in the call, a large one later.
+def test_after_a_device_failure_calls_say_to_restore(tmp_path, width):
+    def check(x):
+        if x > 100:
+            raise OSError("The device is gone.")
+        return x
+
+    def loss(model, batch):
+        y = batch["y"].max()
+        return mse(model, batch) * jax.pure_callback(check, jax.ShapeDtypeStruct((), y.dtype), y)
+
+    engine, states = saved_run(tmp_path, 1, model=MLP(width=width), loss_fn=loss)
+    with pytest.raises(Exception, match="The device is gone"):
+        train(engine, [BATCH | {"y": BATCH["y"] + 1000}])
+    with pytest.raises(RuntimeError, match=r"Call restore\(\)"):
+        engine.train_step(BATCH)
+    engine.restore(tmp_path)
+    assert_same_bits(snapshot(engine), states[1])
+    assert train(engine, [BATCH])[0].step == 2

@@ -1,0 +1,261 @@
+import io
+import itertools
+import signal
+
+import grain
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas
+import pytest
+from matplotlib import pyplot as plt
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from helpers import (
+    MLP,
+    Weights,
+    assert_same_bits,
+    dictated,
+    dot,
+    make_batch,
+    make_batches,
+    make_engine,
+    mse,
+    poisoned,
+    snapshot,
+    steps_in,
+    train,
+)
+from maxengine import CheckpointError, Checkpoints, History, StepMetrics, TrainingStalled
+from maxengine.callbacks import TensorBoard, every
+
+
+def endless():
+    return map(make_batch, itertools.count())
+
+
+def at(step, action):
+    return lambda engine, metrics: action() if metrics.step == step else None
+
+
+def test_fit_is_a_loop_over_train_step(capsys):
+    batches, held_out = make_batches(7), [make_batch(99)]
+    batches[2] = poisoned(batches[2])
+    engine, plain, seen = make_engine(), make_engine(), []
+    callback = every(3, lambda e, m: seen.append((int(e.step[...]), m.aux["eval/loss"])))
+    history = engine.fit(batches, eval_batches=held_out, eval_every=3, callbacks=[callback])
+    metrics = train(plain, batches[:6])
+    assert seen[1] == (6, plain.evaluate(held_out)["loss"]) and len(seen) == 2
+    metrics += train(plain, batches[6:])
+    assert_same_bits(snapshot(engine), snapshot(plain))
+    np.testing.assert_array_equal(history["loss"], [m.loss for m in metrics])
+    assert history["step"].tolist() == [1, 2, 3, 4, 5, 6, 7]
+    assert np.flatnonzero(np.isfinite(history["eval/loss"])).tolist() == [2, 5]
+    bar = capsys.readouterr().err
+    assert all(part in bar for part in ["7/7", "loss=", "norm=", "skips=1", "step"])
+
+
+@pytest.mark.parametrize("wrap", [list, iter])
+def test_without_eval_every_the_last_step_is_evaluated(wrap):
+    engine = make_engine()
+    history = engine.fit(wrap(make_batches(3)), eval_batches=[make_batch()], progress=False)
+    expected = [np.nan, np.nan, engine.evaluate([make_batch()])["loss"]]
+    np.testing.assert_array_equal(history["eval/loss"], expected)
+
+
+def test_fit_reads_no_step_until_two_more_are_launched(tmp_path, monkeypatch):
+    engine, lags, to_dict = make_engine(), [], StepMetrics.to_dict
+
+    def spy(metrics):
+        assert not isinstance(metrics.step, jax.Array)
+        lags.append(int(engine.step[...]) - metrics.step)
+        return to_dict(metrics)
+
+    monkeypatch.setattr(StepMetrics, "to_dict", spy)
+    engine.fit(make_batches(6), callbacks=[TensorBoard(tmp_path)])
+    assert sorted(lags) == [0, 0, 1, 1] + [2] * 8
+
+
+def test_until_step_takes_no_batch_too_many(tmp_path):
+    engine, plain, batches = make_engine(), make_engine(), endless()
+    for end in 3, 3, 5:  # The same iterator again is not fast-forwarded.
+        engine.fit(batches, until_step=end, checkpoints=Checkpoints(tmp_path, every=2))
+    train(plain, make_batches(5))
+    assert_same_bits(snapshot(engine), snapshot(plain))
+    assert steps_in(tmp_path) == [3, 4, 5]
+
+
+@pytest.mark.parametrize("kind", ["list", "generator", "grain"])
+def test_running_again_resumes_with_the_data_position(tmp_path, kind):
+    loaded = []
+
+    def data():
+        if kind != "grain":
+            return make_batches(12) if kind == "list" else itertools.islice(endless(), 12)
+        seeds = grain.MapDataset.range(12).shuffle(seed=1)
+        dataset = seeds.map(lambda seed: loaded.append(seed) or make_batch(seed))
+        return dataset.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
+
+    def run(**options):
+        engine = make_engine(MLP(dropout=0.2))
+        return engine, engine.fit(data(), **options)
+
+    checkpoints = Checkpoints(tmp_path, every=4, keep=2)
+    run(checkpoints=checkpoints, until_step=7)
+    engine, history = run(checkpoints=checkpoints)
+    assert history["step"].tolist() == [8, 9, 10, 11, 12] and steps_in(tmp_path) == [8, 12]
+    assert len(loaded) == (12 if kind == "grain" else 0)  # Grain read nothing twice.
+    assert_same_bits(snapshot(engine), snapshot(run()[0]))
+    finished, history = run(checkpoints=checkpoints)
+    assert len(history) == 0 and finished.step[...] == 12
+
+
+def test_data_shorter_than_the_saved_position_is_reported(tmp_path, warnings_of):
+    for count in 3, 2:
+        make_engine().fit(make_batches(count), checkpoints=Checkpoints(tmp_path, every=9))
+    assert "had used 3 batches, and the data has only 2" in warnings_of()[0]
+
+
+def test_sigterm_saves_and_stops(tmp_path):
+    handler = signal.getsignal(signal.SIGTERM)
+    history = make_engine().fit(
+        make_batches(9),
+        checkpoints=Checkpoints(tmp_path, every=100),
+        callbacks=[at(3, lambda: signal.raise_signal(signal.SIGTERM))],
+    )
+    assert history.preempted and len(history) == 3 and steps_in(tmp_path) == [3]
+    assert signal.getsignal(signal.SIGTERM) == handler
+
+
+def test_ctrl_c_leaves_the_engine_and_the_history():
+    engine = make_engine()
+    with pytest.raises(KeyboardInterrupt):
+        engine.fit(endless(), callbacks=[at(4, lambda: signal.raise_signal(signal.SIGINT))])
+    assert engine.last_history["step"].tolist() == [1, 2, 3, 4]
+    assert engine.fit(endless(), until_step=6)["step"].tolist() == [5, 6]
+
+
+@pytest.mark.parametrize("bad_step", [12, 15])  # Between checkpoints, and just before one.
+def test_a_run_that_one_update_ruins_finishes_by_rollback(tmp_path, bad_step, warnings_of):
+    def loss(model, batch):
+        return (mse(model, batch) + 1e-3 * jnp.mean(model(batch["x"]) ** 4)) * batch["scale"]
+
+    def run(**options):
+        # This batch has a finite loss and norm, and its update makes every later loss overflow.
+        data = (b | {"scale": 1e15 if i == bad_step else 1.0} for i, b in enumerate(endless(), 1))
+        engine = make_engine(tx=optax.sgd(0.1), loss_fn=loss, max_consecutive_skips=20)
+        return engine.fit(data, until_step=80, **options)
+
+    with pytest.raises(TrainingStalled):
+        run()
+    history = run(checkpoints=Checkpoints(tmp_path, every=5, keep=1, max_rollbacks=1))
+    assert history["step"][-1] == 80 and history["loss"][-5:].mean() < history["loss"][0] / 5
+    assert any("Rolled back to step 10" in warning for warning in warnings_of())
+
+
+def delayed_ruin(ruined_from):
+    """Returns an engine whose weight counts its good batches, and data that harms it unseen."""
+
+    def loss(model, batch):
+        harm, count = model.w[...]
+        return dot(model, batch).value * jnp.where((harm > 0) & (count >= 9), jnp.nan, 1)
+
+    engine = make_engine(Weights([0.0, 0.0]), optax.sgd(1.0), loss, max_consecutive_skips=2)
+    return engine, (dictated(grad=[-ruined_from(i), -1]) for i in itertools.count(1))
+
+
+def rollbacks(warnings):
+    return [int(w.split("back to step ")[1].split(",")[0]) for w in warnings if "Rolled" in w]
+
+
+def test_a_stall_without_progress_goes_further_back(tmp_path, warnings_of):
+    engine, data = delayed_ruin(lambda index: index == 5)
+    checkpoints = Checkpoints(tmp_path, every=2, keep=None, max_rollbacks=5)
+    history = engine.fit(data, until_step=20, checkpoints=checkpoints)
+    assert rollbacks(warnings_of()) == [8, 6, 4]
+    assert engine.model.w[...].tolist() == [0, 20] and len(history) > 20
+
+
+def test_the_rollback_budget_holds_across_restarts(tmp_path, warnings_of):
+    checkpoints = Checkpoints(tmp_path, every=4, max_rollbacks=2)
+    for _ in range(2):
+        engine, data = delayed_ruin(lambda index: 1)
+        with pytest.raises(TrainingStalled, match="All 2 rollbacks have been used"):
+            engine.fit(data, until_step=50, checkpoints=checkpoints)
+    assert rollbacks(warnings_of()) == [8, 4]
+
+
+def test_nan_weights_are_not_saved_and_the_run_rolls_back(tmp_path):
+    def run(directory, until_step):
+        engine, ruins = make_engine(max_consecutive_skips=5), [3]
+
+        def ruin(engine, metrics):
+            if metrics.step in ruins:
+                engine.model.last.bias[0] = ruins.pop() * jnp.nan
+
+        checkpoints = Checkpoints(directory, every=2, max_rollbacks=1)
+        return engine.fit(
+            endless(), until_step=until_step, checkpoints=checkpoints, callbacks=[ruin]
+        )
+
+    assert np.isfinite(run(tmp_path / "long", 12)["loss"][-1])
+    with pytest.raises(CheckpointError, match="holds NaN"):
+        run(tmp_path / "short", 4)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batches": make_batch()}, "single batch in a list"),
+        ({"batches": endless}, "not an iterable"),
+        ({"checkpoints": "runs"}, r"Pass Checkpoints\(directory"),
+        ({"eval_every": 5}, "Pass eval_batches"),
+        ({"eval_batches": endless(), "eval_every": 1}, "is an iterator"),
+        ({"until_step": -1}, "until_step=-1"),
+        ({"callbacks": [1]}, "function of"),
+    ],
+)
+def test_bad_arguments_are_refused_before_any_step(options, message):
+    engine = make_engine()
+    with pytest.raises((TypeError, ValueError), match=message):
+        engine.fit(**{"batches": make_batches(2)} | options)
+    assert engine.step[...] == 0
+
+
+def test_tensorboard_files_read_back(tmp_path):
+    engine = make_engine(loss_fn=lambda m, b: (mse(m, b), {"rows": b["y"], "one": 1}))
+    options = {"eval_batches": [make_batch()], "eval_every": 4}
+    callback = every(2, TensorBoard(tmp_path))
+    histories = [engine.fit(make_batches(4), callbacks=[callback], **options) for _ in range(2)]
+    events = EventAccumulator(str(tmp_path)).Reload()
+    losses = np.concatenate([history["loss"] for history in histories])
+    assert sorted((e.step, e.value) for e in events.Scalars("loss")) == [
+        (step, losses[step - 1]) for step in (2, 4, 6, 8)
+    ]
+    assert sorted(e.step for e in events.Scalars("eval/loss")) == [4, 8]
+    assert "one" in events.Tags()["scalars"] and "rows" not in events.Tags()["scalars"]
+
+
+def test_history_from_a_list_suits_pandas_and_plots():
+    engine = make_engine(
+        Weights(), loss_fn=lambda m, b: (dot(m, b), {"<i>": 1, "rows": b["grad"]}), clip_norm=2.0
+    )
+    empty = dictated() | {"mask": np.zeros(1)}
+    history = History(train(engine, [dictated(), dictated(np.nan), dictated(grad=8), empty]))
+    frame = pandas.DataFrame(history.to_dict())
+    assert frame.skip_reason.tolist() == [0, 1, 0, 2] and frame.skipped.dtype == bool
+    assert history["rows"].shape == (4, 1, 1)
+    assert "1 NONFINITE, 1 EMPTY" in repr(history) and "&lt;i&gt;" in history._repr_html_()
+    with pytest.raises(KeyError, match="grad_norm"):
+        history["norm"]
+
+    figure = history.plot()
+    lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
+    assert lines["training loss"].get_xdata().tolist() == [1, 3]
+    assert lines["skipped: NONFINITE (1)"].get_xdata().tolist() == [2]
+    assert lines["skipped: EMPTY (1)"].get_xdata().tolist() == [4]
+    assert list(lines["clip_norm = 2"].get_ydata()) == [2, 2]
+    for each in figure, History().plot():
+        each.savefig(io.BytesIO())
+        plt.close(each)
