@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import optax
@@ -10,36 +10,40 @@ from flax import nnx
 from jax.sharding import Mesh, PartitionSpec
 from jax.typing import DTypeLike
 
-from maxengine import _accumulation, _inspection, _setup, _step
-from maxengine._fit import Loop, Record
-from maxengine._history import History
-from maxengine._host import Host, training_program
-from maxengine._mesh import Placement
-from maxengine._metrics import EvalMetrics, StepMetrics, html_table
-from maxengine._restoring import restore_engine
-from maxengine._resume import Checkpoints
-from maxengine._skip import SkipState
-from maxengine._spikes import SpikeRule
-from maxengine._store import PathLike
+from maxengine._checkpoint.restoring import restore_engine
+from maxengine._checkpoint.saving import Saver
+from maxengine._checkpoint.store import PathLike
+from maxengine._device.mesh import Placement
+from maxengine._device.skip import SkipState
+from maxengine._device.step import Predict, eval_step
+from maxengine._host import accumulation, inspection, setup
+from maxengine._host.host import Host, training_program
+from maxengine._loop.fit import Loop, Record
+from maxengine._loop.history import History
+from maxengine._loop.resume import Checkpoints
+from maxengine._numerics.metrics import EvalMetrics, StepMetrics, html_table
+from maxengine._numerics.spikes import SpikeRule
 
 
 class _Hosted:
-    """Keeps a `Host` in a slot, where NNX does not look.
+    """Keeps what is not NNX state in slots, where NNX does not look, so a copy starts with none.
 
-    As an attribute it would travel with every copy, and one engine could train another. In a
-    weak table it would keep alive any engine whose `loss_fn` refers back to it.
+    In attributes it would travel with every copy, and one engine could train another. In a weak
+    table it would keep alive any engine whose `loss_fn` refers back to it.
     """
 
-    __slots__ = ("_host_slot",)
-    _host_slot: Host
+    __slots__ = ("_host", "_last_run", "_saver")
+    _host: Host
+    _saver: Saver
+    _last_run: Record
 
-    @property
-    def _host(self) -> Host:
-        try:
-            return self._host_slot
-        except AttributeError:
-            object.__setattr__(self, "_host_slot", Host())
-            return self._host_slot
+    if not TYPE_CHECKING:  # A type checker would take this to allow any attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            make = {"_host": Host, "_saver": Saver, "_last_run": Record}.get(name)
+            if make is not None:
+                object.__setattr__(self, name, make())
+            return object.__getattribute__(self, name)
 
 
 class Engine(nnx.Pytree, _Hosted):
@@ -90,14 +94,14 @@ class Engine(nnx.Pytree, _Hosted):
         batch_spec: PartitionSpec | None = None,
         strategy: str = "ddp",
     ) -> None:
-        _setup.check_arguments(model, tx, loss_fn, type(self).loss is not Engine.loss)
+        setup.check_arguments(model, tx, loss_fn, type(self).loss is not Engine.loss)
         self.model, self.loss_fn = model, loss_fn
         self.clip_norm, self.max_consecutive_skips = clip_norm, max_consecutive_skips
         self.num_microbatches, self.grad_dtype, self.donate = num_microbatches, grad_dtype, donate
         self._placement = Placement.create(mesh, batch_spec, strategy)
         self.step = nnx.Variable(jnp.zeros((), jnp.int32))
-        self.skip_state = SkipState(_setup.spike_rule(skip_spikes))
-        _setup.attach_optimizer(self, tx, wrt)
+        self.skip_state = SkipState(setup.spike_rule(skip_spikes))
+        setup.attach_optimizer(self, tx, wrt)
 
     def __setattr__(self, name: str, value: Any) -> None:
         replaces_variable = isinstance(vars(self).get(name), nnx.Variable)
@@ -106,7 +110,7 @@ class Engine(nnx.Pytree, _Hosted):
                 f"engine.{name} is an nnx.Variable, which assigning would replace. "
                 f"Write `engine.{name}[...] = value` instead."
             )
-        super().__setattr__(name, _setup.checked_option(self, name, value))
+        super().__setattr__(name, setup.checked_option(self, name, value))
 
     @property
     def skip_spikes(self) -> SpikeRule | None:
@@ -115,7 +119,7 @@ class Engine(nnx.Pytree, _Hosted):
 
     @skip_spikes.setter
     def skip_spikes(self, value: bool | SpikeRule | None) -> None:
-        self.skip_state.rule = _setup.spike_rule(value)
+        self.skip_state.rule = setup.spike_rule(value)
 
     @property
     def mesh(self) -> Mesh | None:
@@ -142,11 +146,11 @@ class Engine(nnx.Pytree, _Hosted):
 
     def forward_backward(self, batch: Any) -> EvalMetrics:
         """Adds the gradients of a batch of any shape to those that `update` will apply."""
-        return _accumulation.forward_backward(self._host, self, batch)
+        return accumulation.forward_backward(self._host, self, batch)
 
     def update(self) -> StepMetrics:
         """Takes one guarded step over all that `forward_backward` has added."""
-        return _accumulation.update(self._host, self)
+        return accumulation.update(self._host, self)
 
     def discard_gradients(self) -> None:
         """Drops what `forward_backward` has added, batch statistics included."""
@@ -154,22 +158,22 @@ class Engine(nnx.Pytree, _Hosted):
 
     def eval_step(self, batch: Any) -> EvalMetrics:
         """Returns the loss of a batch in eval mode. Changes nothing."""
-        return self._host.forward(self, _step.eval_step, batch)[0]
+        return self._host.forward(self, eval_step, batch)[0]
 
     def evaluate(self, batches: Iterable[Any]) -> dict[str, float]:
         """Returns the exactly weighted mean of the loss, and of each averaged aux value."""
-        return _accumulation.evaluate(self._host, self, batches)
+        return accumulation.evaluate(self._host, self, batches)
 
     def predict(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
         """Returns the per-row arrays of `fn(engine, batch)`, run as `eval_step` runs the loss.
 
         Each `fn` is compiled once, so pass the same function every time, not a new lambda.
         """
-        return self._host.forward(self, _step.Predict(fn), batch)
+        return self._host.forward(self, Predict(fn), batch)
 
     def copy_model(self) -> Any:
         """Returns a copy of the model that outlives later steps. It shares only frozen arrays."""
-        return _inspection.copy_model(self)
+        return inspection.copy_model(self)
 
     def lower(self, batch: Any) -> Any:
         """Lowers `train_step`, as `jax.jit(...).lower` does. Takes ShapeDtypeStructs too."""
@@ -182,10 +186,11 @@ class Engine(nnx.Pytree, _Hosted):
         On an engine built under `nnx.eval_shape`, nothing is allocated.
         """
         compiled, binding = self.lower(batch).compile(), self._host.bind(self)
-        return _inspection.memory_report(binding, compiled, training_program(self, binding).buffers)
+        return inspection.memory_report(binding, compiled, training_program(self, binding).buffers)
 
     def wait(self) -> None:
         """Finishes all steps and saves, and delivers their warnings and errors."""
+        self._saver.wait()
         self._host.wait(self)
 
     def save(
@@ -208,10 +213,10 @@ class Engine(nnx.Pytree, _Hosted):
           include_frozen: False leaves frozen weights out, such as the base under LoRA.
           overwrite: Whether to delete later steps, and another run's copy of this one.
         """
-        _accumulation.refuse_transform("save", "Call it outside.")
+        accumulation.refuse_transform("save", "Call it outside.")
         self._host.refuse_pending("save")
         binding = self._host.bind(self)
-        self._host.saver.save(binding, directory, extra, keep, include_frozen, overwrite)
+        self._saver.save(binding, directory, extra, keep, include_frozen, overwrite)
 
     def restore(
         self, directory: PathLike, *, step: int | None = None, missing_ok: bool = False
@@ -221,8 +226,8 @@ class Engine(nnx.Pytree, _Hosted):
         By default the step is the latest that is undamaged. With `missing_ok`, finding no such
         checkpoint returns None. On `CheckpointError` the engine is unchanged.
         """
-        _accumulation.refuse_transform("restore", "Call it outside.")
-        return restore_engine(self._host, self, directory, step, missing_ok)
+        accumulation.refuse_transform("restore", "Call it outside.")
+        return restore_engine(self._host, self._saver, self, directory, step, missing_ok)
 
     def fit(
         self,
@@ -246,21 +251,20 @@ class Engine(nnx.Pytree, _Hosted):
           callbacks: Functions of `(engine, metrics)` to call after each step.
           progress: Whether to show a progress bar.
         """
-        _accumulation.refuse_transform("fit", "Use train_step there.")
-        self._host.last_run = self._host.last_run or Record()
+        accumulation.refuse_transform("fit", "Use train_step there.")
         loop = Loop(self, batches, until_step, checkpoints, eval_batches, eval_every, callbacks)
-        return loop.run(self._host.last_run, progress)
+        return loop.run(self._last_run, progress)
 
     @property
     def last_history(self) -> History | None:
         """The history of the latest `fit`, even one that Ctrl-C or an error cut short."""
-        return self._host.last_run and self._host.last_run.history
+        return self._last_run.history
 
     def __repr__(self) -> str:
-        lines = "".join(f"\n  {key}: {text}" for key, text in _inspection.summary(self).items())
+        lines = "".join(f"\n  {key}: {text}" for key, text in inspection.summary(self).items())
         return f"{type(self).__name__}({lines}\n)"
 
     __str__ = __repr__
 
     def _repr_html_(self) -> str:
-        return html_table(type(self).__name__, _inspection.summary(self))
+        return html_table(type(self).__name__, inspection.summary(self))

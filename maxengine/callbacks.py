@@ -11,9 +11,9 @@ from typing import Any
 
 import jax
 
-from maxengine._checks import whole_number
-from maxengine._history import LateReader
-from maxengine._metrics import StepMetrics
+from maxengine._loop.history import LateReader
+from maxengine._numerics.checks import whole_number
+from maxengine._numerics.metrics import StepMetrics
 
 __all__ = ["TensorBoard", "every"]
 

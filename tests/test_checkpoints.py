@@ -26,7 +26,8 @@ from helpers import (
     steps_in,
     train,
 )
-from maxengine import CheckpointError, Engine, SpikeRule, _fingerprint, _store, restore_model
+from maxengine import CheckpointError, Engine, SpikeRule, restore_model
+from maxengine._checkpoint import fingerprint
 
 BATCH = make_batch()
 FIXTURE = Path(__file__).parent / "data" / "checkpoint_v1"
@@ -105,8 +106,8 @@ def test_the_checksum_is_the_documented_formula_and_gathers_nothing():
     expected = sum(m ^ m >> 15 for m in mixed) % 2**32
     for kind in AxisType.Auto, AxisType.Explicit:
         sharded = jax.device_put(x, jax.NamedSharding(make_mesh(kind), jax.P("data")))
-        assert _fingerprint.fingerprints([sharded])[0].checksum == expected
-        text = _fingerprint._fingerprint.lower(sharded).compile().as_text()
+        assert fingerprint.fingerprints([sharded])[0].checksum == expected
+        text = fingerprint._fingerprint.lower(sharded).compile().as_text()
         assert "all-gather" not in text and "all-reduce" in text
 
 
@@ -310,7 +311,7 @@ def test_a_failed_save_is_raised_once_and_rotates_nothing(tmp_path, monkeypatch,
     engine, states = saved_run(tmp_path, 1)
     engine.train_step(BATCH)
     with monkeypatch.context() as patch:
-        patch.setattr(_store.os, "fsync", full)
+        patch.setattr("os.fsync", full)
         engine.save(tmp_path, keep=1)
         with pytest.raises(CheckpointError, match=r"Step 2 could not be saved.*No space left"):
             engine.wait() if call == "wait" else engine.save(tmp_path)

@@ -30,7 +30,8 @@ from helpers import (
     snapshot,
     train,
 )
-from maxengine import Engine, SkipReason, SpikeRule, _program
+from maxengine import Engine, SkipReason, SpikeRule
+from maxengine._host.program import Program
 
 BATCH = make_batch()
 
@@ -330,14 +331,14 @@ def test_ctrl_c_at_random_moments_lands_on_whole_steps():
 
 
 def test_ctrl_c_between_dispatch_and_write_back_waits(monkeypatch):
-    engine, call = make_engine(), _program.Program.__call__
+    engine, call = make_engine(), Program.__call__
 
     def interrupted(*args):
         result = call(*args)
         signal.raise_signal(signal.SIGINT)
         return result
 
-    monkeypatch.setattr(_program.Program, "__call__", interrupted)
+    monkeypatch.setattr(Program, "__call__", interrupted)
     with pytest.raises(KeyboardInterrupt):
         engine.train_step(BATCH)
     assert engine.step[...] == engine.optimizer.step[...] == 1

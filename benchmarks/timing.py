@@ -1,0 +1,55 @@
+"""Times contenders in turns, so that a machine that drifts treats them all alike."""
+
+import os
+import platform
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import flax
+import jax
+
+Runner = Callable[[int], None]  # Takes that many steps, and waits for them.
+
+
+def timed(fn: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    fn()
+    return time.perf_counter() - start
+
+
+def interleave(runners: Mapping[str, Runner], rounds: int, burst: float) -> dict[str, list[float]]:
+    """Returns each runner's seconds per step in each round. A turn lasts about `burst` seconds."""
+
+    def seconds_per_step(name: str, steps: int) -> float:
+        return timed(lambda: runners[name](steps)) / steps
+
+    names = list(runners)
+    for name in names:
+        runners[name](3)  # Compiles.
+    steps = {name: max(2, round(burst / seconds_per_step(name, 5))) for name in names}
+    seconds: dict[str, list[float]] = {name: [] for name in names}
+    for index in range(rounds):
+        for name in names[::-1] if index % 2 else names:
+            seconds[name].append(seconds_per_step(name, steps[name]))
+    return seconds
+
+
+def ratio(seconds: list[float], baseline: list[float]) -> str:
+    """Returns the median of the rounds' ratios, with their quartiles."""
+    ratios = [x / y for x, y in zip(seconds, baseline, strict=True)]
+    low, median, high = statistics.quantiles(ratios, n=4, method="inclusive")
+    return f"{median:.2f} ({low:.2f} to {high:.2f})"
+
+
+def machine() -> str:
+    device = jax.devices()[0]
+    where = f"{os.cpu_count()} CPU cores" if device.platform == "cpu" else device.device_kind
+    versions = f"jax {jax.__version__}, flax {flax.__version__}"
+    return f"{where}, Python {platform.python_version()}, {versions}"
+
+
+def print_row(*cells: object, header: bool = False) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+    if header:
+        print("| --- " * len(cells) + "|")

@@ -1,0 +1,73 @@
+"""GRPO with LoRA on a verifiable reward: name a country's capital, then stop."""
+
+import itertools
+
+import numpy as np
+import optax
+from flax import nnx
+
+import chat
+import llama
+from maxengine.post_training import GRPOEngine, group_advantages
+
+PAIRS = """
+France:Paris Germany:Berlin Italy:Rome Spain:Madrid Portugal:Lisbon Greece:Athens Austria:Vienna
+Poland:Warsaw Hungary:Budapest Sweden:Stockholm Norway:Oslo Denmark:Copenhagen Finland:Helsinki
+Ireland:Dublin Belgium:Brussels Russia:Moscow Japan:Tokyo China:Beijing Thailand:Bangkok
+Vietnam:Hanoi Iran:Tehran Iraq:Baghdad Egypt:Cairo Kenya:Nairobi Canada:Ottawa Cuba:Havana
+Peru:Lima Chile:Santiago Australia:Canberra Turkey:Ankara Romania:Bucharest Bulgaria:Sofia
+Serbia:Belgrade Croatia:Zagreb Syria:Damascus Lebanon:Beirut Nepal:Kathmandu Ghana:Accra
+Venezuela:Caracas Afghanistan:Kabul
+"""
+CAPITALS = dict(pair.split(":") for pair in PAIRS.split())
+PROMPTS, GROUP, NEW_TOKENS = 2, 4, 10
+
+
+def main() -> None:
+    args = chat.options(__doc__, steps=24, learning_rate=5e-4).parse_args()
+    folder = llama.find(args.model)
+    tokenizer, model = chat.Chat(folder), llama.load(folder, lora_rank=args.rank)
+    prompts = {c: tokenizer.prompt(f"What is the capital of {c}?") for c in CAPITALS}
+    longest = max(map(len, prompts.values()))
+    training, held_out = chat.split(list(CAPITALS), args.held_out // GROUP)
+    # Spike skipping stays off: under a sparse reward, the rare large gradient is the signal.
+    engine = GRPOEngine(model, optax.adamw(args.learning_rate), wrt=nnx.LoRAParam, clip_norm=1.0)
+
+    def roll_out(countries: list[str], rngs: nnx.Rngs) -> tuple[list[chat.Row], np.ndarray]:
+        """Samples a group of answers for each country from the live model, and rewards them."""
+        asked = [prompts[country] for country in countries]
+        padded = np.array([ids + [0] * (longest - len(ids)) for ids in asked])
+        lengths = np.array(list(map(len, asked)))
+        sampled = llama.sample(model, padded, lengths, rngs(), steps=NEW_TOKENS, repeats=GROUP)
+        rows, rewards = [], []
+        for country, answer in zip(np.repeat(countries, GROUP), sampled.tolist(), strict=True):
+            if stopped := tokenizer.end in answer:
+                answer = answer[: answer.index(tokenizer.end) + 1]
+            prompt = prompts[country]
+            rows.append((prompt + answer, [False] * len(prompt) + [True] * len(answer)))
+            rewards.append(stopped and CAPITALS[country] in tokenizer.tokenizer.decode(answer))
+        return rows, np.array(rewards)
+
+    def report(when: str) -> None:
+        rngs = nnx.Rngs(1)
+        rewards = np.concatenate([roll_out(c, rngs)[1] for c in chat.chunks(held_out, PROMPTS)])
+        print(f"Held-out {when}: {rewards.sum()} of {len(rewards)} samples are right and stop")
+
+    report("before")
+    rngs = nnx.Rngs(0)
+    for countries in itertools.islice(chat.groups(training, PROMPTS), args.steps):
+        rows, rewards = roll_out(countries, rngs)
+        advantages = np.asarray(group_advantages(rewards, GROUP))
+        batch = chat.pad(rows, longest + NEW_TOKENS) | {"advantages": advantages}
+        batch["loss_mask"] &= advantages[:, None] != 0  # With none left, the step is EMPTY.
+        metrics = engine.train_step(batch)
+        outcome = "nothing to learn" if metrics.skipped else f"KL {metrics.aux['kl']:.4f}"
+        print(f"Step {metrics.step}: reward {rewards.mean():.2f}, {outcome}")
+    engine.wait()
+    report("after")
+    if args.export:
+        llama.export(model, folder, args.export)
+
+
+if __name__ == "__main__":
+    main()

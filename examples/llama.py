@@ -1,0 +1,221 @@
+"""A Llama in NNX, with LoRA and a KV cache. It reads and writes Hugging Face's safetensors."""
+
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from safetensors.numpy import load_file, save_file
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Cache = tuple[Array, Array]  # Keys and values, as [layers, rows, positions, heads, features].
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    """The fields of config.json that matter here."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    rope_theta: float = 10_000.0
+    rms_norm_eps: float = 1e-6
+    tie_word_embeddings: bool = False
+
+    @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.num_attention_heads
+
+
+class Linear(nnx.Module):
+    """`x @ weight.T`, plus a low-rank adapter if `rank` is not 0."""
+
+    def __init__(self, inputs: int, outputs: int, rank: int, rngs: nnx.Rngs) -> None:
+        self.weight = nnx.Param(rngs.normal((outputs, inputs)) / inputs**0.5)
+        self.lora = nnx.LoRA(inputs, rank, outputs, rngs=rngs) if rank else None
+
+    def __call__(self, x: Array) -> Array:
+        y = jnp.einsum("...i,oi->...o", x, self.weight[...])
+        return y if self.lora is None else y + self.lora(x)
+
+    def merged(self) -> Array:
+        if self.lora is None:
+            return self.weight[...]
+        return self.weight[...] + (self.lora.lora_a[...] @ self.lora.lora_b[...]).mT
+
+
+def rotate(x: Array, positions: Array, theta: float) -> Array:
+    """Applies rotary position embeddings to [rows, positions, heads, features]."""
+    half = x.shape[-1] // 2
+    angles = positions[..., None, None] * theta ** (-jnp.arange(half) / half)
+    cos, sin, first, second = jnp.cos(angles), jnp.sin(angles), x[..., :half], x[..., half:]
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+class Layer(nnx.Module):
+    def __init__(self, config: Config, rank: int, rngs: nnx.Rngs) -> None:
+        self.config, width, hidden = config, config.hidden_size, config.intermediate_size
+        kv_width = config.num_key_value_heads * config.head_dim
+        self.input_layernorm = nnx.RMSNorm(width, epsilon=config.rms_norm_eps, rngs=rngs)
+        self.q_proj = Linear(width, width, rank, rngs)
+        self.k_proj = Linear(width, kv_width, rank, rngs)
+        self.v_proj = Linear(width, kv_width, rank, rngs)
+        self.o_proj = Linear(width, width, rank, rngs)
+        self.post_attention_layernorm = nnx.RMSNorm(width, epsilon=config.rms_norm_eps, rngs=rngs)
+        self.gate_proj = Linear(width, hidden, rank, rngs)
+        self.up_proj = Linear(width, hidden, rank, rngs)
+        self.down_proj = Linear(hidden, width, rank, rngs)
+
+    def __call__(self, x: Array, positions: Array, cache: Cache | None) -> tuple[Array, Cache]:
+        h, heads = self.input_layernorm(x), (*x.shape[:2], -1, self.config.head_dim)
+        query = rotate(self.q_proj(h).reshape(heads), positions, self.config.rope_theta)
+        key = rotate(self.k_proj(h).reshape(heads), positions, self.config.rope_theta)
+        value = self.v_proj(h).reshape(heads)
+        if cache is not None:
+            slots = jnp.arange(len(x))[:, None], positions
+            key, value = cache[0].at[slots].set(key), cache[1].at[slots].set(value)
+        visible = jnp.arange(key.shape[1]) <= positions[:, None, :, None]
+        attended = jax.nn.dot_product_attention(query, key, value, mask=visible)
+        x = x + self.o_proj(attended.reshape(x.shape))
+        h = self.post_attention_layernorm(x)
+        return x + self.down_proj(jax.nn.silu(self.gate_proj(h)) * self.up_proj(h)), (key, value)
+
+
+class Llama(nnx.Module):
+    """The layers are stacked and scanned, so that one is compiled and not all of them."""
+
+    def __init__(self, config: Config, *, lora_rank: int = 0, remat: bool = False) -> None:
+        self.config, self.remat, rngs = config, remat, nnx.Rngs(0)
+        width, keys = config.hidden_size, jax.random.split(rngs(), config.num_hidden_layers)
+        self.embed_tokens = Linear(width, config.vocab_size, 0, rngs)
+        self.layers = nnx.vmap(lambda key: Layer(config, lora_rank, nnx.Rngs(key)))(keys)
+        self.norm = nnx.RMSNorm(width, epsilon=config.rms_norm_eps, rngs=rngs)
+        tied = config.tie_word_embeddings
+        self.lm_head = self.embed_tokens if tied else Linear(width, config.vocab_size, 0, rngs)
+
+    def hidden(self, tokens: Array, positions: Array, cache: Cache | None) -> tuple[Array, Cache]:
+        def apply(x: Array, inputs: tuple[Layer, Cache | None]) -> tuple[Array, Cache]:
+            return inputs[0](x, positions, inputs[1])
+
+        x = self.embed_tokens.weight[...][tokens]
+        x, filled = jax.lax.scan(jax.checkpoint(apply) if self.remat else apply, x, (self.layers, cache))
+        return self.norm(x), filled
+
+    def __call__(self, tokens: Array) -> Array:
+        """Returns the logits. Rows are padded on the right."""
+        return self.lm_head(self.hidden(tokens, jnp.arange(tokens.shape[1])[None], None)[0])
+
+
+@nnx.jit(static_argnames=("steps", "repeats", "temperature"))
+def sample(
+    model: Llama,
+    prompts: Array,
+    lengths: Array,
+    key: Array,
+    *,
+    steps: int,
+    repeats: int = 1,
+    temperature: float = 1.0,
+) -> Array:
+    """Returns `repeats` rows of `steps` new tokens for each prompt. Temperature 0 is greedy."""
+    hidden, cache = model.hidden(prompts, jnp.arange(prompts.shape[1])[None], None)
+    last = hidden[jnp.arange(len(prompts)), lengths - 1].repeat(repeats, axis=0)
+    room = [(0, 0), (0, 0), (0, steps), (0, 0), (0, 0)]
+    cache = jax.tree.map(lambda x: jnp.pad(x, room).repeat(repeats, axis=1), cache)
+
+    def pick(last: Array, position: Array | int) -> Array:
+        logits = model.lm_head(last)
+        if temperature == 0:
+            return logits.argmax(axis=-1)
+        return jax.random.categorical(jax.random.fold_in(key, position), logits / temperature)
+
+    def step(carry: tuple[Array, Cache], index: Array) -> tuple[tuple[Array, Cache], Array]:
+        token, cache = carry
+        positions = lengths.repeat(repeats)[:, None] + index
+        hidden, cache = model.hidden(token[:, None], positions, cache)
+        token = pick(hidden[:, 0], index + 1)
+        return (token, cache), token
+
+    first = pick(last, 0)
+    _, rest = jax.lax.scan(step, (first, cache), jnp.arange(steps - 1))
+    return jnp.concatenate([first[:, None], rest.T], axis=1)
+
+
+def find(name_or_folder: str) -> Path:
+    """Returns the folder of a model, which is downloaded if it is given by name."""
+    if (folder := Path(name_or_folder).expanduser()).is_dir():
+        return folder
+    from huggingface_hub import snapshot_download
+
+    return Path(snapshot_download(name_or_folder, allow_patterns=["*.json", "model*.safetensors"]))
+
+
+def read_config(folder: Path) -> Config:
+    raw = json.loads((folder / "config.json").read_text())
+    rope = raw.get("rope_parameters") or raw.get("rope_scaling") or {}
+    plain_rope = rope.get("rope_type", rope.get("type", "default")) == "default"
+    biases = raw.get("attention_bias") or raw.get("mlp_bias")
+    if raw.get("model_type") != "llama" or biases or not plain_rope:
+        raise SystemExit(f"{folder} is not a plain Llama, without biases or rope scaling.")
+    names = {field.name for field in dataclasses.fields(Config)}
+    return Config(**{name: value for name, value in (raw | rope).items() if name in names})
+
+
+def _tensors(model: Llama) -> dict[str, Any]:
+    """Returns each layer of the model by its name in the file. `{}` stands for an index."""
+    named: dict[str, Any] = {"model.embed_tokens": model.embed_tokens, "model.norm": model.norm}
+    if not model.config.tie_word_embeddings:
+        named["lm_head"] = model.lm_head
+    for name, layer in nnx.iter_module_children(model.layers):
+        is_mlp = name in ("gate_proj", "up_proj", "down_proj")
+        group = "" if isinstance(layer, nnx.RMSNorm) else "mlp." if is_mlp else "self_attn."
+        named[f"model.layers.{{}}.{group}{name}"] = layer
+    return {f"{name}.weight": layer for name, layer in named.items()}
+
+
+def load(folder: Path, *, lora_rank: int = 0) -> Llama:
+    """Returns the model in `folder`, in float32, with new adapters."""
+    config = read_config(folder)
+    files = sorted(folder.glob("model*.safetensors"))
+    saved = {name: x for file in files for name, x in load_file(file).items()}
+    if not saved:
+        raise SystemExit(f"{folder} has no model.safetensors.")
+    # Under jit, the random weights that are not returned are never made.
+    adapters = nnx.jit(lambda: nnx.state(Llama(config, lora_rank=lora_rank), nnx.LoRAParam))()
+    model = nnx.eval_shape(lambda: Llama(config, lora_rank=lora_rank))
+    nnx.update(model, adapters)
+    for name, layer in _tensors(model).items():
+        indices = range(config.num_hidden_layers)
+        x = np.stack([saved.pop(name.format(i)) for i in indices]) if "{}" in name else saved[name]
+        variable = layer.weight if isinstance(layer, Linear) else layer.scale
+        variable.set_value(jnp.asarray(x.astype(np.float32)))
+    return model
+
+
+def export(model: Llama, source: Path, target: Path) -> None:
+    """Writes the model with its adapters merged in, as a folder that transformers loads."""
+    if target.resolve() == source.resolve():
+        raise SystemExit(f"{target} holds the original model. Export to another folder.")
+    tensors = {}
+    for name, layer in _tensors(model).items():
+        x = np.asarray(layer.merged() if isinstance(layer, Linear) else layer.scale[...])
+        tensors |= {name.format(i): row for i, row in enumerate(x)} if "{}" in name else {name: x}
+    target.mkdir(parents=True, exist_ok=True)
+    save_file(tensors, target / "model.safetensors", metadata={"format": "pt"})
+    for file in [*source.glob("*.json"), *source.glob("*.jinja")]:
+        if not file.name.endswith("index.json"):
+            shutil.copyfile(file, target / file.name)
+    # In the original's bfloat16, most of a small update would be rounded away.
+    config = json.loads((source / "config.json").read_text())
+    config |= {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
+    (target / "config.json").write_text(json.dumps(config, indent=2))

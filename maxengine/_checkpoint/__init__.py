@@ -1,0 +1,1 @@
+"""Saves and restores an engine's state."""

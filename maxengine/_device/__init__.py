@@ -1,0 +1,1 @@
+"""What is traced and runs on the device. It knows nothing of files, logs or signals."""

@@ -1,0 +1,177 @@
+"""Where a step runs: the mesh, the batch's layout on it, and its axis types."""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import jax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from maxengine._device.batch import Batch
+
+STRATEGIES = ("ddp", "zero1", "fsdp")
+
+
+def axes_of(entries: Iterable[Any]) -> tuple[str, ...]:
+    """Returns the mesh axes that the entries of a PartitionSpec name."""
+    groups = (entry if isinstance(entry, tuple) else (entry,) for entry in entries)
+    return tuple(axis for group in groups for axis in group if axis is not None)
+
+
+def restrict(spec: PartitionSpec, axes: Collection[str]) -> PartitionSpec:
+    """Returns `spec` with only the given mesh axes."""
+    return PartitionSpec(*(tuple(a for a in axes_of([e]) if a in axes) or None for e in spec))
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """An engine's mesh options. Without a mesh, every method leaves its input as it is.
+
+    Attributes:
+      chosen: The layouts that the model came with, by name. A traced or abstract array on Auto
+        axes does not show its layout, so it is remembered here.
+    """
+
+    mesh: Any
+    batch_spec: PartitionSpec
+    strategy: str
+    chosen: tuple[tuple[str, Any], ...] = ()
+
+    @classmethod
+    def create(cls, mesh: Any, batch_spec: Any, strategy: str) -> "Placement":
+        if strategy not in STRATEGIES:
+            raise ValueError(f"strategy={strategy!r} is unknown. Pass one of {STRATEGIES}.")
+        if mesh is None:
+            with jax.core.eval_context():  # get_mesh refuses to run under a transform.
+                mesh = jax.sharding.get_mesh()
+        if not isinstance(mesh, Mesh):
+            raise TypeError(f"mesh is a {type(mesh).__name__}. Make one with jax.make_mesh.")
+        if mesh.empty:
+            if strategy != "ddp" or batch_spec is not None:
+                option = "batch_spec" if strategy == "ddp" else f"strategy={strategy!r}"
+                raise ValueError(f"{option} needs a mesh. Pass mesh=, or call jax.set_mesh first.")
+            return cls(None, PartitionSpec(), strategy)
+        batch_spec = PartitionSpec(mesh.axis_names[0]) if batch_spec is None else batch_spec
+        if not isinstance(batch_spec, PartitionSpec):
+            raise TypeError(
+                f"batch_spec={batch_spec!r} is not a PartitionSpec. "
+                f"Pass one such as jax.P({mesh.axis_names[0]!r})."
+            )
+        placement = cls(mesh, batch_spec, strategy)
+        placement.check_axes("batch_spec", batch_spec)
+        if strategy != "ddp" and not placement.batch_axes:
+            raise ValueError(
+                f"strategy={strategy!r} shards over the axes that split the rows, and "
+                f"batch_spec={batch_spec} has none. Name one first in batch_spec, or use 'ddp'."
+            )
+        return placement
+
+    def check_axes(self, owner: str, spec: PartitionSpec) -> None:
+        axes = axes_of(spec)
+        for axis in axes:
+            if axis not in self.mesh.axis_names:
+                raise ValueError(
+                    f"{owner} names the axis {axis!r}, but the mesh has {self.mesh.axis_names}. "
+                    "Use one of those, or add the axis to the mesh."
+                )
+            if axes.count(axis) > 1:
+                raise ValueError(f"{owner} names the axis {axis!r} twice. Use it once.")
+
+    @functools.cached_property
+    def batch_axes(self) -> tuple[str, ...]:
+        return axes_of(tuple(self.batch_spec)[:1])
+
+    @functools.cached_property
+    def row_shards(self) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in self.batch_axes)
+
+    @functools.cached_property
+    def recorded(self) -> dict[str, Any]:
+        return dict(self.chosen)
+
+    @functools.cached_property
+    def _auto_mesh(self) -> Mesh:
+        return self.mesh.update(axis_types=(AxisType.Auto,) * len(self.mesh.shape))
+
+    def spec_of_field(self, x: Any) -> PartitionSpec:
+        """Returns `batch_spec` cut to the rank of a batch's field."""
+        return PartitionSpec(*tuple(self.batch_spec)[: getattr(x, "ndim", 0)])
+
+    def spec_of_output(self, x: Any) -> PartitionSpec:
+        """Scalars are replicated, and per-row results stay with their rows."""
+        return PartitionSpec(*tuple(self.batch_spec)[: min(x.ndim, 1)])
+
+    def check_batch(self, batch: Batch) -> None:
+        """Raises unless the mesh divides every field. Host arrays hold one process's part."""
+        for index, (x, shape) in enumerate(zip(batch.leaves, batch.shapes, strict=True)):
+            sizes = (self.mesh if is_global(x) else self.mesh.local_mesh).shape
+            for dim, (length, entry) in enumerate(zip(shape, self.batch_spec, strict=False)):
+                shards = math.prod(sizes[axis] for axis in axes_of([entry]))
+                if length % shards:
+                    unit = f"entries on axis {dim}" if dim else "rows"
+                    raise ValueError(
+                        f"{batch.name(index)} has {length} {unit}, which the mesh's {shards} "
+                        f"shards along {entry!r} do not divide. Pad it to "
+                        f"{length + -length % shards} and mask the padding, or drop the remainder."
+                    )
+
+    def context(self) -> contextlib.AbstractContextManager[Any]:
+        """Sets this mesh whatever the caller has set, since each context compiles separately."""
+        if self.mesh is None and jax.sharding.get_abstract_mesh().empty:
+            return contextlib.nullcontext()
+        return jax.set_mesh(self.mesh)
+
+    def pin(self, tree: Any, specs: Any) -> Any:
+        """Fixes the layout of `tree`, inside `run`."""
+        if self.mesh is None:
+            return tree
+        shardings = jax.tree.map(lambda spec: NamedSharding(self._auto_mesh, spec), specs)
+        return jax.lax.with_sharding_constraint(tree, shardings)
+
+    def run(self, fn: Callable[..., tuple[Any, Any]], *args: Any) -> Any:
+        """Traces `fn`, which returns a result and its specs, with every axis made Auto.
+
+        Stock layers and most optimizers do not say how to shard their results, as Explicit axes
+        require. The result is handed back on the user's mesh.
+        """
+        if self.mesh is None:
+            return fn(*args)[0]
+        explicit, auto = self.mesh.explicit_axes, self._auto_mesh.abstract_mesh
+        with jax.sharding.use_abstract_mesh(auto):
+            if explicit:
+                args = jax.reshard(args, NamedSharding(auto, PartitionSpec()))
+            result, specs = fn(*args)
+            result = self.pin(result, specs)
+        if not explicit:
+            return result
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            return jax.reshard(result, jax.tree.map(lambda s: restrict(s, explicit), specs))
+
+    def call_model(self, fn: Callable[..., Any], args: Any, specs: Callable[[], Any]) -> Any:
+        """Calls the user's code inside `run`: on Auto axes, or failing that on the mesh's own.
+
+        A model written for Explicit axes names them in `out_sharding=`, which Auto rejects.
+        """
+        if self.mesh is None or not (explicit := self.mesh.explicit_axes):
+            return fn(*args)
+        try:
+            return fn(*args)
+        except Exception as error:
+            on_auto = error
+        in_sharding = jax.tree.map(lambda spec: restrict(spec, explicit), specs())
+        try:
+            return jax.sharding.explicit_axes(fn, axes=explicit, in_sharding=in_sharding)(*args)
+        except Exception:
+            if "Auto" in str(on_auto):
+                raise
+        raise on_auto  # An ordinary bug, which Explicit axes may only have obscured.
+
+
+def is_global(x: Any) -> bool:
+    """Returns whether `x` stands for the whole array, rather than for this process's part."""
+    if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
+        return True
+    return isinstance(x, jax.Array) and not x.is_fully_addressable

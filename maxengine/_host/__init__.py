@@ -1,0 +1,1 @@
+"""Launches steps for a live engine: compiling, donating, placing and reporting."""

@@ -1,0 +1,1 @@
+"""`fit`, and what it shows and keeps of a run."""

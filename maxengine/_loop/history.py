@@ -1,0 +1,125 @@
+"""The numbers of a run, kept on the host."""
+
+import array
+import collections
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from maxengine._numerics.metrics import SkipReason, StepMetrics, html_table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_DTYPES = {"step": np.int64, "skipped": np.bool_, "skip_reason": np.int64}
+_FIELDS = ("step", "loss", "grad_norm", "clip_scale", "weight", "skipped", "skip_reason")
+
+
+class LateReader:
+    """Hands metrics on as host numbers two steps late, so that the device always has work."""
+
+    def __init__(self, *consumers: Callable[[dict[str, Any]], None]) -> None:
+        self._consumers = consumers
+        self._unread: collections.deque[StepMetrics] = collections.deque()
+
+    def push(self, metrics: StepMetrics) -> None:
+        self._unread.append(metrics)
+        self.flush(leave=2)
+
+    def flush(self, leave: int = 0) -> None:
+        while len(self._unread) > leave:
+            row = self._unread[0].to_dict()
+            self._unread.popleft()  # Only now, in case the wait is interrupted.
+            for consume in self._consumers:
+                consume(row)
+
+    def newest(self) -> list[StepMetrics]:
+        """Returns the last metrics, if they are still unread."""
+        return list(self._unread)[-1:]
+
+
+class History:
+    """The metrics of a run, by name. `history["loss"]` is an array with one entry per step.
+
+    A key that only some steps have, such as "eval/loss", is NaN at the others.
+
+    Attributes:
+      clip_norm: The threshold that `plot` draws. If None, it is read off the clipped steps.
+      preempted: Whether SIGTERM stopped `fit` before its end.
+    """
+
+    def __init__(
+        self, metrics: Iterable[StepMetrics] = (), *, clip_norm: float | None = None
+    ) -> None:
+        self.clip_norm, self.preempted = clip_norm, False
+        self._length = 0
+        self._scalars = {name: array.array("d") for name in _FIELDS}
+        self._arrays: dict[str, dict[int, np.ndarray]] = {}
+        for each in metrics:
+            if not isinstance(each, StepMetrics) or np.ndim(each.loss):
+                raise TypeError(
+                    f"History got a {type(each).__name__} that is not one step's StepMetrics. "
+                    "Pass a list of what train_step returned."
+                )
+            self._append(each.to_dict())
+
+    def _append(self, row: dict[str, Any]) -> None:
+        for name, value in row.items():
+            if isinstance(value, np.ndarray):
+                self._arrays.setdefault(name, {})[self._length] = value
+            else:
+                if (column := self._scalars.get(name)) is None:
+                    column = self._scalars[name] = array.array("d")
+                if len(column) != self._length:  # The last steps lacked it, or were interrupted.
+                    column[self._length :] = array.array(
+                        "d", [np.nan] * (self._length - len(column))
+                    )
+                column.append(value)
+        self._length += 1
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(dict.fromkeys([*self._scalars, *self._arrays]))
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name in self._scalars:
+            values = np.full(self._length, np.nan)
+            known = self._scalars[name][: self._length]
+            values[: len(known)] = known
+            return values.astype(_DTYPES.get(name, np.float64))
+        if name not in self._arrays:
+            raise KeyError(f"{name!r} is not in this history, which has {list(self)}.")
+        rows = [self._arrays[name].get(index) for index in range(self._length)]
+        if len({getattr(row, "shape", None) for row in rows}) == 1:
+            return np.array(rows)
+        return np.fromiter(rows, object)
+
+    def to_dict(self) -> dict[str, np.ndarray]:
+        """Returns one-dimensional columns of equal length, as `pandas.DataFrame` takes them."""
+        columns = {name: self[name] for name in self}
+        return {name: np.fromiter(x, object) if x.ndim > 1 else x for name, x in columns.items()}
+
+    def plot(self) -> "Figure":
+        """Draws the loss, the gradient norm and the clip threshold, and marks skipped steps."""
+        from maxengine._loop.plot import plot_run
+
+        return plot_run({name: self[name] for name in self._scalars}, self.clip_norm)
+
+    def _summary(self) -> dict[str, str]:
+        reasons = collections.Counter(self["skip_reason"].tolist())
+        skips = [f"{reasons[r]} {r.name}" for r in SkipReason if r and reasons[r]]
+        lines = {"steps": f"{len(self):,}", "skipped": ", ".join(skips) or "none"}
+        for name in self._scalars:
+            if name == "loss" or name not in _FIELDS:
+                finite = self[name][np.isfinite(self[name])]
+                lines[name] = f"{finite[0]:.4g} to {finite[-1]:.4g}" if finite.size else "none"
+        return lines
+
+    def __repr__(self) -> str:
+        return f"History({'; '.join(map(': '.join, self._summary().items()))})"
+
+    def _repr_html_(self) -> str:
+        return html_table("History", self._summary())

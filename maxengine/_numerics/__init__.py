@@ -1,0 +1,1 @@
+"""Pure functions and value types, free of NNX."""

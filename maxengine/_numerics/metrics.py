@@ -1,0 +1,172 @@
+"""The values that a loss returns and that a step reports."""
+
+import dataclasses
+import enum
+import html
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from maxengine._numerics.norm import widen
+
+
+class SkipReason(enum.IntEnum):
+    """Why a step was skipped. The first that matches is reported."""
+
+    NONE = 0
+    NONFINITE = 1
+    EMPTY = 2
+    LOSS_SPIKE = 3
+    GRAD_SPIKE = 4
+
+
+def nonzero(weight: ArrayLike) -> Array:
+    """Returns `weight` with 1 in place of 0, for use as a divisor."""
+    return jnp.where(weight == 0, 1.0, weight)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Mean:
+    """A mean kept as `total / weight`, so that it combines exactly across batches.
+
+    The weight counts as a constant: no gradient flows through it.
+    """
+
+    total: Any
+    weight: Any
+
+    @classmethod
+    def of(cls, values: ArrayLike, where: ArrayLike | None = None) -> "Mean":
+        """Returns the mean of the `values` that `where` selects, summed in at least float32.
+
+        `where` holds booleans, or 0 and 1, and broadcasts to `values`. Any other number in it
+        acts as that entry's weight.
+
+        >>> float(Mean.of(jnp.array([1.0, 3.0, jnp.nan]), where=jnp.array([1, 1, 0])).value)
+        2.0
+        """
+        values = jnp.asarray(values)
+        values = widen(values if jnp.issubdtype(values.dtype, jnp.inexact) else values * 1.0)
+        if where is None:
+            return cls(values.sum(), jnp.asarray(values.size, values.dtype))
+        mask = jnp.asarray(where)
+        try:
+            weights = jnp.broadcast_to(mask, values.shape).astype(values.dtype)
+        except ValueError as error:
+            raise ValueError(
+                f"where has shape {mask.shape}, which does not broadcast to the values' "
+                f"{values.shape}. Give it one entry per value, or add axes as in mask[:, None]."
+            ) from error
+        # Select before multiplying, so that a NaN under the mask stays out of the total.
+        return cls(jnp.sum(jnp.where(weights != 0, values, 0) * weights), weights.sum())
+
+    @property
+    def value(self) -> Array:
+        """`total / weight`. With no weight it is 0, unless the total is not finite."""
+        empty = (self.weight == 0) & jnp.isfinite(self.total)
+        return jnp.where(empty, 0.0, self.total / nonzero(self.weight))
+
+
+def add_means(first: Mean, second: Mean) -> Mean:
+    return Mean(first.total + second.total, first.weight + second.weight)
+
+
+def resolve(aux: Mapping[str, Mean | Array]) -> dict[str, Array]:
+    """Replaces each `Mean` with its value."""
+    return {key: x.value if isinstance(x, Mean) else x for key, x in aux.items()}
+
+
+def to_host(x: Any) -> np.ndarray:
+    """Copies `x` to the host. Of an array spread over processes, copies this one's rows."""
+    if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
+        shards = {shard.index[0].start: shard.data for shard in x.addressable_shards}
+        return np.concatenate([np.asarray(shards[start]) for start in sorted(shards)])
+    return np.asarray(x)
+
+
+def html_table(title: str, rows: Mapping[str, str]) -> str:
+    """Returns a two-column table for Jupyter, with all text escaped."""
+    body = "".join(
+        f'<tr><th style="text-align:left">{html.escape(key)}</th>'
+        f'<td style="text-align:left">{html.escape(text)}</td></tr>'
+        for key, text in rows.items()
+    )
+    return f"<b>{html.escape(title)}</b><table>{body}</table>"
+
+
+def _brief(name: str, x: Any) -> str:
+    if not isinstance(x, jax.Array | np.ndarray | np.generic | int | float):
+        return repr(x)
+    if isinstance(x, jax.core.Tracer) or np.ndim(x):
+        return f"{jnp.result_type(x)}{list(np.shape(x))}"
+    number = to_host(x).item()
+    if name == "skip_reason":
+        return SkipReason(number).name
+    return f"{number:.5g}" if isinstance(number, float) else str(number)
+
+
+class _Metrics:
+    aux: dict[str, Any]
+
+    def _flat(self) -> dict[str, Any]:
+        flat = {name: x for name, x in vars(self).items() if name != "aux"}
+        return flat | {f"aux/{key}" if key in flat else key: x for key, x in self.aux.items()}
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns the fields and `aux` as one flat dict of Python numbers and NumPy arrays.
+
+        It waits for the step. An aux key that a field also has becomes `"aux/<key>"`.
+        """
+        arrays = {name: to_host(x) for name, x in self._flat().items()}
+        return {name: np.array(x) if x.ndim else x.item() for name, x in arrays.items()}
+
+    def _texts(self) -> dict[str, str]:
+        return {name: _brief(name, x) for name, x in self._flat().items() if name != "skipped"}
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map('='.join, self._texts().items()))})"
+
+    def _repr_html_(self) -> str:
+        return html_table(type(self).__name__, self._texts())
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class StepMetrics(_Metrics):
+    """What one step did. The values stay on the device until they are read.
+
+    Attributes:
+      step: `engine.step` after the step.
+      loss: The mean loss over the whole batch.
+      grad_norm: The global gradient norm, before clipping.
+      clip_scale: The factor that clipping put on the gradients.
+      weight: The loss's total weight, such as the number of rows or tokens.
+      skipped: Whether the update was left out.
+      skip_reason: A `SkipReason`, as an integer.
+      aux: The loss's extra outputs: averages as scalars, and per-row arrays.
+    """
+
+    step: Any
+    loss: Any
+    grad_norm: Any
+    clip_scale: Any
+    weight: Any
+    skipped: Any
+    skip_reason: Any
+    aux: dict[str, Any]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class EvalMetrics(_Metrics):
+    """The loss of one batch, its weight and its extra outputs, as in `StepMetrics`."""
+
+    loss: Any
+    weight: Any
+    aux: dict[str, Any]

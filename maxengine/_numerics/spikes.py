@@ -1,0 +1,126 @@
+"""The rule that tells a spike from ordinary noise."""
+
+import dataclasses
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpy.typing as npt
+from jax import Array
+
+from maxengine._numerics.checks import real_number, whole_number
+from maxengine._numerics.metrics import SkipReason
+
+
+@dataclasses.dataclass(frozen=True)
+class SpikeRule:
+    """Calls a loss or norm a spike if `value - mean > scaling_factor * std` over recent steps.
+
+    Attributes:
+      interval: How many recorded steps the mean and the standard deviation cover.
+      scaling_factor: How many standard deviations over the mean make a spike.
+      winsorize: The share of the largest values that are capped at the next largest, so that
+        one spike does not hide those after it.
+      min_norm_ratio: A norm must also exceed this multiple of its mean.
+
+    `SpikeRule(winsorize=0, min_norm_ratio=0)` is the rule that OLMo-core published.
+    """
+
+    interval: int = 128
+    scaling_factor: float = 6.0
+    winsorize: float = 0.1
+    min_norm_ratio: float = 2.0
+
+    def __post_init__(self) -> None:
+        vars(self).update(
+            interval=whole_number("interval", self.interval),
+            scaling_factor=real_number("scaling_factor", self.scaling_factor),
+            winsorize=real_number("winsorize", self.winsorize, below=1),
+            min_norm_ratio=real_number("min_norm_ratio", self.min_norm_ratio),
+        )
+
+    def replay(
+        self, losses: npt.ArrayLike, grad_norms: npt.ArrayLike | None = None
+    ) -> list[SkipReason]:
+        """Returns what an engine with this rule would decide at each step of a logged run.
+
+        >>> SpikeRule(interval=4).replay([2.0, 2.1, 2.0, 9.0])[-1].name
+        'LOSS_SPIKE'
+        """
+        with np.errstate(over="ignore"):
+            losses = np.asarray(losses, np.float32)
+            # A constant norm is never a spike, so it leaves the loss to be judged alone.
+            norms = np.ones_like(losses) if grad_norms is None else np.asarray(grad_norms, "f4")
+        if losses.ndim != 1 or norms.shape != losses.shape:
+            raise ValueError(
+                f"losses has shape {losses.shape} and grad_norms {norms.shape}. "
+                "Pass one number per step in each."
+            )
+        return [SkipReason(reason) for reason in _replay(self, losses, norms).tolist()]
+
+
+class Window(NamedTuple):
+    """The last recorded losses (row 0) and norms (row 1), and how many were ever recorded."""
+
+    values: Array
+    recorded: Array
+
+    @classmethod
+    def empty(cls, interval: int) -> "Window":
+        return cls(jnp.zeros((2, interval), jnp.float32), jnp.zeros((), jnp.int32))
+
+    def record(self, observed: Array, keep: Array) -> "Window":
+        """Puts `observed` in place of the oldest entry, if `keep`."""
+        interval = self.values.shape[1]
+        slot = (np.arange(interval) == self.recorded % interval) & keep
+        return Window(jnp.where(slot, observed[:, None], self.values), self.recorded + keep)
+
+
+def find_spikes(rule: SpikeRule, window: Window, observed: Array) -> tuple[Array, Array]:
+    """Returns whether the loss and the norm in `observed` are spikes, and their limits."""
+    n = jnp.clip(window.recorded, 1, rule.interval)
+    filled = np.arange(rule.interval) < n
+    # A table made in float64, because float32 rounds some products across a whole number.
+    capped = np.floor(rule.winsorize * np.arange(rule.interval + 1)).astype(np.int32)
+    largest, _ = jax.lax.top_k(jnp.where(filled, window.values, -jnp.inf), int(capped[-1]) + 1)
+    cap = largest[:, jnp.asarray(capped)[n]]
+    # Measured from the cap, a window of equal values has a mean and a spread of exactly 0.
+    offsets = jnp.where(filled, jnp.minimum(window.values - cap[:, None], 0), 0)
+    shift = jnp.sum(offsets / n, axis=1)
+    deviations = jnp.where(filled, offsets - shift[:, None], 0)
+    margin = rule.scaling_factor * jnp.sqrt(jnp.sum(deviations**2, axis=1) / jnp.maximum(n - 1, 1))
+    mean = cap + shift
+    floor = jnp.where(np.array([False, True]), rule.min_norm_ratio * mean, -jnp.inf)
+    warm = window.recorded + 1 >= max(2, rule.interval // 2)
+    spikes = warm & (observed - cap - shift > margin) & (observed > floor)
+    return spikes, jnp.maximum(mean + margin, floor)
+
+
+def judge(
+    rule: SpikeRule | None, window: Window, loss: Array, norm: Array, finite: Array, empty: Array
+) -> tuple[Array, Array, Window]:
+    """Returns a step's `SkipReason`, the limit that a spike broke, and the window after it."""
+    reason, limit = jnp.int32(SkipReason.NONE), jnp.float32(0)
+    if rule is not None:
+        observed = jnp.stack([loss, norm]).astype(jnp.float32)
+        spikes, limits = find_spikes(rule, window, observed)
+        reason = jnp.where(spikes[1], int(SkipReason.GRAD_SPIKE), reason)
+        reason = jnp.where(spikes[0], int(SkipReason.LOSS_SPIKE), reason)
+        limit = jnp.where(spikes[0], limits[0], limits[1])
+        # A run of zero norms would make every ordinary norm after it a spike.
+        window = window.record(observed, finite & ~empty & (norm != 0))
+    reason = jnp.where(empty, int(SkipReason.EMPTY), reason)
+    return jnp.where(finite, reason, int(SkipReason.NONFINITE)), limit, window
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _replay(rule: SpikeRule, losses: Array, norms: Array) -> Array:
+    def step(window: Window, observed: tuple[Array, Array]) -> tuple[Window, Array]:
+        loss, norm = observed
+        finite = jnp.isfinite(loss) & jnp.isfinite(norm)
+        reason, _, window = judge(rule, window, loss, norm, finite, empty=jnp.bool_(False))
+        return window, reason
+
+    return jax.lax.scan(step, Window.empty(rule.interval), (losses, norms))[1]
