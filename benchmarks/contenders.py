@@ -17,7 +17,7 @@ from workloads import Workload, optimizer
 
 def floor(work: Workload) -> Runner:
     """An unguarded AdamW step under bare `jax.jit`, on donated flat arrays."""
-    graphdef, trainable, rest = nnx.split(work.make_model(), work.wrt, ...)
+    graphdef, trainable, *rest = nnx.split(work.make_model(), work.wrt, ...)
     (params, treedef), (frozen, rest_treedef) = jax.tree.flatten(trainable), jax.tree.flatten(rest)
     tx, count, batch, layouts = optimizer(), work.num_microbatches, work.batch, None
     state = params, tx.init(params)
@@ -37,7 +37,8 @@ def floor(work: Workload) -> Runner:
 
         @jax.value_and_grad
         def loss_and_grads(params: Any, batch: jax.Array) -> jax.Array:
-            model = nnx.merge(graphdef, treedef.unflatten(params), rest_treedef.unflatten(frozen))
+            states = jax.tree.unflatten(treedef, params), *jax.tree.unflatten(rest_treedef, frozen)
+            model = nnx.merge(graphdef, *states)
             return work.loss(model, batch) / count
 
         def add(total: Any, microbatch: jax.Array) -> tuple[Any, None]:
@@ -100,7 +101,9 @@ def recipe(work: Workload) -> Runner | None:
     # Under LoRA, donating the model would delete the base that the contenders share.
     @nnx.jit(donate_argnums=(0, 1) if work.wrt is nnx.Param else 1)
     def step(model: Any, opt: nnx.Optimizer, batch: jax.Array) -> jax.Array:
-        loss, grads = nnx.value_and_grad(work.loss, argnums=nnx.DiffState(0, work.wrt))(model, batch)
+        loss, grads = nnx.value_and_grad(work.loss, argnums=nnx.DiffState(0, work.wrt))(
+            model, batch
+        )
         opt.update(model, grads)
         return loss
 

@@ -19,7 +19,7 @@ def on_flat_arrays(work: Workload) -> Runner:
 
     @functools.partial(jax.jit, donate_argnums=0)
     def step(arrays: list[jax.Array], batch: jax.Array) -> tuple[list[jax.Array], Any]:
-        engine = nnx.merge(graphdef, treedef.unflatten(arrays))
+        engine = nnx.merge(graphdef, jax.tree.unflatten(treedef, arrays))
         metrics = engine.train_step(batch)
         return jax.tree.leaves(nnx.state(engine)), metrics
 
@@ -62,7 +62,9 @@ def main() -> None:
     print(f"On {machine()}.\n")
     print_row("Step", "Time", "Times the floor", header=True)
     for name, each in seconds.items():
-        print_row(name, f"{1000 * statistics.median(each):.2f} ms", ratio(each, seconds["The floor"]))
+        print_row(
+            name, f"{1000 * statistics.median(each):.2f} ms", ratio(each, seconds["The floor"])
+        )
 
 
 if __name__ == "__main__":

@@ -35,7 +35,9 @@ def workload(variables: int) -> Workload:
     def loss(model: nnx.List, x: jax.Array) -> jax.Array:
         return jnp.mean((x @ jnp.stack([layer.weight[...] for layer in model]).T) ** 2)
 
-    return Workload(lambda: nnx.List(Scale() for _ in range(variables // 3)), loss, jnp.ones((2, 4)))
+    return Workload(
+        lambda: nnx.List(Scale() for _ in range(variables // 3)), loss, jnp.ones((2, 4))
+    )
 
 
 def measure(contender: str, variables: int) -> None:
@@ -53,7 +55,9 @@ def measure(contender: str, variables: int) -> None:
 
 
 def in_new_process(*arguments: str) -> str:
-    return subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.PIPE, text=True).stdout
+    return subprocess.run(
+        [sys.executable, *arguments], check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
 
 
 def main() -> None:
@@ -70,7 +74,10 @@ def main() -> None:
     print_row("Variables", *columns, header=True)
     for size in args.sizes:
         rounds = [
-            [json.loads(in_new_process(__file__, str(size), f"--only={name}")) for name in ("floor", "maxengine")]
+            [
+                json.loads(in_new_process(__file__, str(size), f"--only={name}"))
+                for name in ("floor", "maxengine")
+            ]
             for _ in range(args.rounds)
         ]
         floor, engine = np.median(rounds, axis=0)

@@ -32,7 +32,9 @@ def data(text: np.ndarray, steps: int, seed: int, weights: list[float]) -> Itera
     return quickstart.batches(text, steps, faults, seed)
 
 
-def run(guard: str, batches: Iterator[Batch], held_out: list[Batch], steps: int, seed: int) -> float:
+def run(
+    guard: str, batches: Iterator[Batch], held_out: list[Batch], steps: int, seed: int
+) -> float:
     model, tx = quickstart.make_model(seed), quickstart.make_optimizer(steps)
     if guard not in RULES:
         clipped = optax.chain(optax.clip_by_global_norm(1.0), tx)
@@ -53,11 +55,16 @@ def main() -> None:
     print_row("Guard", *FAULTS, header=True)
     for guard in ["No guard", "Clipping alone", *RULES]:
         losses = [
-            np.array([run(guard, data(text, steps, s, weights), held_out, steps, s) for s in range(3)])
+            np.array(
+                [run(guard, data(text, steps, s, weights), held_out, steps, s) for s in range(3)]
+            )
             for weights in FAULTS.values()
         ]
         cells = [f"{x.mean():.3f} ({x.min():.3f} to {x.max():.3f})" for x in losses]
-        print_row(guard, *("NaN" if np.isnan(x).all() else cell for x, cell in zip(losses, cells, strict=True)))
+        print_row(
+            guard,
+            *("NaN" if np.isnan(x).all() else cell for x, cell in zip(losses, cells, strict=True)),
+        )
 
 
 if __name__ == "__main__":

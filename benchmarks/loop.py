@@ -24,7 +24,9 @@ from workloads import compute_bound, update_bound
 
 
 def peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
 
 
 def long_run(steps: int = 100_000, warm_up: int = 2000) -> str:
@@ -68,7 +70,7 @@ def save_against_orbax(rounds: int = 11) -> str:
         with tempfile.TemporaryDirectory() as folder:
             engine.train_step(work.batch)
             engine.wait()
-            ours.append(timed(lambda: engine.save(Path(folder, "engine"))))  # noqa: B023
+            ours.append(timed(lambda: engine.save(Path(folder, "engine"))))
             engine.wait()
             engine.train_step(work.batch)
             engine.wait()

@@ -67,8 +67,8 @@ def lora() -> Workload:
     model = llama.load(llama.find(llama.DEFAULT_MODEL), lora_rank=8)
 
     def make_model() -> llama.Llama:  # Contenders share the frozen base.
-        graphdef, adapters, base = nnx.split(model, nnx.LoRAParam, ...)
-        return nnx.merge(graphdef, jax.tree.map(jnp.copy, adapters), base, copy=True)
+        graphdef, adapters, *base = nnx.split(model, nnx.LoRAParam, ...)
+        return nnx.merge(graphdef, jax.tree.map(jnp.copy, adapters), *base, copy=True)
 
     shape = (2, 65) if _on_cpu() else (16, 513)
     batch = jax.random.randint(jax.random.key(0), shape, 0, 49152)

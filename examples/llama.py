@@ -108,7 +108,9 @@ class Llama(nnx.Module):
             return inputs[0](x, positions, inputs[1])
 
         x = self.embed_tokens.weight[...][tokens]
-        x, filled = jax.lax.scan(jax.checkpoint(apply) if self.remat else apply, x, (self.layers, cache))
+        x, filled = jax.lax.scan(
+            jax.checkpoint(apply) if self.remat else apply, x, (self.layers, cache)
+        )
         return self.norm(x), filled
 
     def __call__(self, tokens: Array) -> Array:
@@ -119,8 +121,8 @@ class Llama(nnx.Module):
 @nnx.jit(static_argnames=("steps", "repeats", "temperature"))
 def sample(
     model: Llama,
-    prompts: Array,
-    lengths: Array,
+    prompts: Any,
+    lengths: Any,
     key: Array,
     *,
     steps: int,
@@ -206,7 +208,7 @@ def export(model: Llama, source: Path, target: Path) -> None:
     """Writes the model with its adapters merged in, as a folder that transformers loads."""
     if target.resolve() == source.resolve():
         raise SystemExit(f"{target} holds the original model. Export to another folder.")
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for name, layer in _tensors(model).items():
         x = np.asarray(layer.merged() if isinstance(layer, Linear) else layer.scale[...])
         tensors |= {name.format(i): row for i, row in enumerate(x)} if "{}" in name else {name: x}

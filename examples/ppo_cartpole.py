@@ -53,7 +53,9 @@ def learn(actor: Engine, critic: Engine, rollout: Batch, key: Array) -> Array:
         advantage = now[0] + DISCOUNT * GAE_LAMBDA * ~now[1] * later
         return advantage, advantage
 
-    _, advantages = jax.lax.scan(discount, jnp.zeros(ENVS), (errors, rollout["ended"]), reverse=True)
+    _, advantages = jax.lax.scan(
+        discount, jnp.zeros(ENVS), (errors, rollout["ended"]), reverse=True
+    )
     samples = {
         "observation": rollout["observation"],
         "action": rollout["action"],
@@ -72,7 +74,9 @@ def learn(actor: Engine, critic: Engine, rollout: Batch, key: Array) -> Array:
     return take_steps((actor, critic), minibatches)[1].sum()
 
 
-def collect(envs: Any, policy: Any, observation: np.ndarray, key: Array) -> tuple[Batch, np.ndarray]:
+def collect(
+    envs: Any, policy: Any, observation: np.ndarray, key: Array
+) -> tuple[Batch, np.ndarray]:
     """Returns a rollout, as [time, env], and the observation that follows it."""
     steps = []
     for step_key in jax.random.split(key, HORIZON):

@@ -32,7 +32,9 @@ def load_text(path: Path | None) -> tuple[np.ndarray, list[Batch]]:
     return data[:cut], list(batches(data[cut:], 16, faults={}))
 
 
-def batches(text: np.ndarray, steps: int, faults: dict[int, float], seed: int = 0) -> Iterator[Batch]:
+def batches(
+    text: np.ndarray, steps: int, faults: dict[int, float], seed: int = 0
+) -> Iterator[Batch]:
     """Yields windows of text. At a step in `faults`, yields random bytes with that weight."""
     for step in range(1, steps + 1):
         rng = np.random.default_rng([seed, step])

@@ -22,7 +22,11 @@ def conversation(place: str, record: dict[str, Any]) -> list[chat.Message]:
         raise SystemExit(f'{place}: "messages" must be a list of objects with role and content.')
     messages = [{x: chat.text_field(place, m, x) for x in ("role", "content")} for m in given]
     roles = [message["role"] for message in messages]
-    if not set(roles) <= {"system", "user", "assistant"} or "assistant" not in roles or roles[0] == "assistant":
+    if (
+        not set(roles) <= {"system", "user", "assistant"}
+        or "assistant" not in roles
+        or roles[0] == "assistant"
+    ):
         raise SystemExit(
             f"{place}: the roles are {roles}. Use system, user and assistant, "
             "with an assistant's message after a prompt."
@@ -56,7 +60,9 @@ def main() -> None:
 
     def report(when: str) -> None:
         result = engine.evaluate(eval_batches)
-        print(f"Held-out {when}: loss {result['loss']:.3f}, token accuracy {result['accuracy']:.3f}")
+        print(
+            f"Held-out {when}: loss {result['loss']:.3f}, token accuracy {result['accuracy']:.3f}"
+        )
 
     report("before")
     batches = (chat.pad(group, length) for group in chat.groups(training, args.rows))
