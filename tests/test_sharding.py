@@ -126,9 +126,10 @@ def test_tensor_parallel_annotations_win(kind, strategy):
     assert moment.sharding.shard_shape((16, 24)) == ((4, 24) if strategy == "ddp" else (4, 12))
 
 
-def test_mixed_axis_types_and_a_batch_split_over_two_axes():
-    types = AxisType.Explicit, AxisType.Auto, AxisType.Auto, AxisType.Auto
-    mesh = jax.make_mesh((2, 2, 2, 1), ("a", "b", "seq", "one"), types)
+@pytest.mark.parametrize("order", [1, -1], ids=["explicit_rows", "auto_rows"])
+def test_mixed_axis_types_and_a_batch_split_over_two_axes(order):
+    rows, positions = (AxisType.Explicit, AxisType.Auto)[::order]
+    mesh = jax.make_mesh((2, 2, 2, 1), ("a", "b", "seq", "one"), (rows, rows, positions, rows))
     spec = P(("a", "b", "one"), "seq")
     assert_trains_as_on_one_device(token_engine(mesh=mesh, batch_spec=spec, strategy="fsdp"))
 

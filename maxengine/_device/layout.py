@@ -79,7 +79,7 @@ def _fitted(placement: Placement, name: str, spec: PartitionSpec, x: Any) -> Par
     # A step's results are its next inputs. Spelled in any other way, they would compile again.
     explicit = placement.mesh.explicit_axes
     entries = list(restrict(spec, [axis for axis in sizes if sizes[axis] > 1 or axis in explicit]))
-    if explicit:
+    if explicit and set(axes_of(entries)) <= set(explicit):
         return PartitionSpec(*entries, *[None] * (len(shape) - len(entries)))
     while entries and entries[-1] is None:
         entries.pop()
