@@ -1,11 +1,8 @@
-"""The package's shape: its layers, its imports and its reference page."""
+"""The package's shape: its layers and its imports."""
 
 import ast
-import inspect
 
-import maxengine
 from helpers import TESTS, run_python
-from maxengine import callbacks, post_training
 
 ROOT = TESTS.parent
 LAYERS = [
@@ -44,11 +41,3 @@ jax.config.update("jax_num_cpu_devices", 3)  # Refused once a backend has starte
 print(sorted({"orbax.checkpoint", "matplotlib", "tensorboardX", "tqdm"} & set(sys.modules)))
 """
     assert run_python("-c", script) == "[]\n"
-
-
-def test_the_reference_covers_every_public_name():
-    page = (ROOT / "docs" / "api.md").read_text()
-    names = [*maxengine.__all__, *callbacks.__all__, *post_training.__all__]
-    names += [name for name in vars(maxengine.Engine) if not name.startswith("_")]
-    names += inspect.signature(maxengine.Engine.__init__).parameters.keys() - {"self"}
-    assert [name for name in names if f"`{name}" not in page] == []

@@ -1,3 +1,4 @@
+import functools
 import gc
 import subprocess
 import sys
@@ -135,3 +136,34 @@ def test_exit_delivers_the_last_warning():
         [sys.executable, "-c", script], cwd=Path(__file__).parent, capture_output=True, text=True
     )
     assert run.returncode == 0 and "Skipped step 1 (NONFINITE)" in run.stderr
+
+
+CRITIC = MLP(seed=1)
+
+
+def judged_by(critic, model, batch):
+    return jnp.mean((model(batch["x"]) - critic(batch["x"])) ** 2)
+
+
+@pytest.mark.parametrize(
+    ("make_loss", "name"),
+    [
+        (lambda other: lambda model, batch: judged_by(other, model, batch), "other"),
+        (lambda other: lambda model, batch: judged_by(CRITIC, model, batch), "CRITIC"),
+        (lambda other: functools.partial(judged_by, other), "argument 0"),
+    ],
+)
+def test_a_loss_that_closes_over_a_module_warns_once(make_loss, name, warnings_of):
+    engine = make_engine(loss_fn=make_loss(MLP(seed=1)))
+    train(engine, [make_batch()] * 2)
+    engine.clip_norm = 1.0
+    engine.eval_step(make_batch())
+    [warning] = warnings_of()
+    assert f"closes over {name} (a MLP)" in warning
+
+
+def test_an_attribute_with_the_name_of_a_global_module_is_no_capture(warnings_of):
+    engine = make_engine(loss_fn=lambda model, batch: judged_by(model.CRITIC, model, batch))
+    engine.model.CRITIC = jnp.sum
+    train(engine, [make_batch()])
+    assert warnings_of() == []

@@ -32,6 +32,7 @@ class EngineLike(Protocol):
     """What the layers below `Engine` know of it."""
 
     model: Any
+    loss_fn: Any
     optimizer: Any
     skip_state: Any
     step: Any

@@ -14,6 +14,7 @@ from maxengine._device.graph import EngineLike, Graph, under_transform
 from maxengine._device.plan import Outcome, Plan, StepFunction
 from maxengine._host.arrays import place_batch
 from maxengine._host.binding import Binding, Ownership, Variant
+from maxengine._host.captures import warn_of_captured_state
 from maxengine._host.program import Program
 from maxengine._host.reporting import MANY_COMPILATIONS, Reporter, logger
 from maxengine._host.signals import holding_interrupts
@@ -45,6 +46,8 @@ class Host:
             raise RuntimeError(_LOST)
         if self._binding is None or not self._binding.refresh():
             self._binding = None
+            if not self._variants:
+                warn_of_captured_state(engine.loss_fn or type(engine).loss)
             self._binding = Binding(engine, self._variants)
             self._recompilations += bool(cause := self._binding.recompiled_for)
             if cause and self._recompilations >= MANY_COMPILATIONS:

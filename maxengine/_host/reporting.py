@@ -38,7 +38,7 @@ class TrainingStalled(RuntimeError):
 def describe(verdict: Verdict) -> str:
     _, reason, _, _, culprit, loss, norm, limit = verdict
     if reason is SkipReason.EMPTY:
-        return "the loss has a total weight of 0, and needs more. Later empty steps are not logged."
+        return "the loss has a total weight of 0. Later empty steps are not logged."
     if reason is SkipReason.LOSS_SPIKE:
         cause = f"the loss {loss:.5g} is over its limit of {limit:.5g}"
     elif reason is SkipReason.GRAD_SPIKE:

@@ -1,0 +1,56 @@
+"""The documentation: its code runs, its links lead somewhere, and its reference is whole."""
+
+import inspect
+import re
+
+import nbclient
+import nbformat
+import pytest
+
+import maxengine
+from helpers import TESTS, run_python
+from maxengine import callbacks, post_training
+
+ROOT = TESTS.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def code_of(page):
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.stem)
+def test_the_code_of_a_page_runs_as_one_script(tmp_path, page):
+    (script := tmp_path / "page.py").write_text(f"{code_of(page)}\nprint('The end.')\n")
+    assert run_python(script, cwd=tmp_path).endswith("The end.\n")
+
+
+@pytest.mark.slow
+def test_the_tour_runs_and_shows_one_plot(monkeypatch):
+    monkeypatch.delenv("MPLBACKEND")
+    notebook = nbformat.read(ROOT / "examples" / "tour.ipynb", as_version=4)
+    nbclient.execute(notebook, timeout=300, extra_arguments=["--ip=127.0.0.1"])
+    shown = [
+        output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())
+    ]
+    assert sum("image/png" in data for data in shown) == 1
+    assert any("997 applied, 3 skipped" in data.get("text/html", "") for data in shown)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_to_files_and_headings(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
+
+
+def test_the_reference_covers_every_public_name():
+    page = (ROOT / "docs" / "api.md").read_text()
+    names = [*maxengine.__all__, *callbacks.__all__, *post_training.__all__]
+    names += [name for name in vars(maxengine.Engine) if not name.startswith("_")]
+    names += inspect.signature(maxengine.Engine.__init__).parameters.keys() - {"self"}
+    assert [name for name in names if f"`{name}" not in page] == []
