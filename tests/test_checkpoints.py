@@ -228,6 +228,7 @@ def test_damage_falls_back_to_the_step_before(tmp_path, damage, warnings_of):
     assert "Restored step 1 instead" in warning
     engine.save(tmp_path)  # The damaged step is not in the way.
     engine.wait()
+    assert steps_in(tmp_path) == [1] and (tmp_path / "2.damaged").is_dir()
     DAMAGE[damage](tmp_path / "1")
     with pytest.raises(CheckpointError, match="No other checkpoint"):
         engine.restore(tmp_path, missing_ok=True)
@@ -369,3 +370,34 @@ def test_after_a_device_failure_calls_say_to_restore(tmp_path, width):
     engine.restore(tmp_path)
     assert_same_bits(snapshot(engine), states[1])
     assert train(engine, [BATCH])[0].step == 2
+
+
+def test_arrays_in_tuples_and_other_containers_come_back(tmp_path):
+    def build(fill):
+        model, x = MLP(), jnp.full(2, fill)
+        model.rope = nnx.data((x, x * fill))  # One array twice, when `fill` is 1.
+        model.first.nested = nnx.data({"a": [(x + 1, nnx.Param(x + 2))], "0": nnx.List([x + 3])})
+        engine = make_engine(model)
+        engine.table = x + 4
+        return engine
+
+    saved, restored = build(5.0), build(1.0)
+    saved.save(tmp_path)
+    restored.restore(tmp_path)
+    assert_same_bits(snapshot(restored), snapshot(saved))
+    assert_same_bits(snapshot(restore_model(tmp_path, build(1.0).model)), snapshot(saved.model))
+
+
+def test_a_shortage_of_file_handles_is_not_taken_for_damage(tmp_path, monkeypatch):
+    def fail(*args):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    engine = saved_run(tmp_path)[0]
+    monkeypatch.setattr("orbax.checkpoint.v1.load", fail)
+    with pytest.raises(OSError, match="Too many open files"):
+        engine.restore(tmp_path)
+
+
+def test_the_folder_of_a_step_points_to_its_parent():
+    with pytest.raises(CheckpointError, match="Pass its parent, and step=2"):
+        restore_model(FIXTURE / "2", MLP())

@@ -111,10 +111,29 @@ def test_running_again_resumes_with_the_data_position(tmp_path, kind):
     assert len(history) == 0 and finished.step[...] == 12
 
 
-def test_data_shorter_than_the_saved_position_is_reported(tmp_path, warnings_of):
-    for count in 3, 2:
+@pytest.mark.parametrize("again", [2, 3])
+def test_a_resume_that_finds_no_data_left_says_so(tmp_path, again, warnings_of):
+    for count in 3, again:
         make_engine().fit(make_batches(count), checkpoints=Checkpoints(tmp_path, every=9))
-    assert "had used 3 batches, and the data has only 2" in warnings_of()[0]
+    [warning] = warnings_of()
+    assert "had used 3 batches, and the data has no more" in warning
+
+
+def test_a_live_iterator_is_never_fast_forwarded(tmp_path):
+    engine, data, checkpoints = make_engine(), iter(make_batches(6)), Checkpoints(tmp_path, every=9)
+    engine.fit(data, until_step=2, checkpoints=checkpoints)
+    engine.train_step(make_batch())
+    assert engine.fit(data, checkpoints=checkpoints)["step"].tolist() == [4, 5, 6, 7]
+
+
+def test_sigterm_during_the_last_evaluation_is_reported(tmp_path):
+    class HeldOut:
+        def __iter__(self):
+            signal.raise_signal(signal.SIGTERM)
+            yield make_batch()
+
+    options = {"checkpoints": Checkpoints(tmp_path, every=9), "eval_batches": HeldOut()}
+    assert make_engine().fit(iter(make_batches(2)), **options).preempted
 
 
 def test_sigterm_saves_and_stops(tmp_path):

@@ -74,17 +74,19 @@ def test_mode_weights_layers_and_attributes_never_go_stale():
         assert_next_step_sees_the_live_model(engine)
 
 
-def test_settings_changed_in_place_never_go_stale():
-    @dataclasses.dataclass
+@pytest.mark.parametrize("slots", [False, True])
+def test_settings_changed_in_place_never_go_stale(slots):
+    @dataclasses.dataclass(slots=slots)
     class Config:
         scale: float
 
     model = Weights()
-    model.config, model.terms, model.table = Config(1.0), [0.0], jnp.zeros(())
-    model.tagged = nnx.Variable(jnp.zeros(()), offset=0.0)
+    model.config, model.terms, model.spare, model.table = Config(1.0), [0.0], [1.0], jnp.zeros(())
+    model.tagged, model.named = nnx.Variable(jnp.zeros(()), offset=0.0), {"off": 1.0}
 
     def loss(m, batch):
-        return m.config.scale + sum(m.terms) + m.table + m.tagged.offset + 0 * m.w[0]
+        total = m.config.scale + sum(m.terms) + m.table + m.tagged.offset + m.named.get("on", 0)
+        return total + 0 * m.w[0]
 
     engine, losses = make_engine(model, loss_fn=loss), []
     for change in [
@@ -93,10 +95,12 @@ def test_settings_changed_in_place_never_go_stale():
         lambda: model.terms.append(1.0),
         lambda: setattr(model, "table", jnp.ones(())),
         lambda: model.tagged.set_metadata(offset=1.0),
+        lambda: model.terms.append(model.spare.pop()),
+        lambda: model.named.update(on=model.named.pop("off")),
     ]:
         change()
         losses.append(engine.train_step(np.ones(1)).loss)
-    assert losses == [1, 2, 3, 4, 5]
+    assert losses == [1, 2, 3, 4, 5, 6, 7]
 
 
 def test_options_can_be_changed_between_steps():
@@ -386,3 +390,45 @@ def test_the_engine_prints_briefly():
     assert "17 trainable, 144 frozen" in str(engine) and len(repr(engine).splitlines()) < 10
     assert "1 applied, 1 skipped (1 NONFINITE)" in repr(engine)
     assert "&lt;Net&gt;" in engine._repr_html_() and "<Net>" not in engine._repr_html_()
+
+
+def test_changes_that_would_be_ignored_or_truncated_are_refused():
+    def loss(model, batch):
+        model.average.set_value(0.9 * model.average[...] + 0.1)
+        return mse(model, batch)
+
+    engine = make_engine(tx=optax.inject_hyperparams(optax.sgd)(0.1))
+    with pytest.raises(AttributeError, match="tx is fixed"):
+        engine.tx = optax.sgd(0.0)
+    engine.model.average, engine.loss_fn = nnx.BatchStat(0), loss
+    with pytest.raises(TypeError, match=r"wrote float32 to model\.average, which is int32"):
+        engine.train_step(BATCH)
+    engine.optimizer.opt_state.hyperparams["learning_rate"], engine.loss_fn = 0.0, mse
+    with pytest.raises(TypeError, match=r"opt_state has been replaced by 0\.0"):
+        engine.train_step(BATCH)
+
+
+def test_an_optimizer_that_keeps_its_first_weights_survives_another_engine():
+    first = make_engine()
+    first.train_step(BATCH)
+    second = make_engine(first.model, optax.contrib.prodigy())
+    first.train_step(BATCH)
+    assert not second.train_step(BATCH).skipped
+
+
+def test_eval_mode_reaches_modules_under_a_plain_pytree():
+    class Holder(nnx.Pytree):
+        def __init__(self, dropout):
+            self.net = MLP()
+            self.net.dropout = nnx.data(nnx.Dropout(dropout, rngs=nnx.Rngs(0)))
+
+    def loss(model, batch):
+        return mse(model.net, batch)
+
+    losses = [make_engine(Holder(dropout=p), loss_fn=loss).eval_step(BATCH).loss for p in (0, 0.5)]
+    assert losses[0] == losses[1]
+
+
+def test_predict_says_that_its_function_takes_the_engine():
+    with pytest.raises(TypeError, match=r"The model is engine\.model"):
+        make_engine().predict(lambda model, batch: model(batch["x"]), BATCH)

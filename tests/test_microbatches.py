@@ -2,6 +2,7 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -210,3 +211,20 @@ def test_evaluate_is_exactly_weighted_in_eval_mode_and_changes_nothing():
         engine.evaluate([])
     with pytest.raises(TypeError, match="put a single batch in a list"):
         engine.evaluate(batch)
+
+
+def test_a_key_in_the_batch_gives_each_microbatch_its_own_noise():
+    def loss(model, batch):
+        return mse(model, batch), {"noise": jax.random.normal(batch["key"], batch["y"].shape)}
+
+    engine = make_engine(loss_fn=loss, num_microbatches=4)
+    noise = engine.train_step(make_batch() | {"key": jax.random.key(0)}).aux["noise"]
+    assert len(np.unique(noise)) == 16
+
+
+def test_grad_dtype_leaves_complex_gradients_whole():
+    def loss(model, batch):
+        return (jnp.abs(model.w[...]) ** 2).sum()
+
+    engine = make_engine(Weights([3 + 4j], jnp.complex64), loss_fn=loss, grad_dtype=jnp.float32)
+    assert engine.train_step(make_batch()).grad_norm == pytest.approx(10)

@@ -2,6 +2,7 @@ import functools
 import gc
 import subprocess
 import sys
+import types
 import weakref
 from pathlib import Path
 
@@ -59,9 +60,11 @@ def test_the_warning_names_the_value_its_limit_and_the_culprit(size, expected, w
 
 
 def test_empty_steps_warn_once_and_never_stall(warnings_of):
-    train(make_engine(Weights(), loss_fn=dot, max_consecutive_skips=2), [EMPTY] * 6)
+    engine = make_engine(Weights(), loss_fn=dot, max_consecutive_skips=2)
+    train(engine, [EMPTY] * 6)
     [warning] = warnings_of()
     assert "step 1 (EMPTY)" in warning
+    assert train(engine, [BAD])[0].skipped and engine.skip_state.streak[...] == 1
 
 
 def test_nothing_but_nan_stalls_and_the_engine_goes_on(warnings_of):
@@ -127,7 +130,7 @@ def test_an_engine_in_a_cycle_is_freed_and_delivers_its_last_warning(warnings_of
     alive = weakref.ref(trainer.engine)
     del trainer
     gc.collect()
-    assert alive() is None and len(warnings_of()) == 1
+    assert alive() is None and "Skipped step 1" in warnings_of()[-1]
 
 
 def test_exit_delivers_the_last_warning():
@@ -145,12 +148,21 @@ def judged_by(critic, model, batch):
     return jnp.mean((model(batch["x"]) - critic(batch["x"])) ** 2)
 
 
+class Judge(types.SimpleNamespace):
+    def loss(self, model, batch):
+        return judged_by(self.critics[0], model, batch)
+
+    __hash__ = object.__hash__
+
+
 @pytest.mark.parametrize(
     ("make_loss", "name"),
     [
         (lambda other: lambda model, batch: judged_by(other, model, batch), "other"),
         (lambda other: lambda model, batch: judged_by(CRITIC, model, batch), "CRITIC"),
         (lambda other: functools.partial(judged_by, other), "argument 0"),
+        (lambda other: lambda model, batch, x=other: judged_by(x, model, batch), "a default"),
+        (lambda other: Judge(critics=[other]).loss, "critics"),
     ],
 )
 def test_a_loss_that_closes_over_a_module_warns_once(make_loss, name, warnings_of):
@@ -159,7 +171,7 @@ def test_a_loss_that_closes_over_a_module_warns_once(make_loss, name, warnings_o
     engine.clip_norm = 1.0
     engine.eval_step(make_batch())
     [warning] = warnings_of()
-    assert f"closes over {name} (a MLP)" in warning
+    assert f"closes over {name}" in warning
 
 
 def test_an_attribute_with_the_name_of_a_global_module_is_no_capture(warnings_of):

@@ -328,3 +328,12 @@ def test_rows_that_do_not_divide_are_refused_before_compiling(rows, message):
     with compilations() as compiled, pytest.raises(ValueError, match=message):
         engine.train_step(make_batch(rows=rows))
     assert not compiled
+
+
+def test_an_annotation_of_replication_wins_over_fsdp():
+    model, mesh = MLP(), make_mesh()
+    model.first.kernel.set_metadata(out_sharding=P())
+    engine = make_engine(model, mesh=mesh, strategy="fsdp")
+    engine.train_step(make_batch())
+    assert model.first.kernel[...].is_fully_replicated
+    assert not model.first.bias[...].is_fully_replicated

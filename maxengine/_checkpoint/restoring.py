@@ -1,5 +1,6 @@
 """Reads checkpoints. Nothing is assigned until every array has been loaded and verified."""
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,9 +21,9 @@ from maxengine._checkpoint.store import (
     read_manifest,
     reading,
 )
-from maxengine._device.graph import EngineLike, Graph, Values
+from maxengine._device.graph import EngineLike, Graph, Values, from_engine, is_key
 from maxengine._device.plan import Plan
-from maxengine._host.arrays import default_sharding, is_concrete, is_key, place, shardings_of
+from maxengine._host.arrays import default_sharding, is_concrete, place, shardings_of
 from maxengine._host.host import Host
 from maxengine._host.processes import gather
 from maxengine._host.reporting import warn
@@ -216,9 +217,29 @@ def _compare_omitted(path: Path, arrays: dict[str, Any], entries: dict[str, Any]
 def _assign(graph: Graph, values: Values) -> None:
     with holding_interrupts():
         graph.assign(values)
-        for name, leaf in graph.leaves.items():
-            if isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct):  # In no Variable.
-                node, path = graph.engine, graph.paths[name]
-                node, path = (graph.model, path[1:]) if path[0] == "model" else (node, path)
-                if values[name] is not leaf:
-                    nnx.update(node, nnx.from_flat_state([(path, values[name])]))
+        _assign_bare_arrays(graph, values)
+
+
+def _assign_bare_arrays(graph: Graph, values: Values) -> None:
+    """Replaces the arrays that are in no Variable. `nnx.update` cannot, inside a tuple."""
+    bare = {
+        tuple(map(str, graph.paths[name])): values[name]
+        for name, leaf in graph.leaves.items()
+        if not isinstance(leaf, nnx.Variable) and values[name] is not leaf
+    }
+    holders = {path[:end] for path in bare for end in range(len(path) + 1)}
+
+    def replace(prefix: tuple[str, ...], keys: jax.tree_util.KeyPath, x: Any) -> Any:
+        rest = (jax.tree_util.keystr((key,), simple=True) for key in keys)
+        return bare.get((*prefix, *rest), x)
+
+    for path, node in list(nnx.iter_graph((graph.model, graph.engine), graph=True)):
+        if isinstance(node, nnx.Pytree):
+            owner = tuple(map(str, from_engine(path)))
+            for name, value in list(vars(node).items()):
+                if (*owner, name) in holders:
+                    vars(node)[name] = jax.tree.map_with_path(
+                        functools.partial(replace, (*owner, name)),
+                        value,
+                        is_leaf=lambda x: isinstance(x, nnx.Pytree | nnx.Variable),
+                    )

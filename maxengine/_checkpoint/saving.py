@@ -19,8 +19,7 @@ from maxengine._checkpoint.store import (
     Store,
     read_manifest,
 )
-from maxengine._device.graph import Role, read
-from maxengine._host.arrays import is_key
+from maxengine._device.graph import Role, is_key, read
 from maxengine._host.binding import Binding
 from maxengine._host.processes import gather
 from maxengine._host.reporting import logger
@@ -128,6 +127,9 @@ class Saver:
         if jax.process_index() == 0:
             try:
                 self._check_room(store, manifest, overwrite)
+                for other in store.steps():
+                    if other >= step and (store.root, other) in self.damaged:
+                        store.set_aside(other)
                 store.begin()
             except CheckpointError as error:
                 failure = str(error)

@@ -1,6 +1,7 @@
 """A directory of checkpoints: its files, and the renames that make each change atomic."""
 
 import contextlib
+import errno
 import hashlib
 import json
 import os
@@ -13,6 +14,7 @@ from typing import Any
 FORMAT_VERSION = 1
 _MANIFEST = "manifest.json"
 _STEP = re.compile(r"(0|[1-9][0-9]*)(\.replaced)?")
+_SHORTAGES = errno.EMFILE, errno.ENFILE, errno.ENOMEM
 
 PathLike = str | os.PathLike[str]
 
@@ -27,13 +29,13 @@ class CheckpointDamaged(CheckpointError):
 
 @contextlib.contextmanager
 def reading(path: Path) -> Iterator[None]:
-    """Reports any failure to read the checkpoint at `path` as damage."""
+    """Reports a failure to read the checkpoint at `path` as damage, unless it is the machine's."""
     try:
         yield
     except (CheckpointError, MemoryError, PermissionError):
         raise
     except Exception as error:  # Orbax and TensorStore raise all kinds.
-        if "RESOURCE_EXHAUSTED" in str(error):
+        if "RESOURCE_EXHAUSTED" in str(error) or getattr(error, "errno", None) in _SHORTAGES:
             raise
         cause = str(error).partition("\n")[0][:200]
         raise CheckpointDamaged(f"{path} is damaged ({type(error).__name__}: {cause}).") from error
@@ -74,6 +76,11 @@ class Store:
             )
         if self.root.exists() and not self.root.is_dir():
             raise CheckpointError(f"{self.root} is a file. Pass a directory for checkpoints.")
+        if _STEP.fullmatch(self.root.name) and (self.root / _MANIFEST).exists():
+            raise CheckpointError(
+                f"{self.root} is a single step. Pass its parent, and step={self.root.name} "
+                "to restore this one."
+            )
         self.staging = self.root / ".saving"
 
     def steps(self) -> list[int]:
@@ -89,6 +96,11 @@ class Store:
     def is_checkpoint(self, step: int) -> bool:
         """Tells a checkpoint, whole or damaged, from a folder that only has a number for a name."""
         return any((self.path(step) / name).exists() for name in (_MANIFEST, "arrays"))
+
+    def set_aside(self, step: int) -> None:
+        """Moves a step that could not be read out of the way. The failure may have been passing."""
+        self._remove(aside := self.root / f"{step}.damaged")
+        self.path(step).rename(aside)
 
     def begin(self) -> None:
         """Empties the staging folder of whatever a killed save left."""

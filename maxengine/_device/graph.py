@@ -61,6 +61,11 @@ def name_of(path: Path) -> str:
     return "".join(parts).removeprefix(".")
 
 
+def from_engine(path: Path) -> Path:
+    """Turns a path in `(model, engine)` into one in the engine."""
+    return path[1:] if path[0] else ("model", *path[1:])
+
+
 def read(leaf: Any) -> Any:
     return leaf.get_raw_value() if isinstance(leaf, nnx.Variable) else leaf
 
@@ -69,6 +74,10 @@ def form(value: Any) -> tuple[Any, ...]:
     """Returns the structure, shapes and dtypes of a value, for comparing."""
     leaves, treedef = jax.tree.flatten(value)
     return treedef, *[(getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in leaves]
+
+
+def is_key(x: Any) -> bool:
+    return jnp.issubdtype(jnp.result_type(x), jax.dtypes.prng_key)
 
 
 def shapes(value: Any) -> Any:
@@ -93,8 +102,8 @@ class Graph:
         self.order: list[str] = []
         self.paths: dict[str, Path] = {}
         self.leaves: dict[str, Any] = {}
-        for (root, *rest), leaf in flat:
-            path = tuple(rest) if root else ("model", *rest)
+        for full_path, leaf in flat:
+            path = from_engine(full_path)
             self.order.append(name := name_of(path))
             if not _is_sown(leaf):
                 self.paths[name], self.leaves[name] = path, leaf

@@ -33,8 +33,8 @@ def _annotation(leaf: Any, key: str = "out_sharding") -> PartitionSpec | None:
     annotation = leaf.get_metadata(key, None) if isinstance(leaf, nnx.Variable) else None
     if isinstance(annotation, NamedSharding):
         return annotation.spec
-    if not annotation:
-        return None
+    if annotation is None or len(annotation) == 0:
+        return None if annotation is None else PartitionSpec()
     # Flax resolves logical axis names.
     return nnx.get_partition_spec(leaf.replace(out_sharding=annotation)).get_raw_value()
 

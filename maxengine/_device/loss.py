@@ -10,7 +10,7 @@ from flax import nnx
 from jax import Array
 
 from maxengine._device.batch import Batch
-from maxengine._device.graph import EngineLike, Graph, Role, Values, shapes
+from maxengine._device.graph import EngineLike, Graph, Role, Values, is_key, shapes
 from maxengine._device.plan import Plan
 from maxengine._numerics.metrics import Mean
 from maxengine._numerics.norm import widen
@@ -34,9 +34,11 @@ def training_loss(plan: Plan, values: Values, batch: Batch) -> tuple[Mean, Aux, 
 
 def in_eval_mode(engine: EngineLike) -> EngineLike:
     """Puts every module of a throwaway engine in eval mode."""
-    for node in jax.tree.leaves(vars(engine), is_leaf=lambda x: isinstance(x, nnx.Pytree)):
-        if isinstance(node, nnx.Module):
-            node.eval(graph=True)
+    nodes = nnx.iter_graph(engine, graph=True)
+    modules = {path: node for path, node in nodes if isinstance(node, nnx.Module)}
+    for path, module in modules.items():
+        if not any(path[:end] in modules for end in range(len(path))):  # eval() recurses.
+            module.eval(graph=True)
     return engine
 
 
@@ -106,6 +108,14 @@ def _checked_change(plan: Plan, name: str, old: Any, new: Any) -> Any:
         )
 
     def like_old(x: Array, y: Any) -> Array:
-        return y if jnp.issubdtype(x.dtype, jax.dtypes.prng_key) else jnp.asarray(y, x.dtype)
+        if is_key(x):
+            return y
+        found = jnp.result_type(y)
+        if jnp.issubdtype(found, jnp.inexact) and not jnp.issubdtype(x.dtype, jnp.inexact):
+            raise TypeError(
+                f"The loss wrote {found} to {name}, which is {x.dtype} and would truncate it. "
+                "Create it as a float, with 0.0 and not 0, or round the value yourself."
+            )
+        return jnp.asarray(y, x.dtype)
 
     return jax.tree.map(like_old, old, new)

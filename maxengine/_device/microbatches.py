@@ -9,7 +9,7 @@ from jax import Array
 from jax.sharding import PartitionSpec
 
 from maxengine._device.batch import Batch
-from maxengine._device.graph import Values
+from maxengine._device.graph import Values, is_key
 from maxengine._device.plan import Plan
 from maxengine._numerics.metrics import Mean
 
@@ -43,7 +43,10 @@ def fold(
         term, outputs, changes = fn(values, batch)
         return add(total, term), outputs, changes
 
-    def split(x: Array) -> Array:
+    def split(x: Any) -> Array | None:
+        if not jnp.ndim(x):  # One key for all would give each microbatch the same noise.
+            return jax.random.split(x, count) if is_key(x) else None
+        x = jnp.asarray(x)
         # Microbatch i takes rows i, i + count, ..., so each device keeps the rows that it has.
         stacked = x.reshape(x.shape[0] // count, count, *x.shape[1:]).swapaxes(0, 1)
         return placement.pin(stacked, PartitionSpec(None, *placement.spec_of_field(x)))
@@ -57,7 +60,7 @@ def fold(
         term, outputs, changes = traced_once(values | state, with_scalars(parts))
         return (add(total, term), changes), outputs
 
-    stacks = [split(jnp.asarray(x)) if jnp.ndim(x) else None for x in batch.leaves]
+    stacks = [split(x) for x in batch.leaves]
     # The scan has to know what `fn` changes. Under jit, finding out costs no second trace.
     traced_once = jax.jit(fn, inline=True)
     first = with_scalars(jax.tree.map(lambda x: x[0], stacks))

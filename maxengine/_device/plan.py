@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import PartitionSpec
 
@@ -51,7 +52,8 @@ class Plan:
 
     def sum_dtype(self, dtype: Any) -> Any:
         """Returns the dtype in which the gradients of a weight of `dtype` are summed."""
-        return wide_dtype(dtype) if self._grad_dtype is None else self._grad_dtype
+        chosen = self._grad_dtype is not None and jnp.issubdtype(dtype, jnp.floating)
+        return self._grad_dtype if chosen else wide_dtype(dtype)
 
     def gradient_dtype(self, dtype: Any) -> Any:
         """Returns the dtype of `train_step`'s gradients. With nothing to sum, none is widened."""

@@ -143,9 +143,15 @@ class Predict:
 
     def __call__(self, plan: Plan, graph: Graph, batch: Batch) -> Outcome:
         def rows(engine: EngineLike, batch: Batch) -> Any:
+            try:
+                result = self.fn(engine, batch.unpack())
+            except (TypeError, AttributeError) as error:
+                if f"'{type(engine).__name__}' object" in str(error):
+                    error.add_note("predict calls fn(engine, batch). The model is engine.model.")
+                raise
             return jax.tree.map_with_path(
                 lambda path, x: per_row(f"The result{jax.tree_util.keystr(path)}", x, batch.rows),
-                self.fn(engine, batch.unpack()),
+                result,
             )
 
         return Outcome(result=_forward(plan, graph, rows, batch))

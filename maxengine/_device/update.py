@@ -22,6 +22,12 @@ def is_variable(x: Any) -> bool:
 def optimizer_leaves(graph: Graph) -> tuple[list[str], Any]:
     """Returns the names of the optax state's leaves, and the treedef that they fill."""
     variables, treedef = jax.tree.flatten(graph.engine.optimizer.opt_state, is_leaf=is_variable)
+    for variable in variables:
+        if not is_variable(variable):
+            raise TypeError(
+                f"A Variable in engine.optimizer.opt_state has been replaced by {variable!r}. "
+                "Put the Variable back, and change values with `variable[...] = value`."
+            )
     names = {id(leaf): name for name, leaf in graph.leaves.items()}
     return [names[id(variable)] for variable in variables], treedef
 

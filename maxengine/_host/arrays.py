@@ -9,13 +9,9 @@ from jax import Array
 from jax.sharding import NamedSharding, Sharding
 
 from maxengine._device.batch import Batch
-from maxengine._device.graph import Graph, Role, named, read
+from maxengine._device.graph import Graph, Role, is_key, named, read
 from maxengine._device.mesh import Placement, is_global
 from maxengine._device.plan import Plan
-
-
-def is_key(x: Any) -> bool:
-    return jnp.issubdtype(jnp.result_type(x), jax.dtypes.prng_key)
 
 
 def is_concrete(x: Any) -> bool:

@@ -26,17 +26,31 @@ def _captured(fn: Any) -> Iterator[tuple[str, Any]]:
         yield from ((f"argument {index}", x) for index, x in enumerate(fn.args))
         yield from fn.keywords.items()
         yield from _captured(fn.func)
+    elif isinstance(fn, types.MethodType):
+        yield "self", fn.__self__
+        yield from getattr(fn.__self__, "__dict__", {}).items()
+        yield from _captured(fn.__func__)
     elif isinstance(fn, types.FunctionType):
+        defaults = [*(fn.__defaults__ or ()), *(fn.__kwdefaults__ or {}).values()]
+        yield from (("a default argument", x) for x in defaults)
         yield from ((name, fn.__globals__.get(name)) for name in _globals_read(fn.__code__))
         for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # The cell is still empty.
                 yield name, cell.cell_contents
 
 
+def _holds_state(x: Any) -> bool:
+    parts = x.values() if isinstance(x, dict) else x if isinstance(x, list | tuple) else [x]
+    return any(
+        isinstance(part, nnx.Variable) or (isinstance(part, nnx.Pytree) and nnx.state(part))
+        for part in parts
+    )
+
+
 def warn_of_captured_state(loss: Any) -> None:
     """Warns if `loss` closes over Variables, which jit would silently turn into constants."""
     for name, x in _captured(loss):
-        if isinstance(x, nnx.Variable) or (isinstance(x, nnx.Pytree) and nnx.state(x)):
+        if _holds_state(x):
             warn(
                 f"The loss closes over {name} (a {type(x).__name__}), whose values are compiled "
                 "in as constants: they get no gradient, and later changes go unseen. Use the "

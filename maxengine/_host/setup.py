@@ -14,7 +14,8 @@ from maxengine._device.graph import EngineLike, Graph, Role, Values, named, read
 from maxengine._device.layout import chosen_spec
 from maxengine._device.plan import Plan, as_params
 from maxengine._device.update import optimizer_leaves
-from maxengine._host.arrays import Placer, shardings_of, single_device
+from maxengine._host.arrays import Placer, duplicate, shardings_of, single_device
+from maxengine._host.binding import Ownership
 from maxengine._host.reporting import warn
 from maxengine._numerics.checks import real_number, whole_number
 from maxengine._numerics.norm import wide_dtype, widen
@@ -58,7 +59,7 @@ _OPTIONS: dict[str, Callable[[Any], Any]] = {
 
 def checked_option(engine: EngineLike, name: str, value: Any) -> Any:
     """Returns the value to store for an assignment to one of the engine's attributes."""
-    if name in ("wrt", "mesh", "batch_spec", "strategy") and "optimizer" in vars(engine):
+    if name in ("tx", "wrt", "mesh", "batch_spec", "strategy") and "optimizer" in vars(engine):
         raise AttributeError(f"{name} is fixed when an engine is built. Build a new Engine.")
     return _OPTIONS[name](value) if name in _OPTIONS else value
 
@@ -101,7 +102,10 @@ def attach_optimizer(engine: EngineLike, tx: optax.GradientTransformation, wrt: 
     abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(weights))
     if engine._placement.mesh is None:
         single_device(graph, roles)
-        attach(jax.eval_shape(init, weights) if abstract else init(weights))
+        # Some optimizers keep the weights that they start from, which another engine may donate.
+        state = jax.eval_shape(init, weights) if abstract else init(weights)
+        donated_soon = Ownership.of_any_engine()
+        attach(jax.tree.map(lambda x: duplicate(x) if id(x) in donated_soon else x, state))
         return
     _record_layouts(engine, graph)
     bare = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), weights)

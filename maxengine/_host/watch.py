@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import operator
 import types
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from flax import nnx
@@ -16,27 +16,48 @@ def same_objects(first: list[Any], second: list[Any]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
+class _Fields(Mapping[str, Any]):
+    """A live view of a dataclass's fields. It may have slots, or caches in its `__dict__`."""
+
+    def __init__(self, config: Any) -> None:
+        self._config, self._names = config, [f.name for f in dataclasses.fields(config)]
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self._config, name, None)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
 def _container(node: Any) -> Any:
-    """Returns the dict or sequence that holds the children of `node`, or None."""
+    """Returns the mapping or sequence that holds the children of `node`, or None."""
     if isinstance(node, nnx.State):
         return node.raw_mapping
     if isinstance(node, dict | list | tuple | set):
         return node
-    is_config = dataclasses.is_dataclass(node) and not isinstance(node, type)
-    if is_config or isinstance(node, nnx.Pytree | types.SimpleNamespace):
-        return getattr(node, "__dict__", None)
-    return None
+    if isinstance(node, nnx.Pytree | types.SimpleNamespace):
+        return vars(node)
+    return _Fields(node) if dataclasses.is_dataclass(node) and not isinstance(node, type) else None
+
+
+def _views(node: Any, children: Any) -> list[Iterable[Any]]:
+    """Returns live views that, chained with those of other nodes, show any change in `node`."""
+    if isinstance(children, tuple):
+        return []
+    if not isinstance(children, Mapping):
+        return [children, (object(),)]  # Or moving an item to the next list could go unseen.
+    is_layer = isinstance(node, nnx.Pytree) and not isinstance(node, Mapping)
+    return [children.values()] if is_layer else [children.values(), children.keys()]
 
 
 def _items(node: Any, children: Any) -> Iterable[tuple[Any, Any]]:
-    """Returns the children that matter: not Flax's bookkeeping, nor a config's caches."""
-    if not isinstance(children, dict):
-        return enumerate(children)
+    """Returns the children that matter, which Flax's bookkeeping does not."""
     if isinstance(node, nnx.Pytree):
         return [item for item in children.items() if not item[0].startswith("_pytree__")]
-    if dataclasses.is_dataclass(node):
-        return [(f.name, children.get(f.name)) for f in dataclasses.fields(node)]
-    return children.items()
+    return children.items() if isinstance(children, Mapping) else enumerate(children)
 
 
 class Watch:
@@ -52,7 +73,7 @@ class Watch:
 
     def __init__(self, graph: Graph, roles: dict[str, Role]) -> None:
         self.settings: dict[Path, Any] = {}
-        self._views: list[Collection[Any]] = []
+        self._views: list[Iterable[Any]] = []
         self._visited = {id(leaf) for leaf in graph.leaves.values()}
         self._visit((), graph.engine)
         readable = (graph.leaves[n] for n in named(roles, *set(Role) - {Role.OPTIMIZER}))
@@ -63,10 +84,9 @@ class Watch:
         if (children := _container(node)) is None:
             if id(node) not in self._visited and not isinstance(node, nnx.Variable):
                 self.settings[path] = node
-        elif id(children) not in self._visited:
-            self._visited.add(id(children))
-            if not isinstance(children, tuple):
-                self._views.append(children.values() if isinstance(children, dict) else children)
+        elif id(node) not in self._visited:
+            self._visited.add(id(node))
+            self._views += _views(node, children)
             for key, child in _items(node, children):
                 self._visit((*path, key), child)
 

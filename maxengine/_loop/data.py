@@ -19,11 +19,17 @@ class Cursor:
     def __init__(self, batches: Iterable[Any]) -> None:
         self.iterator: Any = iter(batches)
         self.position = 0
+        self._resumed_at: int | None = None
         self._stateful = hasattr(self.iterator, "get_state") and hasattr(self.iterator, "set_state")
 
     def next(self) -> Any:
         """Returns the next batch, or `END`."""
         batch = next(self.iterator, END)
+        if batch is END and self.position == self._resumed_at:
+            warn(
+                f"The checkpoint had used {self.position} batches, and the data has no more, so "
+                "nothing is left to train on. For several epochs, chain them in one call of fit."
+            )
         self.position += batch is not END
         return batch
 
@@ -37,16 +43,13 @@ class Cursor:
 
     def seek(self, saved: dict[str, Any]) -> None:
         """Moves a new cursor to where `tell` was called."""
-        self.position, states = saved["position"], saved.get("states", ())
+        self.position = self._resumed_at = saved["position"]
+        states = saved.get("states", ())
         if self._stateful and len(states) == jax.process_count():
             state = states[jax.process_index()]
             self.iterator.set_state(
                 base64.b64decode(state["base64"]) if "base64" in state else state["json"]
             )
             return
-        passed = sum(1 for _ in itertools.islice(self.iterator, self.position))
-        if passed < self.position:
-            warn(
-                f"The checkpoint had used {self.position} batches, and the data has only {passed}, "
-                "so nothing is left to train on. Pass the whole run's data, all epochs chained."
-            )
+        for _ in itertools.islice(self.iterator, self.position):
+            pass

@@ -13,17 +13,16 @@ from maxengine._host.signals import watching_for_sigterm
 from maxengine._loop.data import END, Cursor
 from maxengine._loop.history import History, LateReader
 from maxengine._loop.progress import Progress
-from maxengine._loop.resume import Checkpoints, Keeper
+from maxengine._loop.resume import Checkpoints, Keeper, Restorable
 from maxengine._numerics.checks import whole_number
 from maxengine._numerics.metrics import StepMetrics
 
 Callback = Callable[[Any, StepMetrics], Any]
 
 
-class Trainable(Protocol):
+class Trainable(Restorable, Protocol):
     """What the loop needs of an engine."""
 
-    step: Any
     clip_norm: float | None
 
     def train_step(self, batch: Any) -> StepMetrics: ...
@@ -36,10 +35,8 @@ class Record:
     """What a call of `fit` leaves behind, for the user after Ctrl-C and for the next call."""
 
     history: History | None = None
-    # The user's own iterator, if that is what they passed, with the step that it was left at.
-    cursor: Cursor | None = None
+    cursor: Cursor | None = None  # Over the user's own iterator, if that is what they passed.
     rollbacks: list[list[int]] = dataclasses.field(default_factory=list)
-    step: int = 0
 
 
 @dataclasses.dataclass
@@ -87,7 +84,7 @@ class Loop:
             terminated = stack.enter_context(watching_for_sigterm()) if keeper else lambda: False
             bar = Progress(shown=progress, start=self._step, total=self._end)
             reader = LateReader(history._append, stack.enter_context(bar).show)
-            stack.callback(self._flush, reader, record)
+            stack.callback(self._flush, reader)
             while True:
                 try:
                     while not history.preempted and self._take_step(cursor, keeper, reader):
@@ -104,6 +101,7 @@ class Loop:
             if not (self.eval_every or history.preempted or self._step == self._end):
                 for metrics in reader.newest():  # The data ended without notice.
                     self._evaluate(metrics)
+            history.preempted = history.preempted or terminated()
             if history.preempted:
                 warn(f"Received SIGTERM: saved step {self._step} and stopped.")
         return history
@@ -111,7 +109,7 @@ class Loop:
     def _start(self, record: Record) -> tuple[Cursor, Keeper | None]:
         """Resumes from a checkpoint, unless this call goes on with the last one's iterator."""
         last = record.cursor
-        if last and last.iterator is self.batches and record.step == int(self.engine.step[...]):
+        if last and last.iterator is self.batches:
             cursor = last
         else:
             cursor, record.rollbacks = Cursor(self.batches), []
@@ -157,10 +155,9 @@ class Loop:
             results = self.engine.evaluate(self.eval_batches)
             metrics.aux.update({f"eval/{name}": value for name, value in results.items()})
 
-    def _flush(self, reader: LateReader, record: Record) -> None:
+    def _flush(self, reader: LateReader) -> None:
         """Runs however the loop ends."""
         with contextlib.suppress(RuntimeError, ValueError):  # A failed step has raised already.
             reader.flush()
-            record.step = int(self.engine.step[...])
         for callback in self.callbacks:
             getattr(callback, "flush", lambda: None)()

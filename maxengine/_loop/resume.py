@@ -1,7 +1,7 @@
 """How `fit` uses checkpoints: to resume a run, and to roll back one that has stalled."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Protocol
 
 from maxengine._checkpoint.restoring import available_steps
 from maxengine._checkpoint.saving import StateNotFinite
@@ -38,10 +38,28 @@ class Checkpoints:
             whole_number("keep", self.keep)
 
 
+class Restorable(Protocol):
+    """What resuming needs of an engine."""
+
+    step: Any
+    skip_state: Any
+
+    def save(
+        self,
+        directory: PathLike,
+        *,
+        extra: Any,
+        keep: int | None,
+        include_frozen: bool,
+        overwrite: bool,
+    ) -> None: ...
+    def restore(self, directory: PathLike, *, step: int | None = None) -> Any: ...
+
+
 class Keeper:
     """Saves, resumes and rolls back one run."""
 
-    def __init__(self, engine: Any, options: Checkpoints, cursor: Cursor) -> None:
+    def __init__(self, engine: Restorable, options: Checkpoints, cursor: Cursor) -> None:
         self.engine = engine
         self.options, self.cursor, self.store = options, cursor, Store(options.directory)
         # For each rollback so far, the last update before the stall and the step restored.
