@@ -25,7 +25,7 @@ def measure(name: str, rounds: int, burst: float) -> None:
     together = interleave(runners | present, max(2, rounds // 3), burst) if present else {}
     print_row(
         name,
-        f"{1000 * statistics.median(alone['floor']):.3g} ms",
+        f"{1000 * statistics.median(alone['floor']):.4g} ms",
         ratio(alone["maxengine"], alone["floor"]),
         *(
             ratio(together[name], together["floor"]) if name in together else ""

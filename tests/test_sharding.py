@@ -28,7 +28,7 @@ from helpers import (
     snapshot,
     train,
 )
-from maxengine import Engine, Mean
+from maxengine import Engine, Mean, SpikeRule
 
 AXIS_TYPES = pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=str)
 STRATEGIES = pytest.mark.parametrize("strategy", ["ddp", "zero1", "fsdp"])
@@ -240,10 +240,11 @@ def test_an_engine_without_a_mesh_ignores_one_set_later():
         assert len(engine.train_step(batch).loss.devices()) == 1
 
 
-def collective_sizes(compiled):
+def collective_sizes(compiled, only_entry=False):
     """Returns the number of elements of each result of each collective."""
+    text = compiled.as_text().partition("\nENTRY")[2] if only_entry else compiled.as_text()
     names = "all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute"
-    results = re.findall(rf"= (.*?) (?:{names})(?:-start)?\(", compiled.as_text())
+    results = re.findall(rf"= (.*?) (?:{names})(?:-start)?\(", text)
     shapes = re.findall(r"\[([\d,]*)\]", " ".join(results))
     return [math.prod(int(n) for n in shape.split(",") if n) for shape in shapes]
 
@@ -263,7 +264,9 @@ def test_the_guards_add_only_scalar_collectives(strategy):
 
     batch = jax.device_put(make_batch(), NamedSharding(engine.mesh, P("data")))
     plain = collective_sizes(unguarded.lower(state, batch).compile())
-    guarded = collective_sizes(engine.lower(batch).compile())
+    guarded = collective_sizes(compiled := engine.lower(batch).compile())
+    on_every_step = collective_sizes(compiled, only_entry=True)
+    assert on_every_step.count(1) <= plain.count(1) + 1
     assert 0 < sum(n for n in guarded if n > 1) <= sum(n for n in plain if n > 1)
 
 
@@ -337,3 +340,18 @@ def test_an_annotation_of_replication_wins_over_fsdp():
     engine.train_step(make_batch())
     assert model.first.kernel[...].is_fully_replicated
     assert not model.first.bias[...].is_fully_replicated
+
+
+def test_weights_of_mixed_layouts_count_once_in_the_norm_and_the_blame(warnings_of):
+    def loss(model, batch):
+        return sum(batch[name].mean() * model[name][...].sum() for name in "abc")
+
+    mesh = make_mesh(data=2, model=4)
+    specs = {"a": P(), "b": P("model"), "c": P(("data", "model"))}
+    arrays = {n: jax.device_put(np.ones(8, "f4"), NamedSharding(mesh, s)) for n, s in specs.items()}
+    model = nnx.Dict({name: nnx.Param(x) for name, x in arrays.items()})
+    engine = Engine(model, optax.sgd(0.0), loss, mesh=mesh, skip_spikes=SpikeRule(2))
+    sizes = [{"a": 2, "b": 3, "c": 6}, {"a": 70, "b": 80, "c": 60}]
+    metrics = train(engine, [{n: np.full(2, float(x)) for n, x in s.items()} for s in sizes])
+    assert metrics[0].grad_norm == pytest.approx(7 * 8**0.5)
+    assert warnings_of()[0].endswith("Most to blame: model.b.")

@@ -13,11 +13,12 @@ from maxengine._device.gradients import Gradients, accumulate, zero_gradients
 from maxengine._device.graph import EngineLike, Graph, Role, Values, shapes
 from maxengine._device.loss import Aux, in_eval_mode, loss_and_aux, per_row, training_loss
 from maxengine._device.microbatches import fitting_count, fold
+from maxengine._device.norm import measure
 from maxengine._device.plan import Outcome, Plan
 from maxengine._device.skip import Report
 from maxengine._device.update import update_unless
 from maxengine._numerics.metrics import EvalMetrics, Mean, SkipReason, StepMetrics, resolve
-from maxengine._numerics.norm import clip_scale, squared_norms
+from maxengine._numerics.norm import clip_scale
 
 
 def train_step(plan: Plan, graph: Graph, batch: Batch) -> Outcome:
@@ -48,19 +49,21 @@ def _guarded_update(
     engine, values = graph.engine, graph.values()
     # An fp8 layer that the loss did not use has a zero gradient, which is not a new scale.
     staged = staged | {n: jnp.where(x.any(), x, values[n]) for n, x in total.fp8.items()}
-    squares = squared_norms(total.grads.values())
-    norm = jnp.sqrt(squares.sum())
+    square, squares_by_weight = measure(plan, total.grads)
+    norm = jnp.sqrt(square)
     scale = clip_scale(norm, engine.clip_norm)
     spoiled = _spoiled(values, staged)
 
     engine.step.set_value(step := engine.step[...] + 1)
-    sound = jnp.isfinite(squares.sum()) & ~spoiled.any()  # XLA may turn sqrt(x * x) into |x|.
+    sound = jnp.isfinite(square) & ~spoiled.any()  # XLA may turn sqrt(x * x) into |x|.
     reason, limit = engine.skip_state.judge(step, total.loss, norm, sound)
     skip = reason != SkipReason.NONE
     update_unless(skip, plan, graph, total, scale, staged, value_fn)
 
     loss, guards = total.loss.value, engine.skip_state
-    culprit = jnp.argmax(jnp.concatenate([squares, jnp.where(spoiled, jnp.inf, -1)]))
+    culprit = jnp.argmax(
+        jnp.concatenate([squares_by_weight(skip), jnp.where(spoiled, jnp.inf, -1)])
+    )
     integers = [step, reason, guards.streak[...], guards.last_update[...], culprit]
     report = Report.of(integers, [loss, norm, limit], [*total.grads, *staged])
     metrics = StepMetrics(step, loss, norm, scale, total.loss.weight, skip, reason, resolve(aux))
