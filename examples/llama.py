@@ -37,6 +37,12 @@ class Config:
         return self.hidden_size // self.num_attention_heads
 
 
+def by_rows(x: Array) -> Array:
+    """On a mesh, keeps `x` split by rows. XLA may otherwise gather them, and not the weights."""
+    axes = jax.sharding.get_abstract_mesh().auto_axes
+    return jax.lax.with_sharding_constraint(x, jax.P(axes[0])) if axes else x
+
+
 class Linear(nnx.Module):
     """`x @ weight.T`, plus a low-rank adapter if `rank` is not 0."""
 
@@ -46,7 +52,7 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Array) -> Array:
         y = jnp.einsum("...i,oi->...o", x, self.weight[...])
-        return y if self.lora is None else y + self.lora(x)
+        return by_rows(y if self.lora is None else y + self.lora(x))
 
     def merged(self) -> Array:
         if self.lora is None:

@@ -61,10 +61,8 @@ def _guarded_update(
     update_unless(skip, plan, graph, total, scale, staged, value_fn)
 
     loss, guards = total.loss.value, engine.skip_state
-    culprit = jnp.argmax(
-        jnp.concatenate([squares_by_weight(skip), jnp.where(spoiled, jnp.inf, -1)])
-    )
-    integers = [step, reason, guards.streak[...], guards.last_update[...], culprit]
+    blame = jnp.concatenate([squares_by_weight(skip), jnp.where(spoiled, jnp.inf, -1)])
+    integers = [step, reason, guards.streak[...], guards.last_update[...], blame.argmax()]
     report = Report.of(integers, [loss, norm, limit], [*total.grads, *staged])
     metrics = StepMetrics(step, loss, norm, scale, total.loss.weight, skip, reason, resolve(aux))
     return metrics, report
