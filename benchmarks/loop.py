@@ -13,14 +13,13 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-import optax
 import orbax.checkpoint as ocp
 from flax import nnx
 
 from contenders import guarded_engine
 from maxengine import Engine
 from timing import interleave, machine, ratio, timed
-from workloads import compute_bound, update_bound
+from workloads import compute_bound, optimizer, update_bound
 
 
 def peak_bytes() -> int:
@@ -31,7 +30,7 @@ def peak_bytes() -> int:
 
 def long_run(steps: int = 100_000, warm_up: int = 2000) -> str:
     model = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
-    engine = Engine(model, optax.adamw(1e-5), lambda m, x: jnp.mean(m(x) ** 2), skip_spikes=True)
+    engine = Engine(model, optimizer(), lambda m, x: jnp.mean(m(x) ** 2), skip_spikes=True)
     peaks = []
 
     def note(engine: Engine, metrics: Any) -> None:

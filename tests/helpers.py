@@ -1,6 +1,8 @@
 """The models, batches and comparisons that tests share."""
 
 import contextlib
+import math
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -150,6 +152,15 @@ def compilations():
         yield names
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
+
+
+def collective_sizes(compiled, only_entry=False):
+    """Returns the number of elements of each result of each collective."""
+    text = compiled.as_text().partition("\nENTRY")[2] if only_entry else compiled.as_text()
+    names = "all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute"
+    results = re.findall(rf"= (.*?) (?:{names})(?:-start)?\(", text)
+    shapes = re.findall(r"\[([\d,]*)\]", " ".join(results))
+    return [math.prod(int(n) for n in shape.split(",") if n) for shape in shapes]
 
 
 def reference_reasons(rule, losses, norms, *, record_zero_norms=False):

@@ -15,6 +15,7 @@ from helpers import (
     MLP,
     assert_close,
     assert_same_bits,
+    collective_sizes,
     compilations,
     make_batch,
     make_batches,
@@ -107,8 +108,8 @@ def test_the_checksum_is_the_documented_formula_and_gathers_nothing():
     for kind in AxisType.Auto, AxisType.Explicit:
         sharded = jax.device_put(x, jax.NamedSharding(make_mesh(kind), jax.P("data")))
         assert fingerprint.fingerprints([sharded])[0].checksum == expected
-        text = fingerprint._fingerprint.lower(sharded).compile().as_text()
-        assert "all-gather" not in text and "all-reduce" in text
+        sizes = collective_sizes(fingerprint._fingerprint.lower(sharded).compile())
+        assert max(sizes) <= 8  # One partial result from each device, of the array's 120 numbers.
 
 
 def test_a_new_process_continues_bit_for_bit(tmp_path):

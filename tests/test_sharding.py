@@ -1,8 +1,6 @@
 """The same step on a mesh."""
 
 import functools
-import math
-import re
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +15,7 @@ from helpers import (
     MLP,
     assert_close,
     assert_same_bits,
+    collective_sizes,
     compilations,
     learned,
     make_batch,
@@ -238,15 +237,6 @@ def test_an_engine_without_a_mesh_ignores_one_set_later():
     with jax.set_mesh(make_mesh()):
         batch = jax.device_put(make_batch(), P("data"))
         assert len(engine.train_step(batch).loss.devices()) == 1
-
-
-def collective_sizes(compiled, only_entry=False):
-    """Returns the number of elements of each result of each collective."""
-    text = compiled.as_text().partition("\nENTRY")[2] if only_entry else compiled.as_text()
-    names = "all-reduce|all-gather|all-to-all|reduce-scatter|collective-permute"
-    results = re.findall(rf"= (.*?) (?:{names})(?:-start)?\(", text)
-    shapes = re.findall(r"\[([\d,]*)\]", " ".join(results))
-    return [math.prod(int(n) for n in shape.split(",") if n) for shape in shapes]
 
 
 @STRATEGIES

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+_NAN, _INF = 1, 2
+
 
 class Fingerprint(NamedTuple):
     checksum: int
@@ -18,7 +20,8 @@ def fingerprints(arrays: list[Array]) -> list[Fingerprint]:
     """Returns a checksum of each array that does not depend on how it is sharded."""
     with jax.set_mesh(None):
         launched = [_fingerprint(x) for x in arrays]
-    return [Fingerprint(int(c), bool(nan), bool(inf)) for c, nan, inf in jax.device_get(launched)]
+    pairs = (x.tolist() for x in jax.device_get(launched))
+    return [Fingerprint(total, bool(flags & _NAN), bool(flags & _INF)) for total, flags in pairs]
 
 
 def _words(x: Array) -> list[Array]:
@@ -36,15 +39,21 @@ def _words(x: Array) -> list[Array]:
 
 
 @jax.jit
-def _fingerprint(x: Array) -> tuple[Array, Array, Array]:
+def _fingerprint(x: Array) -> Array:
     # This formula is part of the checkpoint format. It is elementwise and then a sum, so nothing
     # is gathered, and each step can be undone, so a change to any one word changes the result.
     index, stride = jnp.uint32(0), 1
     for axis in reversed(range(x.ndim)):
         index += jax.lax.broadcasted_iota(jnp.uint32, x.shape, axis) * np.uint32(stride % 2**32)
         stride *= x.shape[axis]
-    total = jnp.uint32(0)
+    terms = jnp.uint32(0)
     for words in _words(x):
         mixed = (words + index * np.uint32(0x9E3779B1)) * np.uint32(0x85EBCA6B)
-        total = total * 31 + jnp.sum(mixed ^ (mixed >> 15), dtype=jnp.uint32)
-    return total, jnp.isnan(x).any(), jnp.isinf(x).any()
+        terms = terms * 31 + (mixed ^ (mixed >> 15))
+    flags = (jnp.isnan(x) * _NAN | jnp.isinf(x) * _INF).astype(jnp.uint32)
+    # One reduction, so that the array is read once while training waits.
+    zero, axes = np.uint32(0), range(x.ndim)
+    results = jax.lax.reduce(
+        (terms, flags), (zero, zero), lambda a, b: (a[0] + b[0], a[1] | b[1]), tuple(axes)
+    )
+    return jnp.stack(results)

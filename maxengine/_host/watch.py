@@ -45,7 +45,8 @@ def _container(node: Any) -> Any:
 
 def _views(node: Any, children: Any) -> list[Iterable[Any]]:
     """Returns live views that, chained with those of other nodes, show any change in `node`."""
-    if isinstance(children, tuple):
+    params = getattr(node, "__dataclass_params__", None)
+    if isinstance(children, tuple) or (isinstance(children, _Fields) and params and params.frozen):
         return []
     if not isinstance(children, Mapping):
         return [children, (object(),)]  # Or moving an item to the next list could go unseen.
