@@ -8,6 +8,9 @@ import jax
 
 from maxengine._host.reporting import logger
 
+# Shorter than tqdm's own, so that the numbers fit in 80 columns.
+_FORMAT = "{n_fmt}/{total_fmt} |{bar}| {remaining}, {rate_fmt}{postfix}"
+
 
 class Progress:
     """A tqdm bar that makes way for warnings. It is a context manager."""
@@ -20,7 +23,9 @@ class Progress:
             # tqdm.auto picks a widget in Jupyter, but warns there if ipywidgets is missing.
             module = "tqdm.auto" if importlib.util.find_spec("ipywidgets") else "tqdm"
             bar = importlib.import_module(module).tqdm
-            self._bar = bar(initial=start, total=total, unit="step", dynamic_ncols=True)
+            self._bar = bar(
+                initial=start, total=total, unit="step", dynamic_ncols=True, bar_format=_FORMAT
+            )
 
     def __enter__(self) -> "Progress":
         logger.addFilter(self._clear)
@@ -50,4 +55,4 @@ class Progress:
 
     def _describe(self) -> None:
         numbers = [f"{name}={value:.4g}" for name, value in self._latest.items()]
-        self._bar.set_postfix_str(", ".join([*numbers, f"skips={self._skips}"]), refresh=False)
+        self._bar.set_postfix_str(", ".join([f"skips={self._skips}", *numbers]), refresh=False)
