@@ -402,3 +402,10 @@ def test_a_shortage_of_file_handles_is_not_taken_for_damage(tmp_path, monkeypatc
 def test_the_folder_of_a_step_points_to_its_parent():
     with pytest.raises(CheckpointError, match="Pass its parent, and step=2"):
         restore_model(FIXTURE / "2", MLP())
+
+
+def test_format_1_opens_in_an_engine_with_more_skip_reasons():
+    engine = OddEngine(2)
+    engine.skip_state.counts.set_value(jnp.full(11, 9))
+    engine.restore(FIXTURE)
+    assert engine.skip_state.counts[...].tolist() == [2] + [0] * 10

@@ -21,6 +21,7 @@ from maxengine._checkpoint.store import (
     read_manifest,
     reading,
 )
+from maxengine._checkpoint.upgrade import load_upgraded
 from maxengine._device.graph import EngineLike, Graph, Values, from_engine, is_key
 from maxengine._device.plan import Plan
 from maxengine._host.arrays import default_sharding, is_concrete, place, shardings_of
@@ -31,7 +32,6 @@ from maxengine._host.signals import holding_interrupts
 from maxengine._numerics.checks import whole_number
 
 Model = TypeVar("Model")
-_WINDOW = ("skip_state.window", "skip_state.recorded")
 
 
 def restore_model(directory: PathLike, model: Model, *, step: int | None = None) -> Model:
@@ -77,16 +77,16 @@ def restore_engine(
     shardings = shardings_of(Plan(graph), graph)
 
     def load(path: Path) -> dict[str, Any]:
-        manifest, values = read_manifest(path), graph.values()
-        entries = dict(manifest["arrays"])
-        # Turning spike skipping on, or changing its interval, is a usual way to resume a run.
-        if entries[_WINDOW[0]]["shape"] == list(values[_WINDOW[0]].shape):
-            _assign(graph, _load(path, entries, values, shardings))
-            return manifest
-        fresh = {name: values.pop(name) for name in _WINDOW if entries.pop(name)}
-        loaded = _load(path, entries, values, shardings)
-        _assign(graph, loaded | {n: np.zeros(x.shape, x.dtype) for n, x in fresh.items()})
-        warn(f"{path} was saved with another spike interval, so the window starts empty.")
+        manifest = read_manifest(path)
+
+        def read(entries: dict[str, Any], values: Values) -> Values:
+            return _load(path, entries, values, shardings)
+
+        memories = engine.skip_state.initial_memories()
+        values, emptied = load_upgraded(manifest["arrays"], graph.values(), memories, read)
+        _assign(graph, values)
+        if emptied:
+            warn(f"{path} was saved with another spike interval, so the window starts empty.")
         return manifest
 
     manifest = _first_that_loads(store, step, load, saver.damaged)

@@ -37,6 +37,11 @@ class SkipState(nnx.Pytree):
         if name == "rule" and self.window.shape[-1] != getattr(value, "interval", 0):
             self._store(Window.empty(getattr(value, "interval", 0)))
 
+    def initial_memories(self) -> list[dict[str, Array]]:
+        """Returns what each guard remembers before the first step, by its name in the engine."""
+        window = Window.empty(self.rule.interval if self.rule else 0)
+        return [{"skip_state.window": window.values, "skip_state.recorded": window.recorded}]
+
     def _store(self, window: Window) -> None:
         self.window.set_value(window.values)
         self.recorded.set_value(window.recorded)
