@@ -1,9 +1,10 @@
-"""The engine: it owns the state, and wires the parts together."""
+"""The engine: it owns the state, and hands each call to the part that does the work."""
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Generic, Self, TypeVar
 
+import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
@@ -13,16 +14,20 @@ from jax.typing import DTypeLike
 from maxengine._checkpoint.restoring import restore_engine
 from maxengine._checkpoint.saving import Saver
 from maxengine._checkpoint.store import PathLike
+from maxengine._device import step
+from maxengine._device.graph import under_transform
+from maxengine._device.guards.skip_state import SkipState
 from maxengine._device.mesh import Placement
-from maxengine._device.skip import SkipState
-from maxengine._device.step import Predict, eval_step
-from maxengine._host import accumulation, inspection, setup
-from maxengine._host.host import Host, training_program
-from maxengine._loop.fit import Loop, Record
+from maxengine._host import calls, inspection, setup
+from maxengine._host.runner import Runner
+from maxengine._loop.fit import LastRun, Loop
 from maxengine._loop.history import History
 from maxengine._loop.resume import Checkpoints
 from maxengine._numerics.metrics import EvalMetrics, StepMetrics, html_table
+from maxengine._numerics.norm import PyTree
 from maxengine._numerics.spikes import SpikeRule
+
+M = TypeVar("M", bound=nnx.Pytree)
 
 
 class _Hosted:
@@ -33,28 +38,29 @@ class _Hosted:
     """
 
     __slots__ = ("_host", "_last_run", "_saver")
-    _host: Host
+    _host: Runner
     _saver: Saver
-    _last_run: Record
+    _last_run: LastRun
 
     if not TYPE_CHECKING:  # A type checker would take this to allow any attribute.
 
-        def __getattr__(self, name: str) -> Any:
-            make = {"_host": Host, "_saver": Saver, "_last_run": Record}.get(name)
+        def __getattr__(self, name: str) -> object:
+            make = {"_host": Runner, "_saver": Saver, "_last_run": LastRun}.get(name)
             if make is not None:
                 object.__setattr__(self, name, make())
             return object.__getattribute__(self, name)
 
 
-class Engine(nnx.Pytree, _Hosted):
-    """Trains a model with a step that no batch can corrupt.
+class Engine(nnx.Pytree, _Hosted, Generic[M]):
+    """Trains a model with a step that leaves no trace of a batch whose loss or gradient is bad.
 
     Each step deletes the trainable arrays of the one before. Take snapshots with `copy_model`,
-    or pass `donate=False`.
+    or pass `donate=False`. The methods' examples go on from this one:
 
     >>> model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
     >>> engine = Engine(model, optax.adam(0.1), lambda model, x: jnp.mean(model(x) ** 2))
-    >>> bool(engine.train_step(jnp.full((4, 2), jnp.nan)).skipped)
+    >>> batch = jnp.ones((4, 2))
+    >>> bool(engine.train_step(batch * jnp.nan).skipped)
     True
 
     Args:
@@ -79,9 +85,9 @@ class Engine(nnx.Pytree, _Hosted):
 
     def __init__(
         self,
-        model: Any,
+        model: M,
         tx: optax.GradientTransformation,
-        loss_fn: Callable[[Any, Any], Any] | None = None,
+        loss_fn: Callable[[M, PyTree], PyTree] | None = None,
         *,
         wrt: nnx.filterlib.Filter = nnx.Param,
         clip_norm: float | None = None,
@@ -103,7 +109,7 @@ class Engine(nnx.Pytree, _Hosted):
         self.skip_state = SkipState(setup.spike_rule(skip_spikes))
         setup.attach_optimizer(self, tx, wrt)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         replaces_variable = isinstance(vars(self).get(name), nnx.Variable)
         if replaces_variable and not isinstance(value, nnx.Variable | dataclasses.Field):
             raise TypeError(
@@ -111,6 +117,8 @@ class Engine(nnx.Pytree, _Hosted):
                 f"Write `engine.{name}[...] = value` instead."
             )
         super().__setattr__(name, setup.checked_option(self, name, value))
+        if isinstance(value, nnx.Module) and "optimizer" in vars(self) and under_transform():
+            setup.note_shared_arrays(self)
 
     @property
     def skip_spikes(self) -> SpikeRule | None:
@@ -126,78 +134,205 @@ class Engine(nnx.Pytree, _Hosted):
         """The mesh that the engine trains on, or None for one device."""
         return self._placement.mesh
 
-    def loss(self, model: Any, batch: Any) -> Any:
-        """Returns a scalar or a `Mean`, alone or as `(loss, aux_dict)`. Override it freely.
+    def loss(self, model: M, batch: PyTree) -> PyTree:
+        """Computes the loss of a batch. It calls `loss_fn`, unless a subclass overrides it.
 
-        A scalar is a mean over the batch's rows. In here `self.model is model`. Other state on
-        `self` gets no gradient, may be changed, and rolls back when the step is skipped.
+        Other state on `self` gets no gradient, may be changed, and rolls back on a skip.
+
+        >>> class Decayed(Engine[nnx.Linear]):
+        ...     def loss(self, model, batch):
+        ...         size = jnp.sum(model.kernel[...] ** 2)
+        ...         return jnp.mean(model(batch) ** 2) + 0.1 * size, {"size": size}
+        >>> list(Decayed(model, optax.sgd(0.1)).train_step(batch).aux)
+        ['size']
+
+        Args:
+          model: The model to differentiate. In here `self.model is model`.
+          batch: One batch or microbatch, in the containers that it was passed in.
+
+        Returns:
+          A scalar or a `Mean`, alone or as `(loss, aux_dict)`. A scalar is a mean over the rows.
         """
         assert self.loss_fn is not None, "This engine has no loss_fn for Engine.loss to call."
         return self.loss_fn(model, batch)
 
-    def train_step(self, batch: Any) -> StepMetrics:
+    def train_step(self, batch: PyTree) -> StepMetrics:
         """Takes one guarded step, and returns without waiting for it.
+
+        >>> metrics = engine.train_step(batch)
+        >>> int(metrics.step), bool(metrics.skipped)
+        (1, False)
+
+        Args:
+          batch: Any nest of scalars and of arrays that share their first axis, the rows.
+
+        Returns:
+          The step's metrics. Reading one waits for the step.
 
         Raises:
           TrainingStalled: If the step before last reached `max_consecutive_skips`. This batch
             has not been used then.
         """
-        return self._host.train_step(self, batch)
+        return calls.train(self, batch, stacked=False)
 
-    def forward_backward(self, batch: Any) -> EvalMetrics:
-        """Adds the gradients of a batch of any shape to those that `update` will apply."""
-        return accumulation.forward_backward(self._host, self, batch)
+    def train_steps(self, batches: PyTree) -> StepMetrics:
+        """Takes the steps that `train_step` would, in one call. Small models run far faster so.
+
+        >>> engine.train_steps(jnp.stack([batch, batch * jnp.nan, batch])).skipped.tolist()
+        [False, True, False]
+
+        Args:
+          batches: A batch whose every leaf has a leading axis of steps.
+
+        Returns:
+          The steps' metrics, each with that leading axis.
+
+        Raises:
+          TrainingStalled: If a step of the call before last reached `max_consecutive_skips`.
+            That call ran to its end, and these batches have not been used.
+        """
+        return calls.train(self, batches, stacked=True)
+
+    def forward_backward(self, batch: PyTree) -> EvalMetrics:
+        """Adds the gradients of a batch to those that `update` will apply.
+
+        >>> float(engine.forward_backward(batch[:3]).weight)
+        3.0
+
+        Args:
+          batch: As for `train_step`. Its shape may differ from that of the batches before it.
+
+        Returns:
+          The loss of this batch alone.
+        """
+        return calls.forward_backward(self, batch)
 
     def update(self) -> StepMetrics:
-        """Takes one guarded step over all that `forward_backward` has added."""
-        return accumulation.update(self._host, self)
+        """Takes one guarded step over all that `forward_backward` has added.
+
+        >>> _ = engine.forward_backward(batch[:1]), engine.forward_backward(batch)
+        >>> float(engine.update().weight)
+        5.0
+
+        Returns:
+          The metrics of those batches together.
+        """
+        return calls.update(self)
 
     def discard_gradients(self) -> None:
-        """Drops what `forward_backward` has added, batch statistics included."""
-        self._host.pending = None
+        """Drops what `forward_backward` has added, batch statistics included.
 
-    def eval_step(self, batch: Any) -> EvalMetrics:
-        """Returns the loss of a batch in eval mode. Changes nothing."""
-        return self._host.forward(self, eval_step, batch)[0]
-
-    def evaluate(self, batches: Iterable[Any]) -> dict[str, float]:
-        """Returns the exactly weighted mean of the loss, and of each averaged aux value."""
-        return accumulation.evaluate(self._host, self, batches)
-
-    def predict(self, fn: Callable[[Any, Any], Any], batch: Any) -> Any:
-        """Returns the per-row arrays of `fn(engine, batch)`, run as `eval_step` runs the loss.
-
-        Each `fn` is compiled once, so pass the same function every time, not a new lambda.
+        >>> _ = engine.forward_backward(batch * jnp.nan)
+        >>> engine.discard_gradients()
+        >>> bool(engine.train_step(batch).skipped)
+        False
         """
-        return self._host.forward(self, Predict(fn), batch)
+        self._host.discard_gradients()
 
-    def copy_model(self) -> Any:
-        """Returns a copy of the model that outlives later steps. It shares only frozen arrays."""
+    def eval_step(self, batch: PyTree) -> EvalMetrics:
+        """Computes the loss of a batch in eval mode. Changes nothing.
+
+        >>> float(engine.eval_step(0 * batch).loss)
+        0.0
+
+        Args:
+          batch: As for `train_step`. Its rows need not divide by `num_microbatches`.
+
+        Returns:
+          The loss, its weight and its aux.
+        """
+        return calls.forward(self, step.eval_step, batch)[0]
+
+    def evaluate(self, batches: Iterable[PyTree]) -> dict[str, float]:
+        """Computes the loss over many batches in eval mode. Changes nothing.
+
+        >>> engine.evaluate([0 * batch, 0 * batch[:1]])
+        {'loss': 0.0}
+
+        Args:
+          batches: Any iterable of batches.
+
+        Returns:
+          The exactly weighted mean of the loss, and of each averaged aux value.
+        """
+        return calls.evaluate(self, batches)
+
+    def predict(self, fn: Callable[[Self, PyTree], PyTree], batch: PyTree) -> PyTree:
+        """Runs a function as `eval_step` runs the loss: compiled, sharded and in eval mode.
+
+        >>> def outputs(engine, x):
+        ...     return engine.model(x)
+        >>> engine.predict(outputs, batch).shape
+        (4, 1)
+
+        Args:
+          fn: A function of `(engine, batch)` that returns arrays with one row per row of the
+            batch. Each is compiled once, so pass the same function every time, not a new lambda.
+          batch: As for `eval_step`.
+
+        Returns:
+          What `fn` returned, for all the rows.
+        """
+        return calls.forward(self, step.Predict(fn), batch)  # type: ignore[arg-type]
+
+    def copy_model(self) -> M:
+        """Copies the model, so that it outlives later steps.
+
+        >>> before = engine.copy_model()
+        >>> _ = engine.train_step(batch)
+        >>> bool(before(batch)[0, 0] == engine.model(batch)[0, 0])
+        False
+
+        Returns:
+          A model in the same mode, which shares only frozen arrays with the engine's.
+        """
         return inspection.copy_model(self)
 
-    def lower(self, batch: Any) -> Any:
-        """Lowers `train_step`, as `jax.jit(...).lower` does. Takes ShapeDtypeStructs too."""
-        return self._host.lower(self, batch)
+    def lower(self, batch: PyTree) -> jax.stages.Lowered:
+        """Lowers `train_step`, as `jax.jit(...).lower` does.
 
-    def memory_report(self, batch: Any) -> dict[str, int]:
-        """Compiles `train_step`, and returns the bytes that it needs on each device.
+        >>> "train_step" in engine.lower(batch).compile().as_text()
+        True
 
-        The keys are "parameters", "optimizer_state", "other_state", "temporaries" and "total".
-        On an engine built under `nnx.eval_shape`, nothing is allocated.
+        Args:
+          batch: A batch, or `jax.ShapeDtypeStruct`s in its place.
+
+        Returns:
+          The lowered program.
         """
-        compiled, binding = self.lower(batch).compile(), self._host.bind(self)
-        return inspection.memory_report(binding, compiled, training_program(self, binding).buffers)
+        return calls.lower(self, batch)[0]
+
+    def memory_report(self, batch: PyTree) -> dict[str, int]:
+        """Compiles `train_step`, and finds the bytes that it needs on each device.
+
+        On an engine built under `nnx.eval_shape`, nothing is allocated.
+
+        >>> engine.memory_report(batch)["parameters"]
+        12
+
+        Args:
+          batch: A batch, or `jax.ShapeDtypeStruct`s in its place.
+
+        Returns:
+          The bytes of "parameters", "optimizer_state", "other_state", "temporaries" and "total".
+        """
+        lowered, buffers = calls.lower(self, batch)
+        return inspection.memory_report(self._host, lowered.compile(), buffers)
 
     def wait(self) -> None:
-        """Finishes all steps and saves, and delivers their warnings and errors."""
+        """Finishes all steps and saves, and delivers their warnings and errors.
+
+        >>> _ = engine.train_step(batch)
+        >>> engine.wait()
+        """
         self._saver.wait()
-        self._host.wait(self)
+        calls.wait(self)
 
     def save(
         self,
         directory: PathLike,
         *,
-        extra: Any = None,
+        extra: PyTree = None,
         keep: int | None = None,
         include_frozen: bool = True,
         overwrite: bool = False,
@@ -206,6 +341,9 @@ class Engine(nnx.Pytree, _Hosted):
 
         If the write fails, the next `save`, `restore` or `wait` raises `CheckpointError`.
 
+        >>> engine.save("run", keep=3)
+        >>> engine.wait()
+
         Args:
           directory: A path on a local or shared file system.
           extra: JSON data for `restore` to return.
@@ -213,34 +351,48 @@ class Engine(nnx.Pytree, _Hosted):
           include_frozen: False leaves frozen weights out, such as the base under LoRA.
           overwrite: Whether to delete later steps, and another run's copy of this one.
         """
-        accumulation.refuse_transform("save", "Call it outside.")
-        self._host.refuse_pending("save")
-        binding = self._host.bind(self)
-        self._saver.save(binding, directory, extra, keep, include_frozen, overwrite)
+        calls.refuse_transform("save", "Call it outside.")
+        calls.refuse_pending(self, "save")
+        self._host.bind(self)
+        self._saver.save(self._host, directory, extra, keep, include_frozen, overwrite)
 
     def restore(
         self, directory: PathLike, *, step: int | None = None, missing_ok: bool = False
-    ) -> Any:
-        """Loads a checkpoint onto this engine's devices, and returns its `extra`.
+    ) -> PyTree:
+        """Loads a checkpoint onto this engine's devices. On an error the engine is unchanged.
 
-        By default the step is the latest that is undamaged. With `missing_ok`, finding no such
-        checkpoint returns None. On `CheckpointError` the engine is unchanged.
+        >>> engine.save("run", extra={"epoch": 3})
+        >>> engine.restore("run")
+        {'epoch': 3}
+
+        Args:
+          directory: What was given to `save`.
+          step: By default the latest that is undamaged.
+          missing_ok: Whether to return None, and not raise, if there is no such checkpoint.
+
+        Returns:
+          The checkpoint's `extra`.
         """
-        accumulation.refuse_transform("restore", "Call it outside.")
-        return restore_engine(self._host, self._saver, self, directory, step, missing_ok)
+        calls.refuse_transform("restore", "Call it outside.")
+        return restore_engine(self._saver, self, directory, step, missing_ok)
 
     def fit(
         self,
-        batches: Iterable[Any],
+        batches: Iterable[PyTree],
         *,
         until_step: int | None = None,
         checkpoints: Checkpoints | None = None,
-        eval_batches: Iterable[Any] | None = None,
+        eval_batches: Iterable[PyTree] | None = None,
         eval_every: int | None = None,
-        callbacks: Iterable[Callable[[Any, StepMetrics], Any]] = (),
+        callbacks: Iterable[Callable[[Self, StepMetrics], object]] = (),
         progress: bool = True,
+        steps_per_call: int = 1,
     ) -> History:
-        """Calls `train_step` on each batch, and returns the metrics of these steps.
+        """Takes a step on each batch.
+
+        >>> history = engine.fit([batch] * 5, progress=False)
+        >>> history["step"].tolist()
+        [1, 2, 3, 4, 5]
 
         Args:
           batches: Any iterable of batches.
@@ -250,10 +402,15 @@ class Engine(nnx.Pytree, _Hosted):
           eval_every: The number of steps between evaluations. By default, once at the end.
           callbacks: Functions of `(engine, metrics)` to call after each step.
           progress: Whether to show a progress bar.
+          steps_per_call: How many steps to take in one `train_steps`. Callbacks are still called
+            for each step, but see the engine as it is after all of them.
+
+        Returns:
+          The metrics of these steps.
         """
-        accumulation.refuse_transform("fit", "Use train_step there.")
-        loop = Loop(self, batches, until_step, checkpoints, eval_batches, eval_every, callbacks)
-        return loop.run(self._last_run, progress)
+        calls.refuse_transform("fit", "Use train_step there.")
+        options = until_step, checkpoints, eval_batches, eval_every, callbacks, steps_per_call
+        return Loop(self, batches, *options).run(self._last_run, progress)  # type: ignore[arg-type]
 
     @property
     def last_history(self) -> History | None:

@@ -12,26 +12,16 @@ import numpy as np
 
 from helpers import (
     MLP,
+    configure_jax,
     make_batch,
-    make_batches,
     make_engine,
     make_mesh,
+    make_run,
     poisoned,
     train,
 )
-from maxengine import CheckpointError, Checkpoints, SpikeRule
+from maxengine import CheckpointError, Checkpoints
 from maxengine.callbacks import every
-
-
-def make_run(steps, **options):
-    """Returns an engine with dropout, and batches with NaNs and spikes among them."""
-    batches = make_batches(steps)
-    for index in range(20, steps, 13):
-        batches[index]["y"] *= 30
-    for index in range(30, steps, 37):
-        batches[index] = poisoned(batches[index])
-    model = MLP(dropout=0.1, batch_norm=True)
-    return make_engine(model, clip_norm=1.0, skip_spikes=SpikeRule(16), **options), batches
 
 
 def continue_run(directory):
@@ -90,7 +80,6 @@ class Stream:
 def one_of_two(directory, index):
     """Runs in a network namespace that has nothing but loopback."""
     index, address = int(index), "127.0.0.1:29500"
-    jax.config.update("jax_num_cpu_devices", 2)
     jax.distributed.initialize(address, 2, index, coordinator_bind_address=address)
 
     def own_rows(batch):
@@ -140,6 +129,5 @@ if __name__ == "__main__":
         "full_disk": save_on_a_full_disk,
         "one_of_two": one_of_two,
     }
-    jax.config.update("jax_default_matmul_precision", "highest")
-    jax.config.update("jax_disable_most_optimizations", True)  # As in conftest.py.
+    configure_jax(devices=2)
     roles[sys.argv[1]](*sys.argv[2:])

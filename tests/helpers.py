@@ -13,9 +13,15 @@ import numpy as np
 import optax
 from flax import nnx
 
-from maxengine import Engine, Mean
+from maxengine import Engine, Mean, SpikeRule
 
 TESTS = Path(__file__).parent
+
+
+def configure_jax(devices):
+    jax.config.update("jax_num_cpu_devices", devices)
+    jax.config.update("jax_default_matmul_precision", "highest")
+    jax.config.update("jax_disable_most_optimizations", True)  # The tests mostly wait on compiling.
 
 
 class MLP(nnx.Module):
@@ -76,6 +82,21 @@ def poisoned(batch, value=np.nan, row=0):
 
 def make_engine(model=None, tx=None, loss_fn=mse, **options):
     return Engine(MLP() if model is None else model, tx or optax.adamw(1e-2), loss_fn, **options)
+
+
+def make_run(steps, **options):
+    """Returns an engine with dropout, and batches with NaNs and spikes among them."""
+    batches = make_batches(steps)
+    for index in range(20, steps, 13):
+        batches[index]["y"] *= 30
+    for index in range(30, steps, 37):
+        batches[index] = poisoned(batches[index])
+    model = MLP(dropout=0.1, batch_norm=True)
+    return make_engine(model, clip_norm=1.0, skip_spikes=SpikeRule(16), **options), batches
+
+
+def stacked(batches):
+    return jax.tree.map(lambda *xs: np.stack(xs), *batches)
 
 
 def train(engine, batches):

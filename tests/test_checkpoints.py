@@ -21,6 +21,7 @@ from helpers import (
     make_batches,
     make_engine,
     make_mesh,
+    make_run,
     mse,
     run_python,
     snapshot,
@@ -113,8 +114,6 @@ def test_the_checksum_is_the_documented_formula_and_gathers_nothing():
 
 
 def test_a_new_process_continues_bit_for_bit(tmp_path):
-    from child import make_run
-
     engine, batches = make_run(200)
     train(engine, batches[:100])
     engine.save(tmp_path)

@@ -48,9 +48,16 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
 
 
-def test_the_reference_covers_every_public_name():
+def test_the_reference_has_a_row_for_every_public_name():
     page = (ROOT / "docs" / "api.md").read_text()
+    first_cells = " ".join(re.findall(r"^\| (.*?) \|", page, re.M))
+    rows = {"Engine", *re.findall(r"`(\w+)[`(]", first_cells)}
     names = [*maxengine.__all__, *callbacks.__all__, *post_training.__all__]
     names += [name for name in vars(maxengine.Engine) if not name.startswith("_")]
     names += inspect.signature(maxengine.Engine.__init__).parameters.keys() - {"self"}
-    assert [name for name in names if f"`{name}" not in page] == []
+    assert [name for name in names if name not in rows] == []
+    for name, method in vars(maxengine.Engine).items():
+        if inspect.isfunction(method) and not name.startswith("_"):
+            [row] = re.findall(rf"^\| `{name}\((.*?)\)` \|", page.split("## Values")[0], re.M)
+            listed = re.findall(r"(?:^|, )(\w+)", row)
+            assert listed == list(inspect.signature(method).parameters)[1:], name

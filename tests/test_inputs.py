@@ -139,3 +139,19 @@ def test_a_bad_loss_says_what_to_return(result, message):
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         Engine(**{"model": MLP(), "tx": optax.sgd(0.1), "loss_fn": mse} | arguments)
+
+
+@pytest.mark.parametrize("big", [np.full(16, 2**40 + 5), np.full(16, 2**63, np.uint64), 2**40 + 5])
+def test_integers_that_do_not_fit_warn_once(big, warnings_of):
+    train(make_engine(), [make_batch() | {"id": big, "small": np.arange(16)}] * 3)
+    [warning] = warnings_of()
+    assert warning.startswith('batch["id"] holds integers that do not fit')
+
+
+def test_rngs_in_the_batch_advance():
+    def loss(model, batch):
+        return mse(model, batch), {"noise": batch["rngs"].normal(batch["y"].shape)}
+
+    engine = make_engine(loss_fn=loss, num_microbatches=2)
+    metrics = train(engine, [make_batch() | {"rngs": nnx.Rngs(0)}] * 3)
+    assert len(np.unique([m.aux["noise"] for m in metrics])) == 3 * 16

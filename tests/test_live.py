@@ -2,11 +2,13 @@
 
 import copy
 import dataclasses
+import gc
 import os
 import signal
 import threading
 
 import jax
+import jax.extend.backend
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -28,10 +30,12 @@ from helpers import (
     mse,
     poisoned,
     snapshot,
+    stacked,
     train,
 )
 from maxengine import Engine, SkipReason, SpikeRule
-from maxengine._host.program import Program
+from maxengine._host import program
+from maxengine._host.runner import Runner
 
 BATCH = make_batch()
 
@@ -291,7 +295,7 @@ def test_under_scan_it_skips_and_counts_but_neither_logs_nor_raises(warnings_of)
     batches = [BATCH, poisoned(BATCH), poisoned(BATCH), BATCH]
     scanned = make_engine(MLP(dropout=0.1, batch_norm=True), max_consecutive_skips=1)
     scan = nnx.scan(lambda engine, batch: (engine, engine.train_step(batch)))
-    _, metrics = scan(scanned, jax.tree.map(lambda *xs: jnp.stack(xs), *batches))
+    _, metrics = scan(scanned, stacked(batches))
     scanned.wait()
     assert metrics.skipped.tolist() == [False, True, True, False] and not warnings_of()
     direct = make_engine(MLP(dropout=0.1, batch_norm=True))
@@ -304,7 +308,7 @@ def test_under_vmap_a_nan_skips_its_own_seed_alone():
     keys = jax.vmap(jax.random.key)(jnp.arange(3))
     engines = nnx.vmap(lambda key: make_engine(MLP(key), skip_spikes=True))(keys)
     before = learned(engines)
-    batches = jax.tree.map(lambda *xs: jnp.stack(xs), BATCH, poisoned(BATCH), BATCH)
+    batches = stacked([BATCH, poisoned(BATCH), BATCH])
     metrics = nnx.vmap(lambda engine, batch: engine.train_step(batch))(engines, batches)
     assert metrics.skipped.tolist() == [False, True, False]
     after, alone = learned(engines), make_engine(MLP(2))
@@ -335,14 +339,14 @@ def test_ctrl_c_at_random_moments_lands_on_whole_steps():
 
 
 def test_ctrl_c_between_dispatch_and_write_back_waits(monkeypatch):
-    engine, call = make_engine(), Program.__call__
+    engine, call = make_engine(), Runner._call
 
     def interrupted(*args):
         result = call(*args)
         signal.raise_signal(signal.SIGINT)
         return result
 
-    monkeypatch.setattr(Program, "__call__", interrupted)
+    monkeypatch.setattr(Runner, "_call", interrupted)
     with pytest.raises(KeyboardInterrupt):
         engine.train_step(BATCH)
     assert engine.step[...] == engine.optimizer.step[...] == 1
@@ -432,3 +436,141 @@ def test_eval_mode_reaches_modules_under_a_plain_pytree():
 def test_predict_says_that_its_function_takes_the_engine():
     with pytest.raises(TypeError, match=r"The model is engine\.model"):
         make_engine().predict(lambda model, batch: model(batch["x"]), BATCH)
+
+
+def test_any_change_to_a_watched_container_takes_effect():
+    @dataclasses.dataclass(frozen=True)
+    class Preset:
+        scale: float
+
+    a, b, model = Preset(1.0), Preset(2.0), Weights()
+    model.presets, model.order, model.first = {"a": a, "b": b, "now": a}, {10: 0, 20: 0}, 0.0
+    model.table, model.kind = nnx.Variable({"x": jnp.zeros(())}), [[]]
+
+    def loss(m, batch):
+        total = m.presets["now"].scale + next(iter(m.order)) + getattr(m, "renamed", 0)
+        return total + m.table["x"] + 1000 * isinstance(m.kind[0], tuple) + 0 * m.w[0]
+
+    def rename():
+        del model.first
+        model.renamed = 100.0
+
+    engine, losses = make_engine(model, loss_fn=loss), []
+    for change in [
+        lambda: None,
+        lambda: model.presets.update(now=b),
+        lambda: model.order.update({10: model.order.pop(10)}),
+        rename,
+        lambda: model.table.get_raw_value().update(x=jnp.full((), 200.0)),
+        lambda: model.kind.__setitem__(0, ()),
+    ]:
+        change()
+        losses.append(engine.train_step(np.ones(1)).loss)
+    assert losses == [11, 12, 22, 122, 322, 1322]
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_variable_replaced_by_an_equal_one_is_the_one_that_trains(size):
+    engine = make_engine(Weights([0.0] * size), optax.sgd(1.0, momentum=0.0), dot)
+    engine.train_step(dictated(grad=[1] * size))
+    engine.model.w = nnx.Param(jnp.full(size, -1.0))
+    engine.train_step(dictated(grad=[1] * size))
+    trace = engine.optimizer.opt_state[0].trace
+    trace["w"] = trace["w"].copy()
+    engine.train_step(dictated(grad=[3] * size))
+    assert engine.model.w[0] == -5 and trace["w"][0] == 3
+
+
+@pytest.mark.parametrize("edited", ["loss_fn", "helper", "layer", "method", "patched", "inherited"])
+def test_code_that_is_reloaded_or_patched_takes_effect_in_training_and_evaluation(edited):
+    class Layer(Weights):
+        def __call__(self, batch):
+            return 1.0
+
+    def helper(batch):
+        return 1.0
+
+    def loss_fn(model, batch):
+        return helper(batch) * model(batch)
+
+    class Plain(Engine):
+        pass
+
+    class Overriding(Engine):
+        def loss(self, model, batch):
+            return 1.0
+
+    def seven(*args):
+        return 7.0
+
+    def seven_with_a_closure(model, batch):
+        return 7.0 * helper(batch)
+
+    cls = Overriding if edited in ("method", "patched") else Plain
+    engine = cls(Layer(), optax.sgd(0.1), loss_fn)
+    assert engine.train_step(BATCH).loss == engine.eval_step(BATCH).loss == 1
+    if edited in ("patched", "inherited"):
+        cls.loss = seven
+    elif edited == "loss_fn":
+        loss_fn.__code__ = seven_with_a_closure.__code__
+    else:
+        old = {"helper": helper, "layer": Layer.__call__, "method": Overriding.loss}[edited]
+        old.__code__ = seven.__code__
+    assert engine.train_step(BATCH).loss == engine.eval_step(BATCH).loss == 7
+
+
+def test_a_dropped_engine_leaves_no_executable():
+    def executables_after(engines):
+        for _ in range(engines):
+            train(make_engine(MLP(width=8192), skip_spikes=True), [BATCH])
+        gc.collect()
+        return len(jax.extend.backend.get_backend().live_executables())
+
+    assert executables_after(1) >= executables_after(3)
+
+
+def test_the_private_slot_and_the_public_setter_agree(monkeypatch):
+    fast = make_engine()
+    train(fast, make_batches(3))
+    with monkeypatch.context() as patch:
+        patch.setattr(nnx, "Variable", type("Slotless", (), {"set_raw_value": "public"}))
+        assert program._fastest_setter() == "public"
+    assert program._set is not nnx.Variable.set_raw_value
+    monkeypatch.setattr(program, "_set", nnx.Variable.set_raw_value)
+    public = make_engine()
+    train(public, make_batches(3))
+    assert_same_bits(snapshot(public), snapshot(fast))
+
+
+def test_programs_and_their_stages_have_names():
+    text = make_engine(num_microbatches=2).lower(BATCH).as_text(debug_info=True)
+    stages = "jit(train_step)", "forward_backward/", "accumulate/", "norm/", "guards/", "update/"
+    assert [stage for stage in stages if stage not in text] == []
+
+
+@pytest.mark.parametrize("wrapper", [nnx.SpectralNorm, nnx.WeightNorm])
+def test_a_gan_whose_judge_normalises_its_weights_trains(wrapper):
+    rngs = nnx.Rngs(0)
+    judge = wrapper(nnx.Linear(8, 1, rngs=rngs), rngs=rngs)
+    gan = nnx.Dict(forger=nnx.Linear(8, 8, rngs=rngs), judge=judge)
+
+    def build(name, sign):
+        def loss(gan, batch):
+            return nnx.softplus(sign * gan.judge(gan.forger(batch["x"]))).mean()
+
+        return make_engine(gan, loss_fn=loss, wrt=nnx.All(nnx.Param, nnx.PathContains(name)))
+
+    for name, other, sign in ("forger", "judge", -1), ("judge", "forger", 1):
+        before = snapshot(gan[other], nnx.Param)
+        metrics = train(build(name, sign), [BATCH] * 5)
+        assert metrics[-1].loss < metrics[0].loss
+        assert_same_bits(snapshot(gan[other], nnx.Param), before)
+
+
+@pytest.mark.filterwarnings("error::DeprecationWarning:test_live")
+@pytest.mark.parametrize("kind", ["hijax", "ref"])
+def test_mutable_variables_are_refused_with_a_remedy_that_works(kind):
+    model = nnx.with_vars(MLP(), **{kind: True})
+    with pytest.raises(TypeError, match=rf"nnx.with_vars\(model, {kind}=False\)"):
+        make_engine(model)
+    assert not make_engine(nnx.with_vars(model, **{kind: False})).train_step(BATCH).skipped

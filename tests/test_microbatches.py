@@ -73,11 +73,14 @@ def test_microbatches_are_weighted_by_their_tokens():
 
 
 @pytest.mark.parametrize("grad_dtype", [None, jnp.bfloat16])
-def test_512_bfloat16_microbatches_have_mean_gradient_1(grad_dtype):
+@pytest.mark.parametrize(("late", "tolerance"), [(1, 0), (2, 0.05), (-3, 0.05)])
+def test_512_bfloat16_microbatches_have_their_mean_gradient(grad_dtype, late, tolerance):
     options = {"num_microbatches": 512, "grad_dtype": grad_dtype}
-    engine = make_engine(Weights(dtype=jnp.bfloat16), optax.sgd(1.0), dot, **options)
-    metrics = engine.train_step({"loss": np.ones(512), "grad": np.ones((512, 1))})
-    assert metrics.grad_norm == 1 and engine.model.w[...] == -1
+    engine = make_engine(Weights([0.0] * 64, jnp.bfloat16), optax.sgd(1.0), dot, **options)
+    grads = np.repeat([[1.0] * 64, [late] * 64], 256, axis=0)
+    metrics = engine.train_step({"loss": np.ones(512), "grad": grads})
+    np.testing.assert_allclose(metrics.grad_norm, 4 * abs(1 + late), rtol=tolerance)
+    np.testing.assert_allclose(np.float32(engine.model.w[...]), -(1 + late) / 2, rtol=tolerance)
 
 
 def test_bfloat16_gradients_are_summed_in_float32_by_default():

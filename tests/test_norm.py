@@ -67,3 +67,12 @@ def test_max_norm_can_be_injected():
 def test_bad_max_norm_is_refused(max_norm):
     with pytest.raises((ValueError, TypeError), match="max_norm"):
         clip_by_grad_norm(max_norm)
+
+
+@pytest.mark.parametrize("size", [0.0, 0.1, 5.0])
+def test_a_gradient_through_clipping_is_that_of_optax(size):
+    def slope(tx):
+        return jax.grad(lambda g: tx.update(g, tx.init(g))[0][0])(size * jnp.arange(1.0, 4))
+
+    expected = slope(optax.clip_by_global_norm(1.0)) if size else [1, 0, 0]
+    np.testing.assert_allclose(slope(clip_by_grad_norm(1.0)), expected, rtol=1e-5)

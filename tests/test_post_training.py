@@ -283,3 +283,12 @@ def test_errors_name_the_field():
         make("dpo", beta=-1)
     with pytest.raises(ValueError, match="the model itself"):
         make("dpo", model := Bigram(), reference=model)
+
+
+def test_a_memory_report_from_shapes_counts_a_shared_base_once():
+    def build():
+        return DPOEngine(Bigram(lora=True), optax.sgd(0.1), wrt=nnx.LoRAParam)
+
+    base, adapters = 16 * 8 + 8 * 16 + 16, 8 * 2 + 2 * 16
+    for engine in build(), nnx.eval_shape(build):
+        assert engine.memory_report(dpo_batch())["parameters"] == 4 * (base + 2 * adapters)

@@ -9,13 +9,13 @@ import time
 import numpy as np
 import pytest
 
-from child import make_run
 from helpers import (
     MLP,
     TESTS,
     assert_same_bits,
     make_batch,
     make_engine,
+    make_run,
     run_python,
     snapshot,
     train,

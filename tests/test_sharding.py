@@ -277,7 +277,12 @@ def test_the_memory_report_from_shapes_matches_the_real_engine(kind, strategy):
     for key, node in ("parameters", real.model), ("optimizer_state", real.optimizer):
         arrays = jax.tree.leaves(nnx.state(node))
         assert report[key] == sum(x.addressable_shards[0].data.nbytes for x in arrays)
-    assert report["temporaries"] > 0 and sum(report.values()) == 2 * report["total"]
+    # XLA's own count also has the batch.
+    stats = real.lower(make_batch()).compile().memory_analysis()
+    held = stats.argument_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes
+    batch_bytes = sum(x.nbytes for x in make_batch().values()) // 4
+    assert report["temporaries"] > 0
+    assert report["total"] == pytest.approx(held + stats.temp_size_in_bytes - batch_bytes, abs=8)
 
 
 def annotated(*spec):

@@ -100,6 +100,7 @@ def test_wrapper_leaves_the_inner_state_alone_on_a_skip(loss, norm, dtype):
         updates, state = tx.update(grads, state, loss=1.0, grad_norm=1.0)
         assert updates.all() and not state.is_skipped
     updates, after = tx.update(grads, state, loss=loss, grad_norm=norm)
+    assert after["is_skipped"] is after.is_skipped is after[3]
     assert after.is_skipped and not updates.any() and after.count == 3
     jax.tree.map(np.testing.assert_array_equal, after.inner_state, state.inner_state)
 

@@ -22,13 +22,13 @@ from maxengine._checkpoint.store import (
     reading,
 )
 from maxengine._checkpoint.upgrade import load_upgraded
-from maxengine._device.graph import EngineLike, Graph, Values, from_engine, is_key
-from maxengine._device.plan import Plan
+from maxengine._device.graph import Graph, Values, from_owner, is_key
+from maxengine._device.structure import Structure
 from maxengine._host.arrays import default_sharding, is_concrete, place, shardings_of
-from maxengine._host.host import Host
+from maxengine._host.calls import may_donate
 from maxengine._host.processes import gather
 from maxengine._host.reporting import warn
-from maxengine._host.signals import holding_interrupts
+from maxengine._host.signals import HeldInterrupts
 from maxengine._numerics.checks import whole_number
 
 Model = TypeVar("Model")
@@ -60,9 +60,8 @@ def restore_model(directory: PathLike, model: Model, *, step: int | None = None)
 
 
 def restore_engine(
-    host: Host,
     saver: Saver,
-    engine: EngineLike,
+    engine: Any,
     directory: PathLike,
     step: int | None,
     missing_ok: bool,
@@ -74,7 +73,7 @@ def restore_engine(
     if missing_ok and (not steps or step not in (None, *steps)):
         return None
     graph = Graph.of(engine)
-    shardings = shardings_of(Plan(graph), graph)
+    shardings = shardings_of(Structure.of(engine, graph), graph)
 
     def load(path: Path) -> dict[str, Any]:
         manifest = read_manifest(path)
@@ -91,7 +90,7 @@ def restore_engine(
 
     manifest = _first_that_loads(store, step, load, saver.damaged)
     saver.replaceable.add((store.root, manifest["step"]))
-    host.start_over(engine)
+    engine._host.start_over(engine, may_donate(engine))
     return manifest["extra"]
 
 
@@ -215,7 +214,7 @@ def _compare_omitted(path: Path, arrays: dict[str, Any], entries: dict[str, Any]
 
 
 def _assign(graph: Graph, values: Values) -> None:
-    with holding_interrupts():
+    with HeldInterrupts():
         graph.assign(values)
         _assign_bare_arrays(graph, values)
 
@@ -233,9 +232,9 @@ def _assign_bare_arrays(graph: Graph, values: Values) -> None:
         rest = (jax.tree_util.keystr((key,), simple=True) for key in keys)
         return bare.get((*prefix, *rest), x)
 
-    for path, node in list(nnx.iter_graph((graph.model, graph.engine), graph=True)):
+    for path, node in list(nnx.iter_graph(graph.roots, graph=True)):
         if isinstance(node, nnx.Pytree):
-            owner = tuple(map(str, from_engine(path)))
+            owner = tuple(map(str, from_owner(path)))
             for name, value in list(vars(node).items()):
                 if (*owner, name) in holders:
                     vars(node)[name] = jax.tree.map_with_path(

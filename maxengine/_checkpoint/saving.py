@@ -19,10 +19,10 @@ from maxengine._checkpoint.store import (
     Store,
     read_manifest,
 )
-from maxengine._device.graph import Role, is_key, read
-from maxengine._host.binding import Binding
+from maxengine._device.graph import is_key, read
 from maxengine._host.processes import gather
 from maxengine._host.reporting import logger
+from maxengine._host.runner import Runner
 from maxengine._numerics.checks import whole_number
 
 
@@ -47,29 +47,29 @@ def storable(x: Any) -> Any:
     return jax.random.key_data(x) if is_key(x) else x
 
 
-def _contents(binding: Binding, include_frozen: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+def _contents(runner: Runner, include_frozen: bool) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the manifest's entry for each array, and the arrays to write, by key."""
-    arrays = named_arrays(binding.values())
+    arrays = named_arrays(runner.values())
     # The leaves' own arrays show which frozen weights are one and the same.
-    originals = named_arrays({name: read(leaf) for name, leaf in binding.leaves.items()})
+    originals = named_arrays({name: read(leaf) for name, leaf in runner.graph.leaves.items()})
     with jax.set_mesh(None):
         data = [storable(x) for _, x in arrays.values()]
     entries, written, keys = {}, {}, dict[Any, str]()
     for (name, (owner, x)), stored, found in zip(
         arrays.items(), data, fingerprints(data), strict=True
     ):
-        role = binding.plan.roles[owner]
-        is_learned = role is Role.OPTIMIZER or binding.plan.paths[owner][0] == "model"
-        if (found.has_nan and is_learned) or (found.has_inf and role is Role.TRAINABLE):
+        names = runner.structure.names
+        is_learned = owner in names.optimizer or runner.structure.paths[owner][0] == "model"
+        if (found.has_nan and is_learned) or (found.has_inf and owner in names.weights):
             raise StateNotFinite(
                 f"{name} holds {'NaN' if found.has_nan else 'Inf'}, so it was not saved in place "
                 "of a good checkpoint. Restore an earlier step."
             )
         entries[name] = describe(x) | {"checksum": found.checksum, "key": None}
-        if role is Role.FROZEN and not include_frozen:
+        if owner in names.frozen and not include_frozen:
             entries[name]["omitted"] = True
         elif stored.size:  # Orbax refuses an empty array.
-            identity = id(originals[name][1]) if role is Role.FROZEN else name
+            identity = id(originals[name][1]) if owner in names.frozen else name
             entries[name]["key"] = key = keys.setdefault(identity, f"a{len(keys)}")
             written[key] = stored
     return entries, written
@@ -105,7 +105,7 @@ class Saver:
 
     def save(
         self,
-        binding: Binding,
+        runner: Runner,
         directory: PathLike,
         extra: Any,
         keep: int | None,
@@ -114,14 +114,14 @@ class Saver:
     ) -> None:
         store, extra = Store(directory), _as_json(extra)
         keep = None if keep is None else whole_number("keep", keep)
-        if binding.abstract:
+        if runner.abstract:
             raise CheckpointError("This engine holds shapes and no values. Restore it first.")
-        if jax.process_count() > 1 and binding.plan.placement.mesh is None:
+        if jax.process_count() > 1 and runner.structure.placement.mesh is None:
             raise CheckpointError("With several processes, only an engine with a mesh can save.")
         self.wait()
         finish_writes_in(store)
-        entries, arrays = _contents(binding, include_frozen)
-        step = int(binding.inputs["step"])
+        entries, arrays = _contents(runner, include_frozen)
+        step = int(runner.values()["step"])
         manifest = {"step": step, "arrays": entries, "extra": extra}
         failure = None
         if jax.process_index() == 0:

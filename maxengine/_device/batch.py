@@ -2,44 +2,58 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import GetAttrKey, KeyPath
+from flax import nnx
+from jax.tree_util import GetAttrKey, PyTreeDef
+
+from maxengine._numerics.norm import PyTree
 
 
 @jax.tree_util.register_pytree_with_keys_class
 class _Fields:
     """Stands in for a dataclass that is not a pytree, and unflattens into that dataclass."""
 
-    def __init__(self, cls: type, fields: dict[str, Any]) -> None:
+    def __init__(self, cls: type, fields: dict[str, PyTree]) -> None:
         self.cls, self.fields = cls, fields
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[GetAttrKey, Any]], Any]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[GetAttrKey, PyTree]], object]:
         children = [(GetAttrKey(name), value) for name, value in self.fields.items()]
         return children, (self.cls, tuple(self.fields))
 
     @classmethod
-    def tree_unflatten(cls, static: tuple[type, tuple[str, ...]], children: Any) -> Any:
-        record: Any = object.__new__(static[0])
+    def tree_unflatten(
+        cls, static: tuple[type, tuple[str, ...]], children: Iterable[PyTree]
+    ) -> object:
+        record: object = object.__new__(static[0])
         for name, value in zip(static[1], children, strict=True):
             object.__setattr__(record, name, value)
         return record
 
 
-def _is_list_of_numbers(x: Any) -> bool:
-    if not isinstance(x, list) or not x:
-        return False
-    return isinstance(x[0], int | float | np.generic) or _is_list_of_numbers(x[0])
+def _is_leaf(x: object) -> bool:
+    """A list of numbers is one array, and an RNG stream needs care before it is opened."""
+    while isinstance(x, list) and x:
+        if isinstance(x := x[0], int | float | np.generic):
+            return True
+        if not isinstance(x, list):
+            return False
+    return isinstance(x, nnx.RngStream)
 
 
-def _open_containers(tree: Any) -> Any:
+def _is_list_of_numbers(x: object) -> bool:
+    return isinstance(x, list) and _is_leaf(x)
+
+
+def _open_containers(tree: PyTree) -> PyTree:
     """Replaces the mappings and dataclasses that JAX takes for leaves with pytrees."""
 
-    def open_one(x: Any) -> Any:
+    def open_one(x: PyTree) -> PyTree:
+        if isinstance(x, nnx.RngStream):
+            return x.fork()  # The step gets a copy, so the user's stream has to advance here.
         if isinstance(x, Mapping):
             return _open_containers(dict(x))
         if dataclasses.is_dataclass(x):
@@ -47,7 +61,14 @@ def _open_containers(tree: Any) -> Any:
             return _Fields(type(x), fields)
         return x
 
-    return jax.tree.map(open_one, tree, is_leaf=_is_list_of_numbers)
+    return jax.tree.map(open_one, tree, is_leaf=_is_leaf)
+
+
+def _flatten(tree: PyTree) -> tuple[list[PyTree], PyTreeDef]:
+    leaves, treedef = jax.tree.flatten(tree, is_leaf=_is_leaf)
+    if all(isinstance(x, np.ndarray | jax.Array | int | float) for x in leaves):
+        return leaves, treedef
+    return jax.tree.flatten(_open_containers(tree), is_leaf=_is_list_of_numbers)
 
 
 @functools.cache
@@ -56,68 +77,113 @@ def _device_dtype(dtype: np.dtype, x64: bool) -> np.dtype | None:
     return jax.dtypes.canonicalize_dtype(dtype.newbyteorder("=")) if numeric else None
 
 
-def _as_array(x: Any) -> Any:
-    """Returns `x` in a form that jit takes, or None if it holds no numbers."""
-    if isinstance(x, jax.Array | jax.ShapeDtypeStruct) or type(x) in (bool, int, float):
-        return x
+def _as_array(x: PyTree) -> tuple[PyTree, bool]:
+    """Returns `x` as jit takes it, or None if it holds no numbers, and whether it overflowed."""
+    is_plain = type(x) in (bool, float) or (type(x) is int and abs(x) < 2**31)
+    if is_plain or isinstance(x, jax.Array | jax.ShapeDtypeStruct):
+        return x, False
     try:
         array = np.asarray(x)
     except ValueError:  # A ragged list.
-        return None
+        return None, False
     dtype = _device_dtype(array.dtype, jax.config.jax_enable_x64)  # type: ignore[attr-defined]
+    if dtype is None:
+        return None, False
     # Always a copy: the step runs after the call returns, and loaders reuse their buffers.
-    return None if dtype is None else array.astype(dtype)
+    copy = array.astype(dtype)
+    return copy, dtype.kind in "iu" and dtype != array.dtype and bool((copy != array).any())
 
 
-def _name(path: KeyPath) -> str:
-    return "batch" + jax.tree_util.keystr(path).replace("'", '"')
+_stack_on_device = jax.jit(jnp.stack)
+
+
+def stack(batches: Sequence[PyTree]) -> PyTree:
+    """Returns batches stacked for `train_steps`, or None if they differ in form."""
+    flat = [_flatten(batch) for batch in batches]
+    if any(treedef != flat[0][1] for _, treedef in flat):
+        return None
+    leaves = []
+    for column in zip(*(leaves for leaves, _ in flat), strict=True):
+        if len({(type(x), np.shape(x), getattr(x, "dtype", None)) for x in column}) > 1:
+            return None
+        # NumPy would give Python's numbers a dtype, and they would then promote bfloat16.
+        by_jax = isinstance(column[0], jax.Array) or type(column[0]) in (int, float)
+        leaves.append(_stack_on_device(column) if by_jax else np.stack(column))
+    return flat[0][1].unflatten(leaves)
 
 
 @jax.tree_util.register_pytree_node_class
 class Batch:
-    """A batch's leaves: arrays that share their number of rows, and scalars."""
+    """A batch's leaves: arrays that share their number of rows, and scalars.
 
-    def __init__(self, leaves: list[Any], treedef: Any, source: Any = None) -> None:
-        self.leaves, self.treedef, self._source = leaves, treedef, source
+    Attributes:
+      stacked: Whether it is several batches, along a leading axis.
+      overflowed: The leaves whose integers did not fit the device's dtype.
+    """
 
-    def tree_flatten(self) -> tuple[list[Any], Any]:
-        return self.leaves, self.treedef
+    def __init__(self, leaves: list[PyTree], treedef: PyTreeDef, stacked: bool = False) -> None:
+        self.leaves, self.treedef, self.stacked = leaves, treedef, stacked
+        self.overflowed: list[int] = []
+
+    def tree_flatten(self) -> tuple[list[PyTree], tuple[PyTreeDef, bool]]:
+        return self.leaves, (self.treedef, self.stacked)
 
     @classmethod
-    def tree_unflatten(cls, treedef: Any, leaves: Any) -> "Batch":
-        return cls(list(leaves), treedef)
+    def tree_unflatten(cls, static: tuple[PyTreeDef, bool], leaves: Iterable[PyTree]) -> "Batch":
+        return cls(list(leaves), *static)
 
     @classmethod
-    def of(cls, tree: Any) -> "Batch":
+    def of(cls, tree: PyTree, stacked: bool = False) -> "Batch":
         """Flattens a user's batch, and raises on a field that is not numbers."""
-        leaves, treedef = jax.tree.flatten(tree, is_leaf=_is_list_of_numbers)
-        if not all(isinstance(x, np.ndarray | jax.Array) for x in leaves):
-            tree = _open_containers(tree)
-            leaves, treedef = jax.tree.flatten(tree, is_leaf=_is_list_of_numbers)
-        batch = cls([_as_array(x) for x in leaves], treedef, tree)
-        for index, (given, array) in enumerate(zip(leaves, batch.leaves, strict=True)):
-            if array is None:
+        batch = cls(*_flatten(tree), stacked)
+        for index, given in enumerate(batch.leaves):
+            batch.leaves[index], overflowed = _as_array(given)
+            if batch.leaves[index] is None:
                 kind = getattr(given, "dtype", type(given).__name__)
                 raise TypeError(
                     f"{batch.name(index)} is not an array of numbers (it is of type {kind}). "
                     "Tokenize text, pad rows to one length, or leave the field out of the batch."
                 )
+            batch.overflowed += [index] * overflowed
+        if stacked:
+            batch._check_steps()
         return batch
+
+    def _check_steps(self) -> None:
+        for index, shape in enumerate(map(jnp.shape, self.leaves) if self.leaves else [()]):
+            if shape[:1] in ((), (0,)) or shape[0] != jnp.shape(self.leaves[0])[0]:
+                raise ValueError(
+                    f"{self.name(index) if self.leaves else 'The batch'} has shape {shape}. "
+                    "train_steps needs every field to start with the same axis of steps. Stack "
+                    "batches with jax.tree.map(lambda *xs: np.stack(xs), *batches)."
+                )
 
     def name(self, index: int) -> str:
         """Returns how a user would write leaf `index`, such as `batch["labels"]`."""
-        return _name(jax.tree.leaves_with_path(self._source, _is_list_of_numbers)[index][0])
+        blank = _open_containers(self.treedef.unflatten([""] * len(self.leaves)))
+        path = jax.tree.leaves_with_path(blank)[index][0]
+        return "batch" + jax.tree_util.keystr(path).replace("'", '"')
 
-    def replace(self, leaves: list[Any]) -> "Batch":
-        return Batch(leaves, self.treedef, self._source)
+    def replace(self, leaves: list[PyTree]) -> "Batch":
+        return Batch(leaves, self.treedef, self.stacked)
 
-    def unpack(self) -> Any:
+    def at(self, index: int) -> "Batch":
+        """Returns one of several stacked batches."""
+        return self.filled([x[index] if jnp.ndim(x) else None for x in self.leaves])
+
+    def filled(self, slices: list[PyTree]) -> "Batch":
+        """Returns the batch with these leaves. None stands for a scalar that all batches share."""
+        pairs = zip(slices, self.leaves, strict=True)
+        return Batch([shared if x is None else x for x, shared in pairs], self.treedef)
+
+    def unpack(self) -> PyTree:
         """Returns the batch in the containers that the user passed."""
         return self.treedef.unflatten(self.leaves)
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
-        return tuple(getattr(x, "shape", ()) for x in self.leaves)
+        """The shape of each leaf in one batch."""
+        return tuple([getattr(x, "shape", ())[self.stacked :] for x in self.leaves])
 
     @property
     def rows(self) -> int:
@@ -154,7 +220,7 @@ class Batch:
             )
 
 
-def check_iterable(name: str, batches: Any) -> None:
+def check_iterable(name: str, batches: object) -> None:
     """Raises on a single batch, or a function, given where many batches belong."""
     iterable = hasattr(batches, "__iter__") or hasattr(batches, "__getitem__")
     if not iterable or isinstance(batches, Mapping | str):

@@ -1,26 +1,26 @@
 """Decides how each piece of state is split over the mesh."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from maxengine._device.graph import Graph, Path, Role, named, read
+from maxengine._device.graph import Graph, Leaf, Path, Values, read
 from maxengine._device.mesh import Placement, axes_of, restrict
+from maxengine._device.state import State
 
 
-def _named_sharding(placement: Placement, x: Any) -> NamedSharding | None:
+def _named_sharding(placement: Placement, x: Array) -> NamedSharding | None:
     """Returns the sharding of `x` if it is on this mesh. Axis types and order may differ."""
     sharding = getattr(jax.typeof(x) if isinstance(x, jax.core.Tracer) else x, "sharding", None)
     on_mesh = isinstance(sharding, NamedSharding) and sharding.mesh.shape == placement.mesh.shape
     return sharding if on_mesh else None
 
 
-def own_spec(placement: Placement, x: Any) -> PartitionSpec | None:
+def own_spec(placement: Placement, x: Array) -> PartitionSpec | None:
     """Returns how `x` is already split on the mesh, if it is.
 
     Replication says nothing: every array made under `jax.set_mesh` starts out so.
@@ -29,7 +29,7 @@ def own_spec(placement: Placement, x: Any) -> PartitionSpec | None:
     return sharding.spec if sharding is not None and axes_of(sharding.spec) else None
 
 
-def _annotation(leaf: Any, key: str = "out_sharding") -> PartitionSpec | None:
+def _annotation(leaf: Leaf, key: str = "out_sharding") -> PartitionSpec | None:
     annotation = leaf.get_metadata(key, None) if isinstance(leaf, nnx.Variable) else None
     if isinstance(annotation, NamedSharding):
         return annotation.spec
@@ -39,7 +39,7 @@ def _annotation(leaf: Any, key: str = "out_sharding") -> PartitionSpec | None:
     return nnx.get_partition_spec(leaf.replace(out_sharding=annotation)).get_raw_value()
 
 
-def chosen_spec(placement: Placement, name: str, leaf: Any, x: Any) -> PartitionSpec | None:
+def chosen_spec(placement: Placement, name: str, leaf: Leaf, x: Array) -> PartitionSpec | None:
     """Returns the layout that the user gave to array `x` of a leaf, if any."""
     if (own := own_spec(placement, x)) is not None:
         return own
@@ -67,7 +67,7 @@ def _spread(placement: Placement, spec: PartitionSpec, shape: tuple[int, ...]) -
     return PartitionSpec(*entries)
 
 
-def _fitted(placement: Placement, name: str, spec: PartitionSpec, x: Any) -> PartitionSpec:
+def _fitted(placement: Placement, name: str, spec: PartitionSpec, x: Array) -> PartitionSpec:
     """Returns `spec` as JAX would spell it for `x`, or raises if it does not fit."""
     shape, sizes = jnp.shape(x), placement.mesh.shape
     shards = [math.prod(sizes[axis] for axis in axes_of([entry])) for entry in spec]
@@ -86,18 +86,18 @@ def _fitted(placement: Placement, name: str, spec: PartitionSpec, x: Any) -> Par
     return PartitionSpec(*entries)
 
 
-def lay_out(placement: Placement, graph: Graph, roles: Mapping[str, Role]) -> dict[str, Any]:
+def lay_out(placement: Placement, graph: Graph, state: State) -> Values:
     """Returns the PartitionSpec of every array in the graph. The user's choices come first."""
-    specs: dict[str, Any] = {}
-    weights = {graph.paths[name][1:]: name for name in named(roles, Role.TRAINABLE)}
+    specs: Values = {}
+    weights = {graph.paths[name][1:]: name for name in state.weights}
 
-    def weight_behind(path: Path, x: Any) -> str | None:
+    def weight_behind(path: Path, x: Array) -> str | None:
         """Finds the weight of which `x` is a moment: it has that weight's path and shape."""
         name = next((weights[path[i:]] for i in range(len(path)) if path[i:] in weights), None)
         alike = name is not None and getattr(read(graph.leaves[name]), "shape", None) == x.shape
         return name if alike else None
 
-    def optimizer_spec(name: str, x: Any) -> PartitionSpec:
+    def optimizer_spec(name: str, x: Array) -> PartitionSpec:
         if (own := own_spec(placement, x)) is not None:
             return own
         spec = PartitionSpec()
@@ -108,12 +108,12 @@ def lay_out(placement: Placement, graph: Graph, roles: Mapping[str, Role]) -> di
             spec = specs[weight]
         return spec if placement.strategy == "ddp" else _spread(placement, spec, x.shape)
 
-    def spec_of(name: str, x: Any) -> PartitionSpec:
-        if roles[name] is Role.OPTIMIZER:
+    def spec_of(name: str, x: Array) -> PartitionSpec:
+        if name in state.optimizer:
             return optimizer_spec(name, x)
         if (chosen := chosen_spec(placement, name, graph.leaves[name], x)) is not None:
             return chosen
-        if _strategy_splits(placement, roles[name], graph.leaves[name]):
+        if _strategy_splits(placement, name in state.weights, graph.leaves[name]):
             return _spread(placement, PartitionSpec(), jnp.shape(x))
         return PartitionSpec()
 
@@ -124,20 +124,18 @@ def lay_out(placement: Placement, graph: Graph, roles: Mapping[str, Role]) -> di
     return specs
 
 
-def _strategy_splits(placement: Placement, role: Role, leaf: Any) -> bool:
-    is_weight = role is Role.TRAINABLE or isinstance(leaf, nnx.Param)
+def _strategy_splits(placement: Placement, trained: bool, leaf: Leaf) -> bool:
+    is_weight = trained or isinstance(leaf, nnx.Param)
     return placement.strategy == "fsdp" and is_weight
 
 
-def as_written(
-    placement: Placement, graph: Graph, roles: Mapping[str, Role], specs: dict[str, Any]
-) -> dict[str, Any]:
+def as_written(placement: Placement, graph: Graph, state: State, specs: Values) -> Values:
     """Returns `specs` without what "fsdp" added: the layouts that the model's code expects."""
     others = set(placement.mesh.axis_names) - set(placement.batch_axes)
     added = [
         name
         for name, leaf in graph.leaves.items()
-        if _strategy_splits(placement, roles[name], leaf)
+        if _strategy_splits(placement, name in state.weights, leaf)
         and _annotation(leaf) is None
         and name not in placement.recorded
     ]

@@ -1,7 +1,7 @@
-"""Calls the user's loss, and checks what it returned and what it changed."""
+"""Calls the user's loss, and checks what it returned and what it wrote."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,29 +10,50 @@ from flax import nnx
 from jax import Array
 
 from maxengine._device.batch import Batch
-from maxengine._device.graph import EngineLike, Graph, Role, Values, is_key, shapes
-from maxengine._device.plan import Plan
+from maxengine._device.graph import Graph, Values, changes, is_key, shapes
+from maxengine._device.layout import as_written
+from maxengine._device.structure import Structure
 from maxengine._numerics.metrics import Mean
-from maxengine._numerics.norm import widen
+from maxengine._numerics.norm import PyTree, widen
 
-Aux = dict[str, Mean | Array]
+if TYPE_CHECKING:
+    from maxengine._engine import Engine
+
+Aux: TypeAlias = dict[str, Mean | Array]
+Result = TypeVar("Result")
 
 _NUMBERS = (jax.Array, np.ndarray, np.generic, int, float)
 
 
-def training_loss(plan: Plan, values: Values, batch: Batch) -> tuple[Mean, Aux, Values]:
-    """Returns the loss, its aux, and the values that it changed."""
+def training_loss(structure: Structure, values: Values, batch: Batch) -> tuple[Mean, Aux, Values]:
+    """Returns the loss, its aux, and the values that it wrote."""
 
-    def call(before: Values, batch: Batch) -> tuple[Mean, Aux, Values]:
-        engine = plan.build(before)
-        loss, aux = loss_and_aux(engine, batch)
-        changes = Graph.of(engine).changes(before)
-        return loss, aux, {n: _checked_change(plan, n, before[n], x) for n, x in changes.items()}
+    def call(values: Values, batch: Batch) -> tuple[Mean, Aux, Values]:
+        engine = structure.build(values)
+        loss, aux = checked(engine.loss(engine.model, batch.unpack()), batch.rows)
+        written = changes(values, Graph.of(engine).values())
+        # A frozen layer's normalised weight is worked out again on each call, so none is kept.
+        kept = (name for name in written if name not in structure.normalised)
+        return loss, aux, {n: _checked_write(structure, n, values[n], written[n]) for n in kept}
 
-    return plan.call(call, values, batch)
+    return on_model_axes(structure, call)(values, batch)
 
 
-def in_eval_mode(engine: EngineLike) -> EngineLike:
+def on_model_axes(
+    structure: Structure, fn: Callable[[Values, Batch], Result]
+) -> Callable[[Values, Batch], Result]:
+    """Makes `fn`, which calls the user's code, run on the axis types that it was written for."""
+    placement = structure.placement
+
+    def specs(values: Values, batch: Batch) -> tuple[Values, Batch]:
+        graph = Graph.of(structure.build(values))
+        written = as_written(placement, graph, structure.names, structure.specs)
+        return written, jax.tree.map(placement.spec_of_field, batch)
+
+    return placement.with_explicit_fallback(fn, specs)
+
+
+def in_eval_mode(engine: "Engine") -> "Engine":
     """Puts every module of a throwaway engine in eval mode."""
     nodes = nnx.iter_graph(engine, graph=True)
     modules = {path: node for path, node in nodes if isinstance(node, nnx.Module)}
@@ -42,27 +63,25 @@ def in_eval_mode(engine: EngineLike) -> EngineLike:
     return engine
 
 
-def loss_and_aux(engine: EngineLike, batch: Batch) -> tuple[Mean, Aux]:
-    """Calls `engine.loss`. Scalars come back as means over the batch's rows."""
-    result = engine.loss(engine.model, batch.unpack())
+def checked(result: object, rows: int) -> tuple[Mean, Aux]:
+    """Returns what a loss returned as a Mean and its aux. Scalars become means over the rows."""
     loss, aux = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
     if not isinstance(aux, Mapping) or not all(isinstance(key, str) for key in aux):
         raise TypeError(
             f"The loss returned an aux of type {type(aux).__name__}, not a dict with string "
             'keys. Return `loss, {"name": value}`, and a weighted loss as Mean(total, weight).'
         )
-    rows = batch.rows
     return _as_mean("The loss", loss, rows), {k: _as_aux(k, x, rows) for k, x in aux.items()}
 
 
-def _as_aux(key: str, x: Any, rows: int) -> Mean | Array:
+def _as_aux(key: str, x: object, rows: int) -> Mean | Array:
     x = x.get_value() if isinstance(x, nnx.Variable) else x
     if isinstance(x, _NUMBERS) and jnp.ndim(x):
         return per_row(f'aux["{key}"]', x, rows)
     return _as_mean(f'aux["{key}"]', x, rows)
 
 
-def per_row(name: str, x: Any, rows: int) -> Array:
+def per_row(name: str, x: object, rows: int) -> Array:
     """Returns `x`, or raises unless it has one row per row of the batch."""
     if not isinstance(x, _NUMBERS) or jnp.shape(x)[:1] != (rows,):
         found = f"shape {jnp.shape(x)}" if isinstance(x, _NUMBERS) else f"type {type(x).__name__}"
@@ -73,14 +92,14 @@ def per_row(name: str, x: Any, rows: int) -> Array:
     return jnp.asarray(x)
 
 
-def _as_mean(name: str, x: Any, rows: int) -> Mean:
+def _as_mean(name: str, x: object, rows: int) -> Mean:
     if isinstance(x, Mean):
         weight = jax.lax.stop_gradient(_as_scalar(f"{name}'s weight", x.weight))
         return Mean(_as_scalar(f"{name}'s total", x.total), weight)
     return Mean(_as_scalar(name, x) * rows, _as_scalar(name, rows))
 
 
-def _as_scalar(name: str, x: Any) -> Array:
+def _as_scalar(name: str, x: object) -> Array:
     if not isinstance(x, _NUMBERS) or jnp.iscomplexobj(x):
         raise TypeError(
             f"{name} is of type {getattr(x, 'dtype', type(x).__name__)}, not a real number. "
@@ -95,8 +114,9 @@ def _as_scalar(name: str, x: Any) -> Array:
     return jnp.asarray(widen(x), widen(x).dtype) if is_float else jnp.asarray(x, jnp.float32)
 
 
-def _checked_change(plan: Plan, name: str, old: Any, new: Any) -> Any:
-    if plan.roles[name] not in (Role.STATE, Role.RNG, Role.TRAINABLE, Role.FP8):
+def _checked_write(structure: Structure, name: str, old: PyTree, new: PyTree) -> PyTree:
+    names = structure.names
+    if not any(name in group for group in (names.statistics, names.rngs, names.weights, names.fp8)):
         raise ValueError(
             f"The loss changed {name}, which a step only reads. Keep state that the loss "
             "changes in an nnx.Variable or nnx.BatchStat, or change it between steps."
@@ -107,7 +127,7 @@ def _checked_change(plan: Plan, name: str, old: Any, new: Any) -> Any:
             "Create it with its final shape. If it is sown, remove it with nnx.pop first."
         )
 
-    def like_old(x: Array, y: Any) -> Array:
+    def like_old(x: Array, y: Array) -> Array:
         if is_key(x):
             return y
         found = jnp.result_type(y)

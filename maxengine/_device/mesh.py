@@ -4,18 +4,20 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import TypeVar
 
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from maxengine._device.batch import Batch
+from maxengine._numerics.norm import PyTree
 
+Result = TypeVar("Result")
 STRATEGIES = ("ddp", "zero1", "fsdp")
 
 
-def axes_of(entries: Iterable[Any]) -> tuple[str, ...]:
+def axes_of(entries: Iterable[str | tuple[str, ...] | None]) -> tuple[str, ...]:
     """Returns the mesh axes that the entries of a PartitionSpec name."""
     groups = (entry if isinstance(entry, tuple) else (entry,) for entry in entries)
     return tuple(axis for group in groups for axis in group if axis is not None)
@@ -33,15 +35,19 @@ class Placement:
     Attributes:
       chosen: The layouts that the model came with, by name. A traced or abstract array on Auto
         axes does not show its layout, so it is remembered here.
+      repeated: The frozen leaves that hold the same array as an earlier one, for the same reason.
     """
 
-    mesh: Any
+    mesh: Mesh  # Or None. Code that needs a mesh has checked for one.
     batch_spec: PartitionSpec
     strategy: str
-    chosen: tuple[tuple[str, Any], ...] = ()
+    chosen: tuple[tuple[str, PartitionSpec], ...] = ()
+    repeated: tuple[str, ...] = ()
 
     @classmethod
-    def create(cls, mesh: Any, batch_spec: Any, strategy: str) -> "Placement":
+    def create(
+        cls, mesh: Mesh | None, batch_spec: PartitionSpec | None, strategy: str
+    ) -> "Placement":
         if strategy not in STRATEGIES:
             raise ValueError(f"strategy={strategy!r} is unknown. Pass one of {STRATEGIES}.")
         if mesh is None:
@@ -53,7 +59,7 @@ class Placement:
             if strategy != "ddp" or batch_spec is not None:
                 option = "batch_spec" if strategy == "ddp" else f"strategy={strategy!r}"
                 raise ValueError(f"{option} needs a mesh. Pass mesh=, or call jax.set_mesh first.")
-            return cls(None, PartitionSpec(), strategy)
+            return cls(None, PartitionSpec(), strategy)  # type: ignore[arg-type]
         batch_spec = PartitionSpec(mesh.axis_names[0]) if batch_spec is None else batch_spec
         if not isinstance(batch_spec, PartitionSpec):
             raise TypeError(
@@ -89,18 +95,18 @@ class Placement:
         return math.prod(self.mesh.shape[axis] for axis in self.batch_axes)
 
     @functools.cached_property
-    def recorded(self) -> dict[str, Any]:
+    def recorded(self) -> dict[str, PartitionSpec]:
         return dict(self.chosen)
 
     @functools.cached_property
     def _auto_mesh(self) -> Mesh:
         return self.mesh.update(axis_types=(AxisType.Auto,) * len(self.mesh.shape))
 
-    def spec_of_field(self, x: Any) -> PartitionSpec:
+    def spec_of_field(self, x: PyTree) -> PartitionSpec:
         """Returns `batch_spec` cut to the rank of a batch's field."""
         return PartitionSpec(*tuple(self.batch_spec)[: getattr(x, "ndim", 0)])
 
-    def spec_of_output(self, x: Any) -> PartitionSpec:
+    def spec_of_output(self, x: PyTree) -> PartitionSpec:
         """Scalars are replicated, and per-row results stay with their rows."""
         return PartitionSpec(*tuple(self.batch_spec)[: min(x.ndim, 1)])
 
@@ -118,59 +124,71 @@ class Placement:
                         f"{length + -length % shards} and mask the padding, or drop the remainder."
                     )
 
-    def context(self) -> contextlib.AbstractContextManager[Any]:
+    def context(self) -> contextlib.AbstractContextManager[object]:
         """Sets this mesh whatever the caller has set, since each context compiles separately."""
         if self.mesh is None and jax.sharding.get_abstract_mesh().empty:
             return contextlib.nullcontext()
         return jax.set_mesh(self.mesh)
 
-    def pin(self, tree: Any, specs: Any) -> Any:
-        """Fixes the layout of `tree`, inside `run`."""
+    def pin(self, tree: PyTree, specs: PyTree) -> PyTree:
+        """Fixes the layout of `tree`, inside `on_auto_axes`."""
         if self.mesh is None:
             return tree
         shardings = jax.tree.map(lambda spec: NamedSharding(self._auto_mesh, spec), specs)
         return jax.lax.with_sharding_constraint(tree, shardings)
 
-    def run(self, fn: Callable[..., tuple[Any, Any]], *args: Any) -> Any:
-        """Traces `fn`, which returns a result and its specs, with every axis made Auto.
+    @contextlib.contextmanager
+    def on_auto_axes(self, inputs: PyTree) -> Iterator[PyTree]:
+        """Makes every axis Auto, and yields `inputs` on them. `hand_back` ends such a stretch.
 
         Stock layers and most optimizers do not say how to shard their results, as Explicit axes
-        require. The result is handed back on the user's mesh.
+        require.
         """
         if self.mesh is None:
-            return fn(*args)[0]
-        explicit, auto = self.mesh.explicit_axes, self._auto_mesh.abstract_mesh
-        with jax.sharding.use_abstract_mesh(auto):
-            if explicit:
-                args = jax.reshard(args, NamedSharding(auto, PartitionSpec()))
-            result, specs = fn(*args)
-            result = self.pin(result, specs)
-        if not explicit:
-            return result
-        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            return jax.reshard(result, jax.tree.map(lambda s: restrict(s, explicit), specs))
+            yield inputs
+            return
+        with jax.sharding.use_abstract_mesh(auto := self._auto_mesh.abstract_mesh):
+            anywhere = NamedSharding(auto, PartitionSpec())
+            yield jax.reshard(inputs, anywhere) if self.mesh.explicit_axes else inputs
 
-    def call_model(self, fn: Callable[..., Any], args: Any, specs: Callable[[], Any]) -> Any:
-        """Calls the user's code inside `run`: on Auto axes, or failing that on the mesh's own.
+    def hand_back(self, outputs: PyTree, specs: PyTree) -> PyTree:
+        """Returns what was computed on Auto axes, laid out on the user's own mesh."""
+        if self.mesh is None:
+            return outputs
+        with jax.sharding.use_abstract_mesh(self._auto_mesh.abstract_mesh):
+            outputs = self.pin(outputs, specs)
+        if not (explicit := self.mesh.explicit_axes):
+            return outputs
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            return jax.reshard(outputs, jax.tree.map(lambda s: restrict(s, explicit), specs))
+
+    def with_explicit_fallback(
+        self, fn: Callable[..., Result], specs_of: Callable[..., PyTree]
+    ) -> Callable[..., Result]:
+        """Makes the user's code run on Auto axes, or failing that on the mesh's own.
 
         A model written for Explicit axes names them in `out_sharding=`, which Auto rejects.
         """
         if self.mesh is None or not (explicit := self.mesh.explicit_axes):
-            return fn(*args)
-        try:
-            return fn(*args)
-        except Exception as error:
-            on_auto = error
-        in_sharding = jax.tree.map(lambda spec: restrict(spec, explicit), specs())
-        try:
-            return jax.sharding.explicit_axes(fn, axes=explicit, in_sharding=in_sharding)(*args)
-        except Exception:
-            if "Auto" in str(on_auto):
-                raise
-        raise on_auto  # An ordinary bug, which Explicit axes may only have obscured.
+            return fn
+
+        def call(*args: PyTree) -> Result:
+            try:
+                return fn(*args)
+            except Exception as error:
+                on_auto = error
+            specs = jax.tree.map(lambda spec: restrict(spec, explicit), specs_of(*args))
+            try:
+                return jax.sharding.explicit_axes(fn, axes=explicit, in_sharding=specs)(*args)
+            except Exception:
+                if "Auto" in str(on_auto):
+                    raise
+            raise on_auto  # An ordinary bug, which Explicit axes may only have obscured.
+
+        return call
 
 
-def is_global(x: Any) -> bool:
+def is_global(x: PyTree) -> bool:
     """Returns whether `x` stands for the whole array, rather than for this process's part."""
     if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
         return True

@@ -1,7 +1,6 @@
 """The norm of gradients that may be sharded, and the weight that is most to blame for it."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +9,26 @@ from jax.sharding import PartitionSpec
 
 from maxengine._device.graph import Values
 from maxengine._device.mesh import axes_of
-from maxengine._device.plan import Plan
-from maxengine._numerics.norm import squared_norms
+from maxengine._device.structure import Structure
+from maxengine._numerics.norm import PyTree, squared_norm, squared_norms
 
 
-def measure(plan: Plan, grads: Values) -> tuple[Array, Callable[[Array], Array]]:
-    """Returns the squared global norm, and a function of `skip` for that of each weight."""
-    trees, specs = list(grads.values()), list(plan.specs_of(grads).values())
+def measure(structure: Structure, grads: Values) -> tuple[Array, Callable[[Array], Array]]:
+    """Returns the squared global norm, and a function of `skip` that blames a weight.
+
+    That is the one with the largest gradient, or the first whose gradient is not finite.
+    """
+    names = list(structure.names.weights)
+    trees, specs = [grads[name] for name in names], [structure.specs.get(name) for name in names]
+    number = {name: index for index, name in enumerate(structure.order)}
+
+    def largest(squares: Array) -> Array:
+        return jnp.array([number[name] for name in names], jnp.int32)[squares.argmax()]
+
     axes = tuple(sorted({axis for spec in jax.tree.leaves(specs) for axis in axes_of(spec)}))
     if not axes:
         squares = squared_norms(trees)
-        return squares.sum(), lambda skip: squares
+        return squares.sum(), lambda skip: largest(squares)
 
     def first_copy(x: Array, spec: PartitionSpec) -> Array:
         replicas = tuple(axis for axis in axes if axis not in axes_of(spec))
@@ -28,9 +36,13 @@ def measure(plan: Plan, grads: Values) -> tuple[Array, Callable[[Array], Array]]
 
     # Left to itself, the partitioner makes a collective for each weight. Only a skip needs that.
     @jax.shard_map(in_specs=(specs,), out_specs=PartitionSpec())
-    def over_devices(shards: Any) -> Array:
+    def over_devices(shards: PyTree) -> Array:
         return jax.lax.psum(squared_norms(jax.tree.map(first_copy, shards, specs)).sum(), axes)
 
-    total = over_devices(trees)
-    unused = jnp.zeros(len(trees), total.dtype)
-    return total, lambda skip: jax.lax.cond(skip, lambda: squared_norms(trees), lambda: unused)
+    def blame(skip: Array) -> Array:
+        def by_weight() -> Array:  # One at a time: stacking sharded gradients would move them.
+            return jnp.stack([squared_norm(tree) for tree in trees])
+
+        return jax.lax.cond(skip, lambda: largest(by_weight()), lambda: jnp.int32(0))
+
+    return over_devices(trees), blame

@@ -1,149 +1,115 @@
-"""What runs on the device. Each function mutates a traced copy of the engine."""
+"""What runs on the device: pure functions of `(structure, state, ...)` to `(state, result)`."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import jax
-import jax.numpy as jnp
 from jax import Array
+from jax.sharding import PartitionSpec
 
+from maxengine._device.accumulator import Accumulator, accumulate
 from maxengine._device.batch import Batch
-from maxengine._device.gradients import Gradients, accumulate, zero_gradients
-from maxengine._device.graph import EngineLike, Graph, Role, Values, shapes
-from maxengine._device.loss import Aux, in_eval_mode, loss_and_aux, per_row, training_loss
-from maxengine._device.microbatches import fitting_count, fold
-from maxengine._device.norm import measure
-from maxengine._device.plan import Outcome, Plan
-from maxengine._device.skip import Report
-from maxengine._device.update import update_unless
-from maxengine._numerics.metrics import EvalMetrics, Mean, SkipReason, StepMetrics, resolve
-from maxengine._numerics.norm import clip_scale
+from maxengine._device.graph import Values, changes, shapes
+from maxengine._device.guards.guard import Report
+from maxengine._device.loss import Aux, checked, in_eval_mode, on_model_axes, per_row, training_loss
+from maxengine._device.microbatches import scan_batches, scan_microbatches
+from maxengine._device.state import State
+from maxengine._device.structure import Structure
+from maxengine._device.update import Taken, update
+from maxengine._numerics.metrics import EvalMetrics, Mean, StepMetrics, resolve
+from maxengine._numerics.norm import PyTree
+
+if TYPE_CHECKING:
+    from maxengine._engine import Engine
+
+StepFunction: TypeAlias = Callable[..., tuple[State, PyTree]]
 
 
-def train_step(plan: Plan, graph: Graph, batch: Batch) -> Outcome:
-    values, count = graph.values(), plan.num_microbatches
-    total, (_, aux), changes = accumulate(plan, values, batch, count)
-    staged = _advance_rngs(plan, graph, changes)
-
-    def value_fn(weights: Values) -> Array:  # Only a line search calls this.
-        def loss(values: Values, batch: Batch) -> tuple[None, Mean, Values]:
-            mean, _, changes = training_loss(plan, values, batch)
-            return None, mean, changes
-
-        weights = jax.tree.map(lambda x, y: x.astype(y.dtype), weights, _some(values, weights))
-        return fold(plan, loss, values | weights, batch, count)[1].value
-
-    metrics, report = _guarded_update(plan, graph, total, staged, aux, value_fn)
-    return Outcome((total.grads,), metrics, report)
+def train_step(structure: Structure, state: State, batch: Batch) -> tuple[State, Taken]:
+    total, _, advanced = accumulate(structure, state, batch)
+    return update(structure, advanced, total, lambda w: loss_at(structure, state, batch, w))
 
 
-def _guarded_update(
-    plan: Plan,
-    graph: Graph,
-    total: Gradients,
-    staged: Values,
-    aux: Aux,
-    value_fn: Callable[[Values], Array],
-) -> tuple[StepMetrics, Report]:
-    engine, values = graph.engine, graph.values()
-    # An fp8 layer that the loss did not use has a zero gradient, which is not a new scale.
-    staged = staged | {n: jnp.where(x.any(), x, values[n]) for n, x in total.fp8.items()}
-    square, squares_by_weight = measure(plan, total.grads)
-    norm = jnp.sqrt(square)
-    scale = clip_scale(norm, engine.clip_norm)
-    spoiled = _spoiled(values, staged)
+def train_steps(structure: Structure, state: State, batches: Batch) -> tuple[State, Taken]:
+    def body(values: Values, _: None, batch: Batch) -> tuple[Values, None, Taken]:
+        after, (metrics, report, _gradients) = train_step(structure, state.replace(values), batch)
+        return changes(values, after.flat()), None, (metrics, report, None)
 
-    engine.step.set_value(step := engine.step[...] + 1)
-    sound = jnp.isfinite(square) & ~spoiled.any()  # XLA may turn sqrt(x * x) into |x|.
-    reason, limit = engine.skip_state.judge(step, total.loss, norm, sound)
-    skip = reason != SkipReason.NONE
-    update_unless(skip, plan, graph, total, scale, staged, value_fn)
-
-    loss, guards = total.loss.value, engine.skip_state
-    blame = jnp.concatenate([squares_by_weight(skip), jnp.where(spoiled, jnp.inf, -1)])
-    integers = [step, reason, guards.streak[...], guards.last_update[...], blame.argmax()]
-    report = Report.of(integers, [loss, norm, limit], [*total.grads, *staged])
-    metrics = StepMetrics(step, loss, norm, scale, total.loss.weight, skip, reason, resolve(aux))
-    return metrics, report
+    written, _, taken = scan_batches(body, state.flat(), None, batches)
+    return state.replace(written), taken
 
 
-def _some(values: Values, names: Any) -> Values:
-    return {name: values[name] for name in names}
+def loss_at(structure: Structure, state: State, batch: Batch, weights: Values) -> Array:
+    """Returns the training loss of a batch at other weights, and keeps none of its writes."""
+
+    def body(values: Values, _: None, batch: Batch) -> tuple[Values, None, Mean]:
+        loss, _aux, written = training_loss(structure, values, batch)
+        return written, None, loss
+
+    weights = jax.tree.map(lambda x, like: x.astype(like.dtype), weights, state.weights)
+    return scan_microbatches(structure, body, state.flat() | weights, None, batch)[2].value
 
 
-def _advance_rngs(plan: Plan, graph: Graph, changes: Values) -> Values:
-    """Commits the changes to RNG streams, which a skip keeps, and returns the others."""
-    graph.assign({n: x for n, x in changes.items() if plan.roles[n] is Role.RNG})
-    return {n: x for n, x in changes.items() if plan.roles[n] is not Role.RNG}
-
-
-def _spoiled(values: Values, staged: Values) -> Array:
-    """Returns, for each staged value, whether it has a NaN or Inf that the old one lacks.
-
-    A huge input can overflow a variance or an fp8 maximum and still give a finite loss.
-    """
-
-    def spoiled(old: Any, new: Any) -> Array:
-        pairs = zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
-        floats = [(x, y) for x, y in pairs if jnp.issubdtype(x.dtype, jnp.inexact)]
-        return jnp.array([(jnp.isfinite(x) & ~jnp.isfinite(y)).any() for x, y in floats]).any()
-
-    return jnp.array([spoiled(values[name], new) for name, new in staged.items()], bool)
-
-
-def start_accumulating(plan: Plan, graph: Graph) -> Outcome:
-    loss, grads, fp8 = zero_gradients(plan, graph.values())
-    return Outcome((grads, fp8), loss)
+def zero_gradients(structure: Structure, state: State) -> tuple[State, Accumulator]:
+    return state, Accumulator.zeros(structure, state)
 
 
 def forward_backward(
-    plan: Plan, graph: Graph, batch: Batch, staged: Values, start: Gradients
-) -> Outcome:
-    values = graph.values()
-    _check_pending(plan, values, start, staged)
-    count = fitting_count(plan, batch)
-    values |= staged
-    total, (loss, aux), changes = accumulate(plan, values, batch, count, start)
-    result = total.loss, _summary(loss, aux), aux
-    return Outcome((total.grads, total.fp8, _advance_rngs(plan, graph, changes)), result)
+    structure: Structure, state: State, batch: Batch, writes: Values, sums: Accumulator
+) -> tuple[State, tuple[EvalMetrics, Accumulator]]:
+    """The sums come apart from the writes, since only they are donated."""
+    total = _checked_pending(state, sums.with_(writes=writes))
+    total, loss, state = accumulate(structure, state, batch, total)
+    return state, (EvalMetrics(loss.value, loss.weight, total.aux), total)
 
 
-def update(plan: Plan, graph: Graph, total: Gradients, staged: Values) -> Outcome:
-    def value_fn(weights: Values) -> Array:
+def apply_gradients(structure: Structure, state: State, total: Accumulator) -> tuple[State, Taken]:
+    def no_batch(weights: Values) -> Array:
         raise ValueError(
-            "This optimizer searches along a line, which needs the batch, and update() has "
+            "This optimizer evaluates the loss again, which needs the batch, and update() has "
             "none. Use train_step, with num_microbatches to save memory."
         )
 
-    _check_pending(plan, graph.values(), total, staged)
-    metrics, report = _guarded_update(plan, graph, total, staged, {}, value_fn)
-    return Outcome(result=metrics, report=report)
+    state, (metrics, report, _) = update(structure, state, _checked_pending(state, total), no_batch)
+    return state, (metrics, report, None)
 
 
-def _check_pending(plan: Plan, values: Values, total: Gradients, staged: Values) -> None:
-    names = {*plan.named(Role.TRAINABLE, Role.FP8), *(staged.keys() & values.keys())}
-    if shapes(total.grads | total.fp8 | staged) != shapes(_some(values, names)):
+def _checked_pending(state: State, total: Accumulator) -> Accumulator:
+    values = state.flat()
+    written = {name: values[name] for name in total.writes if name in values}
+    if shapes(total.grads | total.fp8 | total.writes) != shapes(
+        state.weights | state.fp8 | written
+    ):
         raise ValueError(
             "The model's variables changed while gradients were pending. "
             "Call discard_gradients(), and change the model after an update."
         )
+    return total
 
 
-def eval_step(plan: Plan, graph: Graph, batch: Batch) -> Outcome:
-    loss, aux = _forward(plan, graph, loss_and_aux, batch)
-    means = {key: x for key, x in aux.items() if isinstance(x, Mean)}
-    return Outcome(result=(_summary(loss, aux), loss, means))
+def eval_step(
+    structure: Structure, state: State, batch: Batch
+) -> tuple[State, tuple[EvalMetrics, dict[str, Mean]]]:
+    """Also returns the Means behind the metrics, for `evaluate` to add up."""
+
+    def loss_and_aux(engine: "Engine", batch: Batch) -> tuple[Mean, Aux]:
+        return checked(engine.loss(engine.model, batch.unpack()), batch.rows)
+
+    loss, aux = _forward(structure, state, loss_and_aux, batch)
+    means = {"aux/loss" if k == "loss" else k: x for k, x in aux.items() if isinstance(x, Mean)}
+    return state, (EvalMetrics(loss.value, loss.weight, aux), {"loss": loss} | means)
 
 
 @dataclasses.dataclass(frozen=True)
 class Predict:
     """The step function for a user's `fn`. Two for the same `fn` are equal, and share a program."""
 
-    fn: Callable[[Any, Any], Any]
+    fn: Callable[["Engine", PyTree], PyTree]
+    __name__ = "predict"
 
-    def __call__(self, plan: Plan, graph: Graph, batch: Batch) -> Outcome:
-        def rows(engine: EngineLike, batch: Batch) -> Any:
+    def __call__(self, structure: Structure, state: State, batch: Batch) -> tuple[State, PyTree]:
+        def rows(engine: "Engine", batch: Batch) -> PyTree:
             try:
                 result = self.fn(engine, batch.unpack())
             except (TypeError, AttributeError) as error:
@@ -155,19 +121,44 @@ class Predict:
                 result,
             )
 
-        return Outcome(result=_forward(plan, graph, rows, batch))
+        return state, _forward(structure, state, rows, batch)
 
 
-def _forward(plan: Plan, graph: Graph, fn: Callable[[EngineLike, Batch], Any], batch: Batch) -> Any:
-    def call(values: Values, batch: Batch) -> Any:
-        return fn(in_eval_mode(plan.build(values)), batch)
+def _forward(
+    structure: Structure, state: State, fn: Callable[["Engine", Batch], PyTree], batch: Batch
+) -> PyTree:
+    call = on_model_axes(structure, lambda v, batch: fn(in_eval_mode(structure.build(v)), batch))
 
-    def microbatch(values: Values, batch: Batch) -> tuple[None, Any, Values]:
-        return None, plan.call(call, values, batch), {}
+    def body(values: Values, _: None, batch: Batch) -> tuple[Values, None, PyTree]:
+        return {}, None, call(values, batch)
 
-    count = fitting_count(plan, batch)
-    return fold(plan, microbatch, graph.values(), batch, count)[1]
+    return scan_microbatches(structure, body, state.flat(), None, batch)[2]
 
 
-def _summary(loss: Mean, aux: Aux) -> EvalMetrics:
-    return EvalMetrics(loss.value, loss.weight, resolve(aux))
+def run(fn: StepFunction, structure: Structure, values: Values, *args: PyTree) -> PyTree:
+    """Traces a step function on the engine's mesh. Returns what it changed, and its result."""
+    placement = structure.placement
+    with placement.on_auto_axes((values, args)) as (values, args):
+        state, result = fn(structure, structure.names.replace(values), *args)
+        outputs = changes(values, state.flat()), result
+    specs = structure.specs_of(outputs[0]), _specs_of_result(structure, result, fn is train_steps)
+    changed, result = placement.hand_back(outputs, specs)
+    parts = StepMetrics, EvalMetrics, Report
+    return changed, jax.tree.map(_finished, result, is_leaf=lambda x: isinstance(x, parts))
+
+
+def _specs_of_result(structure: Structure, result: PyTree, stacked: bool) -> PyTree:
+    def spec(x: Array | Accumulator) -> PyTree:
+        if isinstance(x, Accumulator):
+            return x.specs(structure)
+        one_step = jax.ShapeDtypeStruct(x.shape[stacked:], x.dtype)
+        return PartitionSpec(*[None] * stacked, *structure.placement.spec_of_output(one_step))
+
+    return jax.tree.map(spec, result, is_leaf=lambda x: isinstance(x, Accumulator))
+
+
+def _finished(x: PyTree) -> PyTree:
+    """Turns a part of a result into what the host is given."""
+    if isinstance(x, StepMetrics | EvalMetrics):
+        return dataclasses.replace(x, aux=resolve(x.aux))
+    return x.pack() if isinstance(x, Report) else x

@@ -1,20 +1,23 @@
 """Puts state and batches on their devices."""
 
-from typing import Any
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import NamedSharding, Sharding
+from jax.sharding import NamedSharding, PartitionSpec, Sharding
 
 from maxengine._device.batch import Batch
-from maxengine._device.graph import Graph, Role, is_key, named, read
+from maxengine._device.graph import Graph, Values, is_key, read
+from maxengine._device.layout import own_spec
 from maxengine._device.mesh import Placement, is_global
-from maxengine._device.plan import Plan
+from maxengine._device.state import State
+from maxengine._device.structure import Structure
+from maxengine._numerics.norm import PyTree
 
 
-def is_concrete(x: Any) -> bool:
+def is_concrete(x: object) -> bool:
     return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
 
 
@@ -23,10 +26,10 @@ def default_sharding() -> Sharding:
         return jnp.zeros(()).sharding
 
 
-def single_device(graph: Graph, roles: dict[str, Role]) -> Sharding | None:
+def single_device(graph: Graph, state: State) -> Sharding | None:
     """Returns where the weights of an engine without a mesh are, if they are anywhere yet."""
     found = None
-    for name in named(roles, Role.TRAINABLE, Role.FROZEN):
+    for name in state.weights | state.frozen:
         for x in filter(is_concrete, jax.tree.leaves(read(graph.leaves[name]))):
             if len(x.sharding.device_set) > 1:
                 raise ValueError(
@@ -40,15 +43,15 @@ def single_device(graph: Graph, roles: dict[str, Role]) -> Sharding | None:
     return jax.sharding.make_single_device_sharding(next(iter(found.sharding.device_set)))
 
 
-def shardings_of(plan: Plan, graph: Graph) -> dict[str, Any]:
+def shardings_of(structure: Structure, graph: Graph) -> Values:
     """Returns the sharding that each array of the graph must have."""
-    if (mesh := plan.placement.mesh) is not None:
-        return jax.tree.map(lambda spec: NamedSharding(mesh, spec), plan.specs)
-    device = single_device(graph, plan.roles) or default_sharding()
+    if (mesh := structure.placement.mesh) is not None:
+        return jax.tree.map(lambda spec: NamedSharding(mesh, spec), structure.specs)
+    device = single_device(graph, structure.names) or default_sharding()
     return jax.tree.map(lambda _: device, graph.values())
 
 
-def place(x: Any, sharding: Sharding) -> Any:
+def place(x: PyTree, sharding: Sharding) -> PyTree:
     """Returns `x` committed to `sharding`, with a strong dtype. Copies only to move it.
 
     Arrays that differ in either respect compile separately.
@@ -74,31 +77,40 @@ def duplicate(x: Array) -> Array:
     return jax.device_put(x, x.sharding, may_alias=False)
 
 
-class Placer:
-    """Places the values of Variables. An array that several of them share is moved once."""
+def fits(placement: Placement, value: PyTree, shardings: PyTree) -> bool:
+    """Returns False if an assigned value brings a layout of its own, which then wins."""
+    return placement.mesh is None or all(
+        own_spec(placement, x) is None or x.sharding.is_equivalent_to(sharding, x.ndim)
+        for x, sharding in zip(jax.tree.leaves(value), jax.tree.leaves(shardings), strict=True)
+    )
 
-    def __init__(self) -> None:
-        self._moved: dict[tuple[int, Sharding], tuple[Any, Any]] = {}
 
-    def __call__(self, name: str, leaf: Any, shardings: Any, *, frozen: bool) -> Any:
-        """Returns the leaf's value placed. The leaf keeps its own unless that had to move."""
-        value = read(leaf)
+def place_leaves(
+    structure: Structure, graph: Graph, shardings: Values, names: Iterable[str]
+) -> Values:
+    """Returns the named leaves' values placed. A frozen leaf keeps its own unless that had to move.
+
+    So frozen leaves that share an array, as a model and its reference do, go on sharing it.
+    """
+    moved: dict[tuple[int, Sharding], tuple[PyTree, PyTree]] = {}
+
+    def place_shared(x: PyTree, sharding: Sharding) -> PyTree:
+        if (id(x), sharding) not in moved:
+            moved[id(x), sharding] = x, place(x, sharding)  # Holding `x` keeps its id unique.
+        return moved[id(x), sharding][1]
+
+    placed = {}
+    for name in names:
+        value, frozen = read(graph.leaves[name]), name in structure.names.frozen
         if any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(value)):
             raise ValueError(
                 f"{name} holds an array that a training step has donated and deleted. Take "
                 "snapshots with engine.copy_model(), or build the engine with donate=False."
             )
-        placed = jax.tree.map(self._place_shared if frozen else place, value, shardings)
-        stayed = isinstance(value, jax.Array) and value.sharding == shardings
-        if value is not leaf and not (frozen and stayed):
-            leaf.set_raw_value(placed)
-        return placed
-
-    def _place_shared(self, x: Any, sharding: Sharding) -> Any:
-        key = id(x), sharding
-        if key not in self._moved:
-            self._moved[key] = x, place(x, sharding)  # Holding `x` keeps its id unique.
-        return self._moved[key][1]
+        placed[name] = jax.tree.map(place_shared if frozen else place, value, shardings[name])
+        if not (frozen and isinstance(value, jax.Array) and value.sharding == shardings[name]):
+            graph.assign({name: placed[name]})
+    return placed
 
 
 def place_batch(placement: Placement, batch: Batch, device: Sharding) -> Batch:
@@ -111,11 +123,13 @@ def place_batch(placement: Placement, batch: Batch, device: Sharding) -> Batch:
         pairs = zip(batch.leaves, astray, strict=True)
         return batch.replace([jax.device_put(x, device) if move else x for x, move in pairs])
 
-    def on_mesh(x: Any) -> Any:
+    def on_mesh(x: PyTree) -> PyTree:
         if not hasattr(x, "shape"):
             return x
-        sharding = NamedSharding(placement.mesh, placement.spec_of_field(x))
-        if isinstance(x, np.ndarray) and sharding.is_fully_addressable:
+        spec = PartitionSpec(*[None] * batch.stacked, *placement.batch_spec)
+        sharding = NamedSharding(placement.mesh, PartitionSpec(*spec[: x.ndim]))
+        is_number = isinstance(x, np.ndarray) or (batch.stacked and getattr(x, "weak_type", False))
+        if is_number and sharding.is_fully_addressable:
             return jax.device_put(x, sharding)
         if is_global(x) or sharding.is_fully_addressable:
             return place(x, sharding)

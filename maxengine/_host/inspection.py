@@ -1,49 +1,53 @@
 """Looks at an engine without changing it: copies, summaries and memory figures."""
 
-import collections
 import math
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from maxengine._device.graph import EngineLike, Graph, Role, named, read
+from maxengine._device.graph import Graph, Values, read
+from maxengine._device.state import State
 from maxengine._host.arrays import duplicate, is_concrete
-from maxengine._host.binding import Binding, Ownership
+from maxengine._host.runner import Runner
 from maxengine._numerics.metrics import SkipReason
+from maxengine._numerics.norm import PyTree
+
+if TYPE_CHECKING:
+    from maxengine._engine import Engine, M
 
 
-def copy_model(engine: EngineLike) -> Any:
-    roles = Graph.of(engine).roles(engine.optimizer.wrt)
-    copy = Graph(nnx.clone(engine.model, graph=True))
+def copy_model(engine: "Engine[M]") -> "M":
+    state = State.of(Graph.of(engine), engine.optimizer.wrt)
+    copy = Graph(model := nnx.clone(engine.model, graph=True))
     # A weight that is frozen here may be one that another engine trains.
-    donated_soon = Ownership.of_any_engine()
+    donated_soon = Runner.donated_soon()
     for name, value in copy.values().items():
 
-        def detach(x: Any, frozen: bool = roles[name] is Role.FROZEN) -> Any:
+        def detach(x: PyTree, frozen: bool = name in state.frozen) -> PyTree:
             if is_concrete(x):
                 return x if frozen and id(x) not in donated_soon else duplicate(x)
             return x.copy() if isinstance(x, np.ndarray) and not frozen else x
 
         copy.assign({name: jax.tree.map(detach, value)})
-    return copy.model
+    return model
 
 
-def summary(engine: EngineLike) -> dict[str, str]:
+def summary(engine: "Engine") -> dict[str, str]:
     """Returns the lines that describe an engine to a person."""
     graph, placement = Graph.of(engine), engine._placement
-    roles = graph.roles(engine.optimizer.wrt)
+    state = State.of(graph, engine.optimizer.wrt)
 
-    def count(role: Role) -> str:
-        leaves = (graph.leaves[name] for name in named(roles, role))
+    def count(group: Values) -> str:
+        leaves = (graph.leaves[name] for name in group)
         arrays = jax.tree.leaves([read(x) for x in leaves if isinstance(x, nnx.Variable)])
         return f"{sum(map(jnp.size, {id(x): x for x in arrays}.values())):,}"
 
     lines = {
         "model": type(engine.model).__name__,
-        "parameters": f"{count(Role.TRAINABLE)} trainable, {count(Role.FROZEN)} frozen",
+        "parameters": f"{count(state.weights)} trainable, {count(state.frozen)} frozen",
         "sharding": "one device",
         "guards": f"clip_norm={engine.clip_norm}, skip_spikes={engine.skip_state.rule or False}",
     }
@@ -59,24 +63,21 @@ def summary(engine: EngineLike) -> dict[str, str]:
     return lines
 
 
-def memory_report(binding: Binding, compiled: Any, buffers: Any) -> dict[str, int]:
+def memory_report(runner: Runner, compiled: jax.stages.Compiled, buffers: Values) -> dict[str, int]:
     """Returns the bytes that one device needs for a compiled step, by purpose."""
 
-    def size(tree: Any) -> int:
-        shards = ((x.sharding.shard_shape(x.shape), x.dtype) for x in jax.tree.leaves(tree))
-        return sum(math.prod(shape) * dtype.itemsize for shape, dtype in shards)
+    def size(*groups: Values) -> int:
+        arrays = {id(x): x for x in jax.tree.leaves(groups)}.values()
+        return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
 
-    purposes = {
-        Role.TRAINABLE: "parameters",
-        Role.FROZEN: "parameters",
-        Role.OPTIMIZER: "optimizer_state",
-    }
-    arrays: dict[str, dict[int, Any]] = collections.defaultdict(dict)
-    for name, value in binding.values().items():
-        purpose = purposes.get(binding.plan.roles[name], "other_state")
-        arrays[purpose] |= {id(x): x for x in jax.tree.leaves(value)}
-    report = {key: size(arrays[key]) for key in ("parameters", "optimizer_state", "other_state")}
-    stats = compiled.memory_analysis()
+    repeated = runner.structure.placement.repeated if runner.abstract else ()
+    state = runner.structure.names.replace(runner.values() | dict.fromkeys(repeated))
+    stats: PyTree = compiled.memory_analysis()
     new_outputs = stats.output_size_in_bytes - stats.alias_size_in_bytes
-    report["temporaries"] = stats.temp_size_in_bytes + new_outputs + size(buffers)
+    report = {
+        "parameters": size(state.weights, state.frozen),
+        "optimizer_state": size(state.optimizer),
+        "other_state": size(state.guards, state.statistics, state.fp8, state.rngs, state.clock),
+        "temporaries": stats.temp_size_in_bytes + new_outputs + size(buffers),
+    }
     return report | {"total": sum(report.values())}

@@ -1,13 +1,15 @@
 """The few things on which several processes must agree on the host."""
 
 import json
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
 
+Json = TypeVar("Json")
 
-def gather(value: Any) -> list[Any]:
+
+def gather(value: Json) -> list[Json]:
     """Returns the JSON value that each process passed. It is also a barrier."""
     if jax.process_count() == 1:
         return [value]

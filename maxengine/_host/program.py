@@ -1,100 +1,106 @@
-"""One jitted function of an engine, bound to the Variables that it may donate."""
+"""Puts a step function under NNX's jit, in the form that is cheapest to call."""
 
-import math
-from typing import Any
+import collections
+from collections.abc import Callable, Iterable
+from typing import Protocol
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
-from maxengine._device.graph import Role, Values, form, read
-from maxengine._device.plan import Outcome, Plan, StepFunction
-from maxengine._host.arrays import place
+from maxengine._device import step
+from maxengine._device.accumulator import gradient_dtype
+from maxengine._device.graph import Values
+from maxengine._device.structure import Structure
+from maxengine._numerics.norm import PyTree
+
+
+class Jitted(Protocol):
+    def __call__(self, *args: PyTree) -> None: ...
+    def lower(self, *args: PyTree) -> PyTree: ...
+
+
+def donated_names(structure: Structure) -> list[str]:
+    """The leaves that a training step replaces in place. Frozen weights must outlive it."""
+    return [*structure.names.weights, *structure.names.optimizer, *structure.names.guards]
+
+
+def other_names(structure: Structure) -> list[str]:
+    donated = set(donated_names(structure))
+    return [name for name in structure.paths if name not in donated]
+
+
+def jit(
+    fn: step.StepFunction,
+    structure: Structure,
+    carrier: nnx.Variable,
+    *,
+    trains: bool,
+    donate: bool,
+) -> Jitted:
+    """Returns `fn` as a function of `(other values, arguments, last argument)`.
+
+    Flax handles each bound Variable in Python on every call, so only `carrier` is bound. It goes
+    in with the values of `donated_names` and the buffers for gradients. It comes out with their
+    successors, the other values that changed, and the result: JAX gives a donated buffer to the
+    first output that it fits, and a return value would come first and take a weight's.
+
+    Args:
+      trains: Whether `fn` replaces the carrier's values.
+      donate: Whether to donate those if it does, and the last argument if it does not.
+    """
+    inside = donated_names(structure)
+    outside = other_names(structure)
+
+    def program(carrier: nnx.Variable, others: list[PyTree], args: PyTree, last: PyTree) -> None:
+        held, buffers = carrier.get_raw_value()
+        values = dict(zip([*inside, *outside], [*held, *others], strict=True))
+        changed, result = step.run(fn, structure, values, *args, *last)
+        if trains:
+            *result, total = result
+            held = [changed.pop(name, values[name]) for name in inside]
+            # JAX donates no buffer that is unread. `keep_unused` would do it, but makes jax 0.12
+            # hold on to the executable for ever. XLA removes this select.
+            buffers = {n: jax.lax.select(True, total.grads[n], x) for n, x in buffers.items()}
+        carrier.set_raw_value(((held, buffers) if trains else None, changed, result))
+
+    program.__name__ = program.__qualname__ = fn.__name__  # Its name in a profile.
+    return nnx.jit_partial(
+        program,
+        carrier,
+        donate_argnums=(0 if trains else 3) if donate else (),
+        graph=False,
+        graph_updates=False,
+    )
+
+
+def _fastest_setter() -> Callable[[nnx.Variable, PyTree], None]:
+    # The one private name that this package uses. `set_raw_value` checks the trace level twice
+    # for each Variable, which on a small model takes longer than the step. The runner has checked
+    # it once. A Flax without this slot gets the public method.
+    slot = getattr(nnx.Variable, "_raw_value", None)
+    return getattr(slot, "__set__", nnx.Variable.set_raw_value)
+
+
+_set = _fastest_setter()
+
+
+def write_back(variables: Iterable[nnx.Variable], values: Iterable[PyTree]) -> None:
+    """Stores each value in its Variable."""
+    collections.deque(map(_set, variables, values), maxlen=0)  # The loop runs in C.
+
 
 # A global norm keeps every gradient alive at once. XLA's CPU runtime would map that memory anew
 # on each step and fault it in page by page, so large gradients go to buffers that are kept.
 # Accelerators pool their memory.
-_KEPT_GRADIENT_BYTES = 256 * 1024
+_KEPT_GRADIENT_SIZE = 64 * 1024
 
 
-def _gradient_buffers(plan: Plan, bound: dict[str, nnx.Variable]) -> dict[str, nnx.Variable]:
-    """Returns a buffer for the gradient of each large weight on a single CPU device."""
-    buffers: dict[str, nnx.Variable] = {}
-    for name in plan.named(Role.TRAINABLE) if plan.placement.mesh is None else ():
-        x = read(bound[name])
-        large = hasattr(x, "shape") and math.prod(x.shape) * 4 >= _KEPT_GRADIENT_BYTES
-        if large and next(iter(x.sharding.device_set)).platform == "cpu":
-            dtype = plan.gradient_dtype(x.dtype)
-            make: Any = jnp.zeros if isinstance(x, jax.Array) else jax.ShapeDtypeStruct
-            buffers[name] = nnx.Variable(place(make(x.shape, dtype), x.sharding))
-    return buffers
-
-
-class Program:
-    """Runs a step function under `nnx.jit_partial`, which skips the walk over the graph.
-
-    `jit_partial` donates all the Variables that it binds or none, so it binds the trainable
-    weights and the optimizer, and the rest of the state comes in as plain inputs.
-    """
-
-    def __init__(
-        self,
-        plan: Plan,
-        fn: StepFunction,
-        bound: dict[str, nnx.Variable],
-        input_names: list[str],
-        *,
-        donate_state: bool = False,
-        donate_last_arg: bool = False,
-        keep_gradients: bool = False,
-    ) -> None:
-        self.donates_state = donate_state
-        with plan.placement.context():
-            self.buffers = _gradient_buffers(plan, bound) if keep_gradients and donate_state else {}
-        bound_names, buffer_names = list(bound), list(self.buffers)
-
-        def traced(variables: list[Any], inputs: list[Any], args: Any, last: Any) -> None:
-            *variables, outbox = variables
-            values = dict(zip(bound_names, map(read, variables), strict=False))
-            values |= zip(input_names, inputs, strict=True)
-            changes, outcome = plan.run(fn, values, *args, *last)
-            for name, variable in zip(bound_names, variables, strict=False):
-                if name in changes:
-                    variable.set_raw_value(changes.pop(name))
-            if keep_gradients:
-                for name, variable in zip(buffer_names, variables[len(bound_names) :], strict=True):
-                    variable.set_raw_value(outcome.staged[0][name])
-                outcome = Outcome((), outcome.result, outcome.report)
-            outbox.set_raw_value((outcome, changes))
-
-        # JAX gives each donated buffer to the first output that it fits. A return value comes
-        # first and could take a weight's buffer, so results leave through the last Variable.
-        self._outbox: nnx.Variable[Any] = nnx.Variable(None)
-        self._jitted = nnx.jit_partial(
-            traced,
-            [*bound.values(), *self.buffers.values(), self._outbox],
-            donate_argnums=(0,) * donate_state + (3,) * donate_last_arg,
-            keep_unused=True,  # Or an unread buffer would not be donated.
-            graph=False,
-            graph_updates=False,
-        )
-        self._compiled: set[Any] = set()
-
-    def lower(self, inputs: list[Any], args: tuple[Any, ...]) -> Any:
-        return self._jitted.lower(inputs, args[:-1], args[-1:])
-
-    def compile(self, inputs: list[Any], args: tuple[Any, ...]) -> bool:
-        """Compiles ahead of the call, while Ctrl-C still works. Returns whether it had to."""
-        if (signature := form(args)) in self._compiled:
-            return False
-        if not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-            self.lower(inputs, args).compile()
-        self._compiled.add(signature)
-        return True
-
-    def __call__(self, inputs: list[Any], args: tuple[Any, ...]) -> tuple[Outcome, Values]:
-        """Updates the bound Variables. Returns the outcome, and the inputs that changed."""
-        self._jitted(inputs, args[:-1], args[-1:])
-        result = self._outbox.get_raw_value()
-        self._outbox.set_raw_value(None)
-        return result
+def gradient_buffers(structure: Structure, values: Values) -> Values:
+    """Returns the shape of a buffer for the gradient of each large weight on one CPU device."""
+    weights = {n: values[n] for n in structure.names.weights if structure.placement.mesh is None}
+    return {
+        name: jax.ShapeDtypeStruct(x.shape, gradient_dtype(structure, x), sharding=x.sharding)
+        for name, x in weights.items()
+        if getattr(x, "size", 0) >= _KEPT_GRADIENT_SIZE
+        and next(iter(x.sharding.device_set)).platform == "cpu"
+    }

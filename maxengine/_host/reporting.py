@@ -2,18 +2,20 @@
 
 import collections
 import logging
-import math
 
 import jax
+from jax import Array
 
 from maxengine._device.batch import Batch
-from maxengine._device.skip import Report, Verdict
+from maxengine._device.guards import GUARDS
+from maxengine._device.guards.guard import Report
+from maxengine._device.structure import Structure
 from maxengine._numerics.metrics import SkipReason
 
 logger = logging.getLogger("maxengine")
 
 # A few shapes or settings are a choice, such as length buckets. More are usually an accident.
-MANY_COMPILATIONS = 4
+_MANY_COMPILATIONS = 4
 
 
 def warn(message: str) -> None:
@@ -35,57 +37,79 @@ class TrainingStalled(RuntimeError):
         self.step, self.last_update = step, last_update
 
 
-def describe(verdict: Verdict) -> str:
-    _, reason, _, _, culprit, loss, norm, limit = verdict
-    if reason is SkipReason.EMPTY:
-        return "the loss has a total weight of 0. Later empty steps are not logged."
-    if reason is SkipReason.LOSS_SPIKE:
-        cause = f"the loss {loss:.5g} is over its limit of {limit:.5g}"
-    elif reason is SkipReason.GRAD_SPIKE:
-        cause = f"the gradient norm {norm:.5g} is over its limit of {limit:.5g}"
-    elif math.isfinite(loss) and math.isfinite(norm):
-        cause = "the loss's weight, or state that the loss changed, is not finite"
-    else:
-        cause = f"the loss is {loss:.5g} and the gradient norm {norm:.5g}; both must be finite"
-    return f"{cause}. Most to blame: {culprit}."
-
-
 class Reporter:
     """The reports that have not been read yet, and the warnings that are given only once."""
 
     def __init__(self) -> None:
-        self.reports: collections.deque[Report] = collections.deque()
+        # With each, the names of the leaves. The structure itself may refer to the engine.
+        self._unread: collections.deque[tuple[Array, list[str]]] = collections.deque()
         self._warned: set[str] = set()
         self._shapes: dict[tuple[tuple[int, ...], ...], None] = {}
+        self._recompilations = 0
+
+    def expect(self, packed: Array, structure: Structure) -> None:
+        self._unread.append((packed, structure.order))
+
+    def forget(self) -> None:
+        self._unread.clear()
+
+    def deliver(self, max_skips: int | None, *, leave: int = 0) -> TrainingStalled | None:
+        """Logs all but the newest `leave` calls' reports, or all of them if one shows a stall."""
+        stall = None
+        while len(self._unread) > (0 if stall else leave):
+            packed, names = self._unread[0]
+            reports = Report.unpack(packed)
+            self._unread.popleft()  # Only now, in case the wait is interrupted.
+            for report in reports:
+                if not report.reason or (cause := GUARDS[report.guard].explain(report)) is None:
+                    continue
+                skip = f"step {report.step} ({SkipReason(report.reason).name}): {cause}."
+                if report.harmless:
+                    self.warn_once(cause, f"Skipped {skip}")
+                    continue
+                skip += f" Most to blame: {names[report.culprit]}."
+                warn(f"Skipped {skip}")
+                if stall is None and max_skips is not None and report.streak >= max_skips:
+                    stall = TrainingStalled(
+                        f"{report.streak} steps were skipped with no update between them, the "
+                        f"last at {skip} Check the data and the learning rate, restore an earlier "
+                        "checkpoint, or raise max_consecutive_skips.",
+                        step=report.step,
+                        last_update=report.last_update,
+                    )
+        return stall
+
+    def drain(self) -> None:
+        """Logs the unread reports where nothing should be raised, as when Python exits."""
+        try:
+            self.deliver(max_skips=None)
+        except Exception:
+            self.forget()
+            logger.exception("One of the last steps failed on the device.")
 
     def warn_once(self, kind: str, message: str) -> None:
         if kind not in self._warned:
             self._warned.add(kind)
             warn(message)
 
-    def deliver(self, max_skips: int | None, *, leave: int = 0) -> TrainingStalled | None:
-        """Logs all but the newest `leave` reports, or all of them if one shows a stall."""
-        stall = None
-        while len(self.reports) > (0 if stall else leave):
-            verdict = self.reports[0].read()
-            self.reports.popleft()  # Only now, in case the wait is interrupted.
-            if verdict is None:
-                continue
-            message = f"Skipped step {verdict.step} ({verdict.reason.name}): {describe(verdict)}"
-            if verdict.reason is SkipReason.EMPTY:
-                self.warn_once("empty", message)
-                continue
-            warn(message)
-            if stall is None and max_skips is not None and verdict.streak >= max_skips:
-                stall = TrainingStalled(
-                    f"{verdict.streak} steps were skipped with no update between them, the last "
-                    f"at step {verdict.step} ({verdict.reason.name}): {describe(verdict)} Check "
-                    "the data and the learning rate, restore an earlier checkpoint, or raise "
-                    "max_consecutive_skips.",
-                    step=verdict.step,
-                    last_update=verdict.last_update,
-                )
-        return stall
+    def note_recompilation(self, setting: str | None) -> None:
+        """Warns once if the engine keeps changing in ways that need a new program."""
+        self._recompilations += 1
+        if self._recompilations >= _MANY_COMPILATIONS:
+            cause = f"engine.{setting}" if setting else "the engine's structure"
+            self.warn_once(
+                "settings",
+                f"The step keeps compiling again, this time because {cause} changed. Keep "
+                "numbers that change in an nnx.Variable, and logs outside the engine.",
+            )
+
+    def note_overflow(self, batch: Batch) -> None:
+        for name in map(batch.name, batch.overflowed):
+            self.warn_once(
+                name,
+                f"{name} holds integers that do not fit in 32 bits, so the step sees other "
+                "numbers. Leave it out of the batch, split it in two, or set jax_enable_x64.",
+            )
 
     def note_shapes(self, batch: Batch) -> None:
         """Warns once if batches keep arriving in new shapes."""
@@ -93,7 +117,7 @@ class Reporter:
             return
         earlier = list(self._shapes)
         self._shapes[shapes] = None
-        if len(self._shapes) >= MANY_COMPILATIONS:
+        if len(self._shapes) >= _MANY_COMPILATIONS:
             changes = [
                 f"{batch.name(index)} went from {old} to {new}"
                 for index, (old, new) in enumerate(zip(earlier[-1], shapes, strict=False))

@@ -1,28 +1,31 @@
 """Checks an engine's arguments, and creates its optimizer where it belongs."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from maxengine._device.graph import EngineLike, Graph, Role, Values, named, read, under_transform
+from maxengine._device.graph import Graph, Values, read, under_transform
 from maxengine._device.layout import chosen_spec
-from maxengine._device.plan import Plan, as_params
-from maxengine._device.update import optimizer_leaves
-from maxengine._host.arrays import Placer, duplicate, shardings_of, single_device
-from maxengine._host.binding import Ownership
+from maxengine._device.optimizer import init_optimizer
+from maxengine._device.state import State
+from maxengine._device.structure import Structure
+from maxengine._host.arrays import duplicate, place_leaves, shardings_of, single_device
 from maxengine._host.reporting import warn
-from maxengine._numerics.checks import real_number, whole_number
-from maxengine._numerics.norm import wide_dtype, widen
+from maxengine._host.runner import Runner
+from maxengine._numerics.checks import flag, real_number, whole_number
+from maxengine._numerics.norm import PyTree, wide_dtype
 from maxengine._numerics.spikes import SpikeRule
 
+if TYPE_CHECKING:
+    from maxengine._engine import Engine
 
-def _grad_dtype(value: Any) -> Any:
+
+def _grad_dtype(value: PyTree) -> jnp.dtype:
     try:
         if jnp.issubdtype(value, jnp.floating):
             return jnp.dtype(value)
@@ -31,40 +34,34 @@ def _grad_dtype(value: Any) -> Any:
     raise TypeError(f"grad_dtype={value!r} is not a float dtype. Pass one such as jnp.bfloat16.")
 
 
-def _flag(name: str, value: Any, alternative: str = "") -> bool:
-    if not isinstance(value, bool):
-        raise TypeError(f"{name}={value!r} is not a bool. Pass True or False{alternative}.")
-    return value
-
-
-def spike_rule(value: Any) -> SpikeRule | None:
+def spike_rule(value: object) -> SpikeRule | None:
     if value is None or isinstance(value, SpikeRule):
         return value
-    return SpikeRule() if _flag("skip_spikes", value, ", or a SpikeRule") else None
+    return SpikeRule() if flag("skip_spikes", value, ", or a SpikeRule") else None
 
 
-def _or_none(check: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def _or_none(check: Callable[[object], object]) -> Callable[[object], object]:
     return lambda value: None if value is None else check(value)
 
 
 # The options that are plain attributes. Each assignment goes through its check.
-_OPTIONS: dict[str, Callable[[Any], Any]] = {
+_OPTIONS: dict[str, Callable[[object], object]] = {
     "clip_norm": _or_none(lambda x: real_number("clip_norm", x, positive=True)),
     "max_consecutive_skips": _or_none(lambda x: whole_number("max_consecutive_skips", x)),
     "num_microbatches": lambda x: whole_number("num_microbatches", x),
     "grad_dtype": _or_none(_grad_dtype),
-    "donate": lambda x: _flag("donate", x),
+    "donate": lambda x: flag("donate", x),
 }
 
 
-def checked_option(engine: EngineLike, name: str, value: Any) -> Any:
+def checked_option(engine: "Engine", name: str, value: object) -> object:
     """Returns the value to store for an assignment to one of the engine's attributes."""
     if name in ("tx", "wrt", "mesh", "batch_spec", "strategy") and "optimizer" in vars(engine):
         raise AttributeError(f"{name} is fixed when an engine is built. Build a new Engine.")
     return _OPTIONS[name](value) if name in _OPTIONS else value
 
 
-def check_arguments(model: Any, tx: Any, loss_fn: Any, overrides_loss: bool) -> None:
+def check_arguments(model: object, tx: object, loss_fn: object, overrides_loss: bool) -> None:
     if not isinstance(model, nnx.Pytree):
         raise TypeError(
             f"model is a {type(model).__name__}, not an nnx.Module. Put several modules in an "
@@ -82,39 +79,40 @@ def check_arguments(model: Any, tx: Any, loss_fn: Any, overrides_loss: bool) -> 
         )
 
 
-def attach_optimizer(engine: EngineLike, tx: optax.GradientTransformation, wrt: Any) -> None:
+def attach_optimizer(
+    engine: "Engine", tx: optax.GradientTransformation, wrt: nnx.filterlib.Filter
+) -> None:
     """Gives the engine its optimizer. On a mesh, also lays out the model."""
     wrt = tuple(wrt) if isinstance(wrt, list) else wrt  # jit hashes it.
     graph = Graph.of(engine)
-    roles = graph.roles(wrt)
-    weights = {name: read(graph.leaves[name]) for name in named(roles, Role.TRAINABLE)}
+    state = State.of(graph, wrt)
+    weights = state.weights
     _warn_of_half_precision(weights)
 
-    def init(weights: Values) -> Any:
-        # Given bare arrays, the state takes no annotations from weights of other shapes.
-        return tx.init(as_params(graph.paths, widen(weights)))
+    def init(weights: Values) -> optax.OptState:
+        return init_optimizer(tx, graph.paths, weights)
 
-    def attach(opt_state: Any) -> None:
+    def attach(opt_state: optax.OptState) -> None:
         ready = optax.GradientTransformation(lambda _: opt_state, tx.update)
         engine.optimizer = nnx.Optimizer(engine.model, ready, wrt=wrt)
         engine.optimizer.tx = tx
 
     abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(weights))
     if engine._placement.mesh is None:
-        single_device(graph, roles)
+        single_device(graph, state)
         # Some optimizers keep the weights that they start from, which another engine may donate.
-        state = jax.eval_shape(init, weights) if abstract else init(weights)
-        donated_soon = Ownership.of_any_engine()
-        attach(jax.tree.map(lambda x: duplicate(x) if id(x) in donated_soon else x, state))
+        first = jax.eval_shape(init, weights) if abstract else init(weights)
+        donated_soon = Runner.donated_soon()
+        attach(jax.tree.map(lambda x: duplicate(x) if id(x) in donated_soon else x, first))
         return
     _record_layouts(engine, graph)
     bare = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), weights)
     attach(jax.eval_shape(init, bare))
     if not abstract:
-        _fill_on_mesh(Graph.of(engine), init)
+        _fill_on_mesh(engine, init)
 
 
-def _record_layouts(engine: EngineLike, graph: Graph) -> None:
+def _record_layouts(engine: "Engine", graph: Graph) -> None:
     chosen = (
         (name, chosen_spec(engine._placement, name, leaf, read(leaf)))
         for name, leaf in graph.leaves.items()
@@ -124,33 +122,41 @@ def _record_layouts(engine: EngineLike, graph: Graph) -> None:
     engine._placement = dataclasses.replace(engine._placement, chosen=known)
 
 
-def _fill_on_mesh(graph: Graph, init: Callable[[Values], Any]) -> None:
+def _fill_on_mesh(engine: "Engine", init: Callable[[Values], optax.OptState]) -> None:
     """Lays out the state that exists, then creates the optimizer's directly in its shards."""
-    plan = Plan(graph)
-    moments, treedef = optimizer_leaves(graph)
-    existing = graph.leaves.keys() - set(moments)
-    existing_in_order = [name for name in graph.leaves if name in existing]
+    graph, placement = Graph.of(engine), engine._placement
+    structure = Structure.of(engine, graph)
+    moments = dict.fromkeys(structure.moments)
+    existing = [name for name in graph.leaves if name not in moments]
 
-    def create(weights: Values) -> tuple[Values, Any]:
-        state = dict(zip(moments, treedef.flatten_up_to(init(weights)), strict=True))
-        return state, plan.specs_of(state)
+    def create(weights: Values) -> Values:
+        with placement.on_auto_axes(weights) as weights:
+            leaves = structure.moments_treedef.flatten_up_to(init(weights))
+        created = dict(zip(moments, leaves, strict=True))
+        return placement.hand_back(created, structure.specs_of(created))
+
+    def weights() -> Values:
+        return {name: read(graph.leaves[name]) for name in structure.names.weights}
 
     if under_transform():
-        values = {name: read(graph.leaves[name]) for name in existing_in_order}
-        graph.assign(plan.placement.run(lambda v: (v, plan.specs_of(v)), values))
-    else:
-        placer, shardings = Placer(), shardings_of(plan, graph)
-        for name in existing_in_order:
-            frozen = plan.roles[name] is Role.FROZEN
-            placer(name, graph.leaves[name], shardings[name], frozen=frozen)
-    weights = {name: read(graph.leaves[name]) for name in plan.named(Role.TRAINABLE)}
-    if under_transform():
-        graph.assign(plan.placement.run(create, weights))
-    else:
-        with plan.placement.context():
-            layouts = {name: shardings[name] for name in moments}
-            run = jax.jit(functools.partial(plan.placement.run, create), out_shardings=layouts)
-            graph.assign(run(weights))
+        with placement.on_auto_axes({n: read(graph.leaves[n]) for n in existing}) as values:
+            graph.assign(placement.hand_back(values, structure.specs_of(values)))
+        graph.assign(create(weights()))
+        return
+    shardings = shardings_of(structure, graph)
+    place_leaves(structure, graph, shardings, existing)
+    with placement.context():
+        layouts = {name: shardings[name] for name in moments}
+        graph.assign(jax.jit(create, out_shardings=layouts)(weights()))
+
+
+def note_shared_arrays(engine: "Engine") -> None:
+    """Remembers which frozen leaves hold one array, which is lost on leaving `nnx.eval_shape`."""
+    first: dict[int, str] = {}
+    frozen = State.of(Graph.of(engine), engine.optimizer.wrt).frozen
+    ids = {name: list(map(id, jax.tree.leaves(value))) for name, value in frozen.items()}
+    again = [name for name, own in ids.items() if own and first.setdefault(own[0], name) != name]
+    engine._placement = dataclasses.replace(engine._placement, repeated=tuple(again))
 
 
 def _warn_of_half_precision(weights: Values) -> None:

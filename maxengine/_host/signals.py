@@ -1,11 +1,12 @@
 """Ctrl-C and SIGTERM, taken at moments when the engine is whole."""
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
 import itertools
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from types import FrameType
 
 import jax
 
@@ -17,20 +18,24 @@ def _is_main_thread() -> bool:
     return threading.current_thread() is threading.main_thread()
 
 
-@contextlib.contextmanager
-def holding_interrupts() -> Iterator[None]:
-    """Delays Ctrl-C to the end of the block."""
-    if not (_is_main_thread() and callable(handler := signal.getsignal(signal.SIGINT))):
-        yield
-        return
-    caught: list[Any] = []
-    signal.signal(signal.SIGINT, lambda *args: caught.append(args))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if caught:
-            handler(*caught[0])
+class HeldInterrupts:
+    """A context in which Ctrl-C waits.
+
+    It calls the functions behind `signal`'s, whose conversions to enums take a tenth as long as a
+    small model's whole step.
+    """
+
+    def __enter__(self) -> None:
+        self._caught: list[tuple[int, FrameType | None]] = []
+        self._handler = _signal.getsignal(_signal.SIGINT) if _is_main_thread() else None
+        if callable(self._handler):
+            _signal.signal(_signal.SIGINT, lambda *args: self._caught.append(args))
+
+    def __exit__(self, *_: object) -> None:
+        if callable(self._handler):
+            _signal.signal(_signal.SIGINT, self._handler)
+            if self._caught:
+                self._handler(*self._caught[0])
 
 
 @contextlib.contextmanager
@@ -40,14 +45,13 @@ def watching_for_sigterm() -> Iterator[Callable[[], bool]]:
         # jax.distributed has its own handler, and tells the other processes.
         from jax.experimental.multihost_utils import reached_preemption_sync_point
 
-        config: Any = jax.config
-        enabled = config.jax_enable_preemption_service
+        enabled = jax.config.jax_enable_preemption_service  # type: ignore[attr-defined]
         yield lambda: enabled and reached_preemption_sync_point(next(_polls))
         return
     if not _is_main_thread() or (handler := signal.getsignal(signal.SIGTERM)) is None:
         yield lambda: False
         return
-    caught: list[Any] = []
+    caught: list[tuple[int, FrameType | None]] = []
     signal.signal(signal.SIGTERM, lambda *args: caught.append(args))
     try:
         yield lambda: bool(caught)

@@ -4,110 +4,123 @@ import dataclasses
 import itertools
 import operator
 import types
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
 from flax import nnx
 
-from maxengine._device.graph import Graph, Path, Role, name_of, named
+from maxengine._device.graph import Graph, Path, name_of
+from maxengine._device.structure import Structure
+from maxengine._host.user_code import code_behind
+
+if TYPE_CHECKING:
+    from maxengine._engine import Engine
+
+# All that is compiled into a step, in the order in which it was met, each with its path.
+Settings: TypeAlias = list[tuple[Path, object]]
 
 
-def same_objects(first: list[Any], second: list[Any]) -> bool:
+def same_objects(first: Sequence[object], second: Sequence[object]) -> bool:
     return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
-class _Fields(Mapping[str, Any]):
-    """A live view of a dataclass's fields. It may have slots, or caches in its `__dict__`."""
-
-    def __init__(self, config: Any) -> None:
-        self._config, self._names = config, [f.name for f in dataclasses.fields(config)]
-
-    def __getitem__(self, name: str) -> Any:
-        return getattr(self._config, name, None)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
-
-
-def _container(node: Any) -> Any:
-    """Returns the mapping or sequence that holds the children of `node`, or None."""
-    if isinstance(node, nnx.State):
-        return node.raw_mapping
-    if isinstance(node, dict | list | tuple | set):
-        return node
-    if isinstance(node, nnx.Pytree | types.SimpleNamespace):
-        return vars(node)
-    return _Fields(node) if dataclasses.is_dataclass(node) and not isinstance(node, type) else None
-
-
-def _views(node: Any, children: Any) -> list[Iterable[Any]]:
-    """Returns live views that, chained with those of other nodes, show any change in `node`."""
-    params = getattr(node, "__dataclass_params__", None)
-    if isinstance(children, tuple) or (isinstance(children, _Fields) and params and params.frozen):
-        return []
-    if not isinstance(children, Mapping):
-        return [children, (object(),)]  # Or moving an item to the next list could go unseen.
-    is_layer = isinstance(node, nnx.Pytree) and not isinstance(node, Mapping)
-    return [children.values()] if is_layer else [children.values(), children.keys()]
-
-
-def _items(node: Any, children: Any) -> Iterable[tuple[Any, Any]]:
-    """Returns the children that matter, which Flax's bookkeeping does not."""
-    if isinstance(node, nnx.Pytree):
-        return [item for item in children.items() if not item[0].startswith("_pytree__")]
-    return children.items() if isinstance(children, Mapping) else enumerate(children)
-
-
 class Watch:
-    """A snapshot of which object each attribute holds.
+    """A snapshot of which object each attribute holds, and which code each function runs.
 
     Comparing identities is far cheaper than flattening the graph again, and unlike comparing
     graphdefs it sees a layer replaced by another of the same kind.
 
     Attributes:
-      settings: The attributes that are compiled into a step, by path. The graphdef cannot stand
-        in for them, because it shares a mutable list or config with the engine.
+      settings: What a program depends on. The graphdef cannot stand in for them, because it
+        shares a mutable list or config with the engine, and changes when that does.
     """
 
-    def __init__(self, graph: Graph, roles: dict[str, Role]) -> None:
-        self.settings: dict[Path, Any] = {}
-        self._views: list[Iterable[Any]] = []
-        self._visited = {id(leaf) for leaf in graph.leaves.values()}
-        self._visit((), graph.engine)
-        readable = (graph.leaves[n] for n in named(roles, *set(Role) - {Role.OPTIMIZER}))
-        self._variables = [leaf for leaf in readable if isinstance(leaf, nnx.Variable)]
+    def __init__(self, engine: "Engine", graph: Graph, structure: Structure) -> None:
+        self.settings: Settings = []
+        self._tables: list[dict[str, object]] = []  # Compared with copies, which runs in C.
+        self._views: list[Iterable[object]] = []  # Compared item by item, by identity.
+        self._attributes: list[tuple[object, str]] = []  # Those that no view shows.
+        self._leaves = {id(leaf) for leaf in graph.leaves.values()}
+        self._visited: dict[int, str] = {}
+        self._visit((), engine)
+        code = code_behind(type(engine), [x for _, x in self.settings])
+        self.settings += [(("loss",), getattr(owner, name, None)) for owner, name in code]
+        self._owners, self._names = zip(*self._attributes, *code, strict=True)
+        leaves = (x for name, x in graph.leaves.items() if name not in structure.names.optimizer)
+        self._variables = [leaf for leaf in leaves if isinstance(leaf, nnx.Variable)]
         self.reset()
 
-    def _visit(self, path: Path, node: Any) -> None:
-        if (children := _container(node)) is None:
-            if id(node) not in self._visited and not isinstance(node, nnx.Variable):
-                self.settings[path] = node
-        elif id(node) not in self._visited:
-            self._visited.add(id(node))
-            self._views += _views(node, children)
-            for key, child in _items(node, children):
-                self._visit((*path, key), child)
+    def _visit(self, path: Path, node: object) -> None:
+        if isinstance(node, nnx.Variable) or id(node) in self._leaves:
+            return
+        if id(node) in self._visited:  # Which container a second name stands for is a setting too.
+            self.settings.append((path, f"the same as {self._visited[id(node)]}"))
+            return
+        children = self._open(path, node)
+        self.settings.append((path, node if children is None else type(node)))
+        if children is not None and not isinstance(node, tuple):
+            self._visited[id(node)] = name_of(path)
+        for key, child in children or ():
+            self._visit((*path, key), child)
 
-    def _snapshot(self) -> tuple[list[Any], list[Any]]:
+    def _open(self, path: Path, node: object) -> list[tuple[str | int, object]] | None:
+        """Starts to watch a container, and returns its children. Returns None for all else."""
+        if isinstance(node, nnx.Pytree | types.SimpleNamespace):
+            names = sorted(name for name in vars(node) if not name.startswith("_pytree__"))
+            self._tables.append(vars(node))
+            self._attributes += [(node, n) for n in names if not _equality_will_do(vars(node)[n])]
+            return [(name, vars(node)[name]) for name in names]
+        node = node.raw_mapping if isinstance(node, nnx.State) else node
+        if isinstance(node, dict):
+            if path[0] == "optimizer" and all(
+                isinstance(x, dict) or _equality_will_do(x) for x in node.values()
+            ):
+                self._tables.append(node)
+            else:  # Its order may matter too.
+                self._views += [node, node.values()]
+            return list(node.items())
+        if isinstance(node, list | set):
+            # The marker is for an item that moves from the end of one list to the next list.
+            self._views += [node, (object(),)]
+        if isinstance(node, list | set | tuple):
+            return list(enumerate(node))
+        if dataclasses.is_dataclass(node) and not isinstance(node, type):
+            # By field: it may have slots, or caches in its `__dict__`.
+            names = [field.name for field in dataclasses.fields(node)]
+            self._attributes += [(node, name) for name in names]
+            return [(name, getattr(node, name, None)) for name in names]
+        return None
+
+    def _snapshot(self) -> tuple[list[object], list[Mapping[str, object]]]:
         objects = list(itertools.chain.from_iterable(self._views))
+        objects += map(getattr, self._owners, self._names, itertools.repeat(None))
         return objects, list(map(nnx.Variable.get_metadata, self._variables))
 
     def reset(self) -> None:
         self._objects, self._metadata = self._snapshot()
+        self._copies = [table.copy() for table in self._tables]
 
     def changed(self) -> bool:
         objects, metadata = self._snapshot()
-        return not same_objects(objects, self._objects) or metadata != self._metadata
+        if not same_objects(objects, self._objects) or metadata != self._metadata:
+            return True
+        try:
+            return self._tables != self._copies
+        except (TypeError, ValueError, RuntimeError):  # An array was among the differences.
+            return True
 
 
-def changed_setting(old: dict[Path, Any], new: dict[Path, Any]) -> str | None:
-    """Returns the name of a setting that differs, if any does."""
-    missing = object()
-    for path in old | new:
-        a, b = old.get(path, missing), new.get(path, missing)
-        if not (a is b or (type(a) is type(b) and isinstance(a, int | float | str) and a == b)):
-            return name_of(path)
+def _equality_will_do(x: object) -> bool:
+    """Returns whether whatever else compares equal to `x` would make the same step."""
+    if isinstance(x, nnx.Variable):  # Comparing arrays gives no truth value, and so is noticed.
+        return getattr(x.get_raw_value(), "size", 0) > 1
+    return isinstance(x, int | float | str | type | None) or type(x).__eq__ is object.__eq__
+
+
+def changed_setting(old: Settings, new: Settings) -> str | None:
+    """Returns the name of the first setting that differs, if any does."""
+    for (path, a), (other, b) in itertools.zip_longest(old, new, fillvalue=(("model",), None)):
+        equal = a is b or (type(a) is type(b) and isinstance(a, int | float | str) and a == b)
+        if path != other or not equal:
+            return name_of(other)
     return None

@@ -31,7 +31,7 @@ class Trainable(Restorable, Protocol):
 
 
 @dataclasses.dataclass
-class Record:
+class LastRun:
     """What a call of `fit` leaves behind, for the user after Ctrl-C and for the next call."""
 
     history: History | None = None
@@ -50,6 +50,7 @@ class Loop:
     eval_batches: Iterable[Any] | None
     eval_every: int | None
     callbacks: Iterable[Callback]
+    steps_per_call: int
 
     def __post_init__(self) -> None:
         check_iterable("batches", self.batches)
@@ -75,7 +76,7 @@ class Loop:
         if not all(map(callable, self.callbacks)):
             raise TypeError("Each of callbacks must be a function of (engine, metrics).")
 
-    def run(self, record: Record, progress: bool) -> History:
+    def run(self, record: LastRun, progress: bool) -> History:
         history = record.history = History(clip_norm=self.engine.clip_norm)
         cursor, keeper = self._start(record)
         self._step = int(self.engine.step[...])
@@ -106,7 +107,7 @@ class Loop:
                 warn(f"Received SIGTERM: saved step {self._step} and stopped.")
         return history
 
-    def _start(self, record: Record) -> tuple[Cursor, Keeper | None]:
+    def _start(self, record: LastRun) -> tuple[Cursor, Keeper | None]:
         """Resumes from a checkpoint, unless this call goes on with the last one's iterator."""
         last = record.cursor
         if last and last.iterator is self.batches:

@@ -2,18 +2,18 @@
 
 import math
 import numbers
-from typing import Any
 
 import jax
 import numpy as np
 
 
-def _unwrap(value: Any) -> Any:
-    is_scalar_array = isinstance(value, np.ndarray | jax.Array) and value.ndim == 0
-    return value.item() if is_scalar_array else value
+def _unwrap(value: object) -> object:
+    if isinstance(value, np.ndarray | jax.Array) and value.ndim == 0:
+        return value.item()
+    return value
 
 
-def whole_number(name: str, value: Any, *, minimum: int = 1) -> int:
+def whole_number(name: str, value: object, *, minimum: int = 1) -> int:
     """Returns `value` as an int, or raises unless it is an integer of at least `minimum`."""
     value = _unwrap(value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -23,7 +23,9 @@ def whole_number(name: str, value: Any, *, minimum: int = 1) -> int:
     return int(value)
 
 
-def real_number(name: str, value: Any, *, positive: bool = False, below: float = math.inf) -> float:
+def real_number(
+    name: str, value: object, *, positive: bool = False, below: float = math.inf
+) -> float:
     """Returns `value` as a float, or raises unless it lies from 0 up to `below`."""
     value = _unwrap(value)
     wanted = "above 0" if positive else "of 0 or more"
@@ -33,3 +35,10 @@ def real_number(name: str, value: Any, *, positive: bool = False, below: float =
     if not 0 <= float(value) < below or (positive and value == 0):
         raise ValueError(f"{name}={value} is out of range. Pass {wanted}.")
     return float(value)
+
+
+def flag(name: str, value: object, alternative: str = "") -> bool:
+    """Returns `value`, or raises unless it is True or False."""
+    if not isinstance(value, bool):
+        raise TypeError(f"{name}={value!r} is not a bool. Pass True or False{alternative}.")
+    return value

@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import html
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from maxengine._numerics.norm import widen
+from maxengine._numerics.norm import PyTree, widen
 
 
 class SkipReason(enum.IntEnum):
@@ -38,8 +38,12 @@ class Mean:
     The weight counts as a constant: no gradient flows through it.
     """
 
-    total: Any
-    weight: Any
+    total: Array
+    weight: Array
+
+    if TYPE_CHECKING:  # It also takes plain numbers.
+
+        def __init__(self, total: ArrayLike, weight: ArrayLike) -> None: ...
 
     @classmethod
     def of(cls, values: ArrayLike, where: ArrayLike | None = None) -> "Mean":
@@ -82,7 +86,7 @@ def resolve(aux: Mapping[str, Mean | Array]) -> dict[str, Array]:
     return {key: x.value if isinstance(x, Mean) else x for key, x in aux.items()}
 
 
-def to_host(x: Any) -> np.ndarray:
+def to_host(x: ArrayLike) -> np.ndarray:
     """Copies `x` to the host. Of an array spread over processes, copies this one's rows."""
     if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
         shards = {shard.index[0].start: shard.data for shard in x.addressable_shards}
@@ -100,7 +104,7 @@ def html_table(title: str, rows: Mapping[str, str]) -> str:
     return f"<b>{html.escape(title)}</b><table>{body}</table>"
 
 
-def _brief(name: str, x: Any) -> str:
+def _brief(name: str, x: object) -> str:
     if not isinstance(x, jax.Array | np.ndarray | np.generic | int | float):
         return repr(x)
     if isinstance(x, jax.core.Tracer) or np.ndim(x):
@@ -112,13 +116,13 @@ def _brief(name: str, x: Any) -> str:
 
 
 class _Metrics:
-    aux: dict[str, Any]
+    aux: dict[str, PyTree]
 
-    def _flat(self) -> dict[str, Any]:
+    def _flat(self) -> dict[str, PyTree]:
         flat = {name: x for name, x in vars(self).items() if name != "aux"}
         return flat | {f"aux/{key}" if key in flat else key: x for key, x in self.aux.items()}
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, PyTree]:
         """Returns the fields and `aux` as one flat dict of Python numbers and NumPy arrays.
 
         It waits for the step. An aux key that a field also has becomes `"aux/<key>"`.
@@ -152,14 +156,14 @@ class StepMetrics(_Metrics):
       aux: The loss's extra outputs: averages as scalars, and per-row arrays.
     """
 
-    step: Any
-    loss: Any
-    grad_norm: Any
-    clip_scale: Any
-    weight: Any
-    skipped: Any
-    skip_reason: Any
-    aux: dict[str, Any]
+    step: Array
+    loss: Array
+    grad_norm: Array
+    clip_scale: Array
+    weight: Array
+    skipped: Array
+    skip_reason: Array
+    aux: dict[str, PyTree]
 
 
 @jax.tree_util.register_dataclass
@@ -167,6 +171,6 @@ class StepMetrics(_Metrics):
 class EvalMetrics(_Metrics):
     """The loss of one batch, its weight and its extra outputs, as in `StepMetrics`."""
 
-    loss: Any
-    weight: Any
-    aux: dict[str, Any]
+    loss: Array
+    weight: Array
+    aux: dict[str, PyTree]

@@ -1,12 +1,18 @@
 """The global gradient norm and the clip scale."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
+
+PyTree: TypeAlias = Any  # Any nest of containers that the user chose, with arrays as leaves.
+
+# Up to this many elements, launching a kernel costs more than copying its input.
+_SMALL = 2048
 
 
 def wide_dtype(dtype: DTypeLike) -> DTypeLike:
@@ -15,7 +21,7 @@ def wide_dtype(dtype: DTypeLike) -> DTypeLike:
     return jnp.float32 if narrow else dtype
 
 
-def widen(tree: Any) -> Any:
+def widen(tree: PyTree) -> PyTree:
     """Casts the floats of `tree` to at least float32."""
 
     def cast(x: Array) -> Array:
@@ -25,27 +31,45 @@ def widen(tree: Any) -> Any:
     return jax.tree.map(cast, tree)
 
 
-def _sum_of_squares(leaf: ArrayLike) -> Array:
-    x = jnp.asarray(leaf)
+def _sum_of_squares(x: Array, axis: int | None = None) -> Array:
     x = jnp.abs(x) if jnp.iscomplexobj(x) else x
     x = widen(x) if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(jnp.float32)
     # Not jnp.vdot, which would gather a sharded array.
-    return jnp.sum(x * x)
+    return jnp.sum(x * x, axis)
 
 
-def squared_norms(trees: Iterable[Any]) -> Array:
-    """Returns a vector with the squared norm of each tree, in at least float32."""
-    squares = [[_sum_of_squares(x) for x in jax.tree.leaves(tree)] for tree in trees]
-    return jnp.stack([sum(s[1:], s[0]) if s else jnp.float32(0) for s in squares])
+def squared_norms(trees: Iterable[PyTree]) -> Array:
+    """Returns a vector with the squared norm of each tree, in at least float32.
+
+    Small arrays of one size are stacked and summed together, so none may be sharded.
+    """
+    alike: dict[object, list[tuple[int, PyTree]]] = {}
+    for index, tree in enumerate(trees):
+        is_small = isinstance(tree, jax.Array) and tree.size <= _SMALL
+        alike.setdefault((tree.size, tree.dtype) if is_small else index, []).append((index, tree))
+    parts = [
+        _sum_of_squares(jnp.stack([x.ravel() for _, x in group]), axis=1)
+        if len(group) > 1
+        else squared_norm(group[0][1])[None]
+        for group in alike.values()
+    ]
+    return jnp.concatenate(parts)[np.argsort([i for group in alike.values() for i, _ in group])]
 
 
-def global_norm(tree: Any) -> Array:
+def squared_norm(tree: PyTree) -> Array:
+    squares = [_sum_of_squares(jnp.asarray(x)) for x in jax.tree.leaves(tree)]
+    return sum(squares[1:], squares[0]) if squares else jnp.float32(0)
+
+
+def global_norm(tree: PyTree) -> Array:
     """Returns the L2 norm of all leaves of `tree`, computed in at least float32.
 
     >>> float(global_norm([jnp.ones(1, jnp.bfloat16)] * 1024))
     32.0
     """
-    return jnp.sqrt(squared_norms([tree])[0])
+    square = squared_norm(tree)
+    # The root has no slope at 0, and would put NaN in a gradient taken through clipping.
+    return jnp.where(square == 0, 0, jnp.sqrt(jnp.where(square == 0, 1, square)))
 
 
 def clip_scale(norm: Array, max_norm: ArrayLike | None) -> Array:
@@ -57,6 +81,6 @@ def clip_scale(norm: Array, max_norm: ArrayLike | None) -> Array:
     return jnp.where(under, 1.0, max_norm / jnp.where(under, 1.0, norm))
 
 
-def rescale(tree: Any, scale: Array) -> Any:
+def rescale(tree: PyTree, scale: Array) -> PyTree:
     """Returns `tree * scale`, in at least float32."""
     return jax.tree.map(lambda x: x * scale.astype(x.real.dtype), widen(tree))

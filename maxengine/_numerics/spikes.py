@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import numpy.typing as npt
 from jax import Array
+from jax.typing import ArrayLike
 
 from maxengine._numerics.checks import real_number, whole_number
 from maxengine._numerics.metrics import SkipReason
@@ -99,20 +100,16 @@ def find_spikes(rule: SpikeRule, window: Window, observed: Array) -> tuple[Array
 
 
 def judge(
-    rule: SpikeRule | None, window: Window, loss: Array, norm: Array, finite: Array, empty: Array
+    rule: SpikeRule, window: Window, loss: Array, norm: Array, record: ArrayLike
 ) -> tuple[Array, Array, Window]:
-    """Returns a step's `SkipReason`, the limit that a spike broke, and the window after it."""
-    reason, limit = jnp.int32(SkipReason.NONE), jnp.float32(0)
-    if rule is not None:
-        observed = jnp.stack([loss, norm]).astype(jnp.float32)
-        spikes, limits = find_spikes(rule, window, observed)
-        reason = jnp.where(spikes[1], int(SkipReason.GRAD_SPIKE), reason)
-        reason = jnp.where(spikes[0], int(SkipReason.LOSS_SPIKE), reason)
-        limit = jnp.where(spikes[0], limits[0], limits[1])
-        # A run of zero norms would make every ordinary norm after it a spike.
-        window = window.record(observed, finite & ~empty & (norm != 0))
-    reason = jnp.where(empty, int(SkipReason.EMPTY), reason)
-    return jnp.where(finite, reason, int(SkipReason.NONFINITE)), limit, window
+    """Returns a step's kind of spike or 0, the limit that it broke, and the window after it."""
+    observed = jnp.stack([loss, norm]).astype(jnp.float32)
+    spikes, limits = find_spikes(rule, window, observed)
+    reason = jnp.where(spikes[1], int(SkipReason.GRAD_SPIKE), 0)
+    reason = jnp.where(spikes[0], int(SkipReason.LOSS_SPIKE), reason)
+    # A run of zero norms would make every ordinary norm after it a spike.
+    window = window.record(observed, record & (norm != 0))
+    return reason, jnp.where(spikes[0], limits[0], limits[1]), window
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -120,7 +117,7 @@ def _replay(rule: SpikeRule, losses: Array, norms: Array) -> Array:
     def step(window: Window, observed: tuple[Array, Array]) -> tuple[Window, Array]:
         loss, norm = observed
         finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-        reason, _, window = judge(rule, window, loss, norm, finite, empty=jnp.bool_(False))
-        return window, reason
+        reason, _, window = judge(rule, window, loss, norm, finite)
+        return window, jnp.where(finite, reason, int(SkipReason.NONFINITE))
 
     return jax.lax.scan(step, Window.empty(rule.interval), (losses, norms))[1]

@@ -1,6 +1,6 @@
 """The guards as optax transformations, for loops that do not use the engine."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +9,11 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from maxengine._numerics.checks import real_number
-from maxengine._numerics.norm import clip_scale, global_norm, rescale, widen
+from maxengine._numerics.norm import PyTree, clip_scale, global_norm, rescale, widen
 from maxengine._numerics.spikes import SpikeRule, Window, find_spikes
 
 
-def _cast_like(tree: Any, like: Any) -> Any:
+def _cast_like(tree: PyTree, like: PyTree) -> PyTree:
     return jax.tree.map(lambda x, y: jnp.asarray(x, y.dtype), tree, like)
 
 
@@ -31,13 +31,13 @@ def clip_by_grad_norm(max_norm: ArrayLike) -> optax.GradientTransformationExtraA
         real_number("max_norm", max_norm, positive=True)
 
     def update(
-        updates: Any,
+        updates: PyTree,
         state: optax.EmptyState,
-        params: Any = None,
+        params: PyTree = None,
         *,
         grad_norm: ArrayLike | None = None,
-        **extra_args: Any,
-    ) -> tuple[Any, optax.EmptyState]:
+        **extra_args: object,
+    ) -> tuple[PyTree, optax.EmptyState]:
         norm = global_norm(updates) if grad_norm is None else widen(jnp.asarray(grad_norm))
         return _cast_like(rescale(updates, clip_scale(norm, max_norm)), updates), state
 
@@ -51,6 +51,10 @@ class SkipStepState(NamedTuple):
     window: Array
     count: Array  # type: ignore[assignment]
     is_skipped: Array
+
+    def __getitem__(self, key: str | int | slice) -> PyTree:  # type: ignore[override]
+        """Also takes a field's name, since MaxText's loop reads this state as a dict."""
+        return getattr(self, key) if isinstance(key, str) else tuple.__getitem__(self, key)
 
 
 def skip_step_on_spikes(
@@ -76,22 +80,22 @@ def skip_step_on_spikes(
     rule = SpikeRule(interval, scaling_factor, winsorize, min_norm_ratio)
     inner = optax.with_extra_args_support(inner_opt)
 
-    def init(params: Any) -> SkipStepState:
+    def init(params: PyTree) -> SkipStepState:
         return SkipStepState(inner.init(params), *Window.empty(interval), jnp.bool_(False))
 
     def update(
-        updates: Any,
+        updates: PyTree,
         state: SkipStepState,
-        params: Any = None,
+        params: PyTree = None,
         *,
         loss: ArrayLike | None = None,
         grad_norm: ArrayLike | None = None,
-        **extra_args: Any,
-    ) -> tuple[Any, SkipStepState]:
-        def apply() -> tuple[Any, optax.OptState]:
+        **extra_args: object,
+    ) -> tuple[PyTree, SkipStepState]:
+        def apply() -> tuple[PyTree, optax.OptState]:
             return inner.update(updates, state.inner_state, params, **extra_args)
 
-        def skip() -> tuple[Any, optax.OptState]:
+        def skip() -> tuple[PyTree, optax.OptState]:
             # Both branches must return the dtypes that the inner optimizer would.
             like_updates, like_state = jax.eval_shape(apply)
             zeros = _cast_like(jax.tree.map(jnp.zeros_like, updates), like_updates)

@@ -1,0 +1,49 @@
+"""Set-up for all tests, and for the examples in docstrings."""
+
+import gc
+import os
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("MPLBACKEND", "agg")
+
+import hypothesis
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from flax import nnx
+
+from helpers import configure_jax
+from maxengine import Engine
+
+configure_jax(devices=8)
+
+
+def pytest_configure(config):
+    # Most tests compile a step that another has compiled before.
+    jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=20, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def warnings_of(caplog):
+    """Returns a function that lists what has been logged on the maxengine logger."""
+    gc.collect()  # Engines of earlier tests deliver their last warnings when they are collected.
+    caplog.clear()
+    return lambda: [r.getMessage() for r in caplog.records if r.name == "maxengine"]
+
+
+@pytest.fixture(autouse=True)
+def names_from_the_engines_docstring(request, doctest_namespace, monkeypatch):
+    if isinstance(request.node, pytest.DoctestItem):
+        monkeypatch.chdir(request.getfixturevalue("tmp_path"))
+        model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+        engine = Engine(model, optax.adam(0.1), lambda model, x: jnp.mean(model(x) ** 2))
+        doctest_namespace.update(jax=jax, jnp=jnp, nnx=nnx, optax=optax)
+        doctest_namespace.update(model=model, engine=engine, batch=jnp.ones((4, 2)))

@@ -1,0 +1,132 @@
+"""The gradient of `sum(total) / sum(weight)`, over any number of microbatches."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
+
+from maxengine._device.batch import Batch
+from maxengine._device.graph import Values
+from maxengine._device.loss import Aux, training_loss
+from maxengine._device.microbatches import scan_microbatches
+from maxengine._device.state import State
+from maxengine._device.structure import Structure
+from maxengine._numerics.metrics import Mean, add_means, nonzero
+from maxengine._numerics.norm import wide_dtype, widen
+from maxengine._numerics.rounding import GOLDEN_STEP, hashed_bits, round_stochastically
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Accumulator:
+    """What the microbatches since the last update add up to.
+
+    Attributes:
+      loss: Their loss.
+      grads: The gradient of its mean, by weight.
+      fp8: The next scales of the fp8 layers.
+      count: How many were added.
+      writes: What the loss wrote to the state. It takes effect only if the update does.
+      aux: The aux of the latest batch.
+    """
+
+    loss: Mean
+    grads: Values
+    fp8: Values
+    count: Array
+    writes: Values = dataclasses.field(default_factory=dict)
+    aux: Aux = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def zeros(cls, structure: Structure, state: State) -> "Accumulator":
+        zero = jnp.zeros((), jnp.result_type(float))
+        return cls(
+            Mean(zero, zero),
+            jax.tree.map(lambda x: jnp.zeros(x.shape, _sum_dtype(structure, x)), state.weights),
+            jax.tree.map(lambda x: jnp.zeros(x.shape, wide_dtype(x.dtype)), state.fp8),
+            jnp.uint32(0),
+        )
+
+    def add(self, structure: Structure, loss: Mean, grads: Values, fp8: Values) -> "Accumulator":
+        """Weighs in one microbatch."""
+        total = add_means(self.loss, loss)
+        before, after = nonzero(self.loss.weight), nonzero(total.weight)
+        gained, lost = nonzero(loss.weight) / after, (after - before) / after
+
+        def merge(mean: Array, x: Array) -> Array:
+            # A running mean keeps the size of one gradient, where a sum could overflow float16.
+            merged = widen(mean) + (widen(x.astype(mean.dtype)) * gained - widen(mean) * lost)
+            # Rounded to the nearest, a half-precision mean stops moving once each microbatch's
+            # share is small. Thresholds a golden ratio apart make the errors cancel.
+            noise = hashed_bits(x.shape, 0) + self.count * GOLDEN_STEP
+            return round_stochastically(merged, mean.dtype, noise)
+
+        merged = structure.pin(jax.tree.map(merge, self.grads, grads))
+        return Accumulator(total, merged, jax.tree.map(jnp.maximum, self.fp8, fp8), self.count + 1)
+
+    def finish(self, state: State) -> tuple[Values, Values]:
+        """Returns the gradients, and all else that an update would write."""
+        # An fp8 layer that the loss did not use has a zero gradient, which is not a new scale.
+        scales = {name: jnp.where(x.any(), x, state.fp8[name]) for name, x in self.fp8.items()}
+        return self.grads, self.writes | scales
+
+    def specs(self, structure: Structure) -> "Accumulator":
+        """Returns the layout of each field on a mesh."""
+        whole = PartitionSpec()
+        grads, fp8, writes = map(structure.specs_of, (self.grads, self.fp8, self.writes))
+        aux = jax.tree.map(structure.placement.spec_of_output, self.aux)
+        return jax.tree.map(lambda _: whole, self).with_(
+            grads=grads, fp8=fp8, writes=writes, aux=aux
+        )
+
+    def with_(self, **fields: Values) -> "Accumulator":
+        return dataclasses.replace(self, **fields)  # type: ignore[arg-type]
+
+
+def _sum_dtype(structure: Structure, weight: Array) -> DTypeLike:
+    if structure.grad_dtype is not None and jnp.issubdtype(weight.dtype, jnp.floating):
+        return structure.grad_dtype
+    return wide_dtype(weight.dtype)
+
+
+def gradient_dtype(structure: Structure, weight: Array) -> DTypeLike:
+    """Returns the dtype of `train_step`'s gradients. With nothing to sum, none is widened."""
+    as_computed = structure.num_microbatches == 1 and structure.grad_dtype is None
+    return weight.dtype if as_computed else _sum_dtype(structure, weight)
+
+
+def accumulate(
+    structure: Structure, state: State, batch: Batch, total: Accumulator | None = None
+) -> tuple[Accumulator, Mean, State]:
+    """Adds a batch to `total`. Also returns its own loss, and the state with RNGs advanced."""
+
+    def add_microbatch(
+        values: Values, total: Accumulator | None, batch: Batch
+    ) -> tuple[Values, Accumulator, tuple[Mean, Aux]]:
+        def mean_loss(weights: Values, fp8: Values) -> tuple[Array, tuple[Mean, Aux, Values]]:
+            loss, aux, written = training_loss(structure, values | weights | fp8, batch)
+            # The mean and not the total, so that a half-precision backward pass has its usual
+            # scale.
+            return loss.total / nonzero(loss.weight), (loss, aux, written)
+
+        inputs = [{name: values[name] for name in group} for group in (state.weights, state.fp8)]
+        with jax.named_scope("forward_backward"):
+            (grads, fp8), (loss, aux, written) = jax.grad(mean_loss, (0, 1), has_aux=True)(*inputs)
+        if total is not None:
+            with jax.named_scope("accumulate"):
+                return written, total.add(structure, loss, grads, fp8), (loss, aux)
+        grads = jax.tree.map(lambda x: x.astype(gradient_dtype(structure, x)), grads)
+        return written, Accumulator(loss, structure.pin(grads), fp8, jnp.uint32(1)), (loss, aux)
+
+    earlier = {} if total is None else total.writes
+    if total is not None:
+        total = total.with_(writes={}, aux={})
+    elif structure.num_microbatches > 1:
+        total = Accumulator.zeros(structure, state)
+    values = state.flat() | earlier
+    written, added, (loss, aux) = scan_microbatches(structure, add_microbatch, values, total, batch)
+    rngs = {name: written.pop(name) for name in state.rngs if name in written}
+    return added.with_(writes=written, aux=aux), loss, state.replace(rngs)

@@ -1,0 +1,130 @@
+"""Calls an optax transformation, whatever extra arguments it wants, and explains its failures."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jax import Array
+
+from maxengine._device.graph import Path, Values, name_of, read, shapes
+from maxengine._device.structure import Structure, as_params, from_params
+from maxengine._numerics.norm import PyTree, widen
+
+_UNSUPPORTED = {
+    optax.contrib.DifferentiallyPrivateAggregateState: (
+        "tx aggregates per-example gradients, as dpsgd does, and the engine gives it their mean. "
+        "Write that step by hand, with jax.vmap(jax.grad(...))."
+    ),
+    optax.LookaheadState: (
+        "tx is optax.lookahead, which needs the model to hold a fast and a slow copy of each "
+        "weight. Pass its inner optimizer."
+    ),
+}
+
+
+def init_optimizer(
+    tx: optax.GradientTransformation, paths: dict[str, Path], weights: Values
+) -> optax.OptState:
+    """Returns optax's first state, or raises if `tx` cannot train these weights."""
+    try:
+        # Given bare arrays, the state takes no annotations from weights of other shapes.
+        state = tx.init(as_params(paths, widen(weights)))
+    except (TypeError, ValueError) as error:
+        error.add_note(
+            "tx is given nnx.as_pure(nnx.state(model, wrt)): an nnx.State with plain arrays as "
+            "leaves. Make masks and labels from that tree, or pass a function of it, such as "
+            "mask=lambda params: jax.tree.map(lambda x: x.ndim > 1, params)."
+        )
+        raise
+    for part in jax.tree.leaves(state, is_leaf=lambda x: type(x) in _UNSUPPORTED):
+        if type(part) in _UNSUPPORTED:
+            raise TypeError(_UNSUPPORTED[type(part)])
+    return state
+
+
+def optimize(
+    structure: Structure,
+    values: Values,
+    grads: Values,
+    clipped: Callable[[PyTree], PyTree],
+    loss: Array,
+    loss_at: Callable[[Values], Array],
+) -> Values:
+    """Returns the weights and optax's state after one update, in at least float32.
+
+    Args:
+      values: Holds the weights and optax's state before it.
+      clipped: Scales gradients as clipping asks.
+      loss_at: The batch's loss at other weights, for line searches, SAM and Sophia.
+    """
+    paths, names = structure.paths, structure.names.weights
+    params = as_params(paths, widen({name: values[name] for name in names}))
+    gradient = as_params(paths, widen(grads))
+
+    def value_fn(params: nnx.State) -> Array:
+        return loss_at(from_params(paths, params, names))
+
+    extras = {
+        "value": loss,
+        "grad": gradient,
+        "value_fn": value_fn,
+        "obj_fn": value_fn,
+        "grad_fn": lambda params, _: clipped(jax.grad(value_fn)(params)),
+    }
+    opt_state = structure.moments_treedef.unflatten([values[name] for name in structure.moments])
+    try:
+        updates, opt_state = _update(structure.tx, clipped(gradient), opt_state, params, extras)
+        new = from_params(paths, optax.apply_updates(params, updates), names)
+        moments = structure.moments_treedef.flatten_up_to(opt_state)
+        new |= zip(structure.moments, moments, strict=True)
+        for name in new:
+            if shapes(new[name]) != shapes(values[name]):
+                raise ValueError(f"The optimizer changed the shape of {name}.")
+    except Exception:
+        _check_state_fits(structure, values)
+        raise
+    return new
+
+
+def _update(
+    tx: optax.GradientTransformation,
+    grads: PyTree,
+    state: optax.OptState,
+    params: PyTree,
+    extras: dict[str, object],
+) -> tuple[PyTree, optax.OptState]:
+    """Offers `tx` every extra argument, less those that it rejects.
+
+    Neither its type nor its signature says which it takes: MultiSteps takes all without being a
+    GradientTransformationExtraArgs, and a chain hands all to a SAM that takes only one.
+    """
+    while True:
+        try:
+            return tx.update(grads, state, params, **extras)
+        except TypeError as error:
+            accepted = {name: x for name, x in extras.items() if repr(name) not in str(error)}
+            if "unexpected keyword" not in str(error).lower() or len(accepted) == len(extras):
+                raise
+            extras = accepted
+
+
+def _check_state_fits(structure: Structure, values: Values) -> None:
+    """Raises if the optimizer's state was made for other weights or another `tx`."""
+    weights = {name: values[name] for name in structure.names.weights}
+    needed = jax.eval_shape(structure.tx.init, as_params(structure.paths, weights))
+
+    def by_name(tree: PyTree) -> Values:
+        blanks = jax.tree.map(lambda x: jnp.empty(x.shape, x.dtype), tree)
+        return {name_of(path): shapes(read(x)) for path, x in nnx.flatten(blanks, graph=True)[1]}
+
+    have = by_name(structure.moments_treedef.unflatten([values[n] for n in structure.moments]))
+    need = by_name(needed)
+    for name in have | need:
+        if have.get(name) != need.get(name):
+            raise ValueError(
+                "The optimizer's state no longer fits the model or tx: "
+                f"opt_state{name} has shape {have.get(name)} and needs {need.get(name)}. "
+                "After adding, removing or resizing trainable weights, build a new Engine."
+            ) from None

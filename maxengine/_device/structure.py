@@ -1,0 +1,113 @@
+"""All that a step needs to know of an engine but its values."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import jax
+from flax import nnx
+from jax.tree_util import PyTreeDef
+from jax.typing import DTypeLike
+
+from maxengine._device.graph import Graph, Path, Values, from_owner, is_variable
+from maxengine._device.layout import lay_out
+from maxengine._device.mesh import Placement
+from maxengine._device.state import State
+from maxengine._numerics.norm import PyTree
+from maxengine._numerics.spikes import SpikeRule
+
+if TYPE_CHECKING:
+    import optax
+
+    from maxengine._engine import Engine
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Structure:
+    """The part of an engine that is compiled into its programs. It holds no arrays.
+
+    Attributes:
+      graphdef, order, paths: As in `Graph`.
+      names: A `State` with None for every value, which says what is in each group.
+      specs: The PartitionSpec of every array on a mesh. Without one it is empty.
+      moments: The names of the leaves of optax's state, in the order of `moments_treedef`.
+      normalised: The weights that a SpectralNorm or a WeightNorm rewrites on every call.
+    """
+
+    graphdef: nnx.GraphDef
+    order: list[str]
+    paths: dict[str, Path]
+    names: State
+    placement: Placement
+    specs: Values
+    tx: "optax.GradientTransformation"
+    moments: list[str]
+    moments_treedef: PyTreeDef
+    normalised: frozenset[str]
+    clip_norm: float | None
+    spike_rule: SpikeRule | None
+    num_microbatches: int
+    grad_dtype: DTypeLike | None
+
+    @classmethod
+    def of(cls, engine: "Engine", graph: Graph) -> "Structure":
+        state, placement = State.of(graph, engine.optimizer.wrt), engine._placement
+        variables, treedef = jax.tree.flatten(engine.optimizer.opt_state, is_leaf=is_variable)
+        for variable in variables:
+            if not is_variable(variable):
+                raise TypeError(
+                    f"A Variable in engine.optimizer.opt_state has been replaced by {variable!r}. "
+                    "Put the Variable back, and change values with `variable[...] = value`."
+                )
+        name_by_id = {id(leaf): name for name, leaf in graph.leaves.items()}
+        return cls(
+            graphdef=graph.graphdef,
+            order=graph.order,
+            paths=graph.paths,
+            names=state.replace(dict.fromkeys(graph.leaves)),
+            placement=placement,
+            specs={} if placement.mesh is None else lay_out(placement, graph, state),
+            tx=engine.optimizer.tx,
+            moments=[name_by_id[id(variable)] for variable in variables],
+            moments_treedef=treedef,
+            normalised=_normalised(graph, state),
+            clip_norm=engine.clip_norm,
+            spike_rule=engine.skip_state.rule,
+            num_microbatches=engine.num_microbatches,
+            grad_dtype=engine.grad_dtype,
+        )
+
+    def build(self, values: Values) -> "Engine":
+        """Returns a new engine that holds `values`, for the user's code to run on."""
+        # Containers are copied, so that code which mutates one does not reach `values`.
+        leaves = jax.tree.map(lambda x: x, [values.get(name, ()) for name in self.order])
+        return nnx.unflatten(self.graphdef, leaves)[1]
+
+    def specs_of(self, names: Iterable[str]) -> Values:
+        return {name: self.specs.get(name) for name in names}
+
+    def pin(self, values: Values) -> Values:
+        """Fixes each value to the layout of the leaf of its name."""
+        return self.placement.pin(values, self.specs_of(values))
+
+
+def as_params(paths: dict[str, Path], values: Values) -> nnx.State:
+    """Returns values of the model in the tree that optax sees: `nnx.state(model, wrt)`, pure."""
+    return nnx.from_flat_state([(paths[name][1:], value) for name, value in values.items()])
+
+
+def from_params(paths: dict[str, Path], params: nnx.State, names: Iterable[str]) -> Values:
+    """Undoes `as_params`."""
+
+    def find(node: PyTree, path: Path) -> PyTree:
+        for key in path:
+            node = node[key]
+        return node
+
+    return {name: find(params.raw_mapping, paths[name][1:]) for name in names}
+
+
+def _normalised(graph: Graph, state: State) -> frozenset[str]:
+    nodes = nnx.iter_graph(graph.roots, graph=True) if state.frozen else ()
+    wrappers = [from_owner(p) for p, x in nodes if isinstance(x, nnx.SpectralNorm | nnx.WeightNorm)]
+    return frozenset(n for n in state.frozen for p in wrappers if graph.paths[n][: len(p)] == p)

@@ -1,0 +1,175 @@
+"""What each of the engine's methods does on the host, in order."""
+
+import collections
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import flax.errors
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from maxengine._device import step
+from maxengine._device.batch import Batch, check_iterable
+from maxengine._device.graph import Graph, Values, under_transform
+from maxengine._device.loss import Aux
+from maxengine._device.structure import Structure
+from maxengine._host.arrays import place_batch
+from maxengine._numerics.metrics import EvalMetrics, Mean, StepMetrics, add_means, resolve
+from maxengine._numerics.norm import PyTree
+
+if TYPE_CHECKING:
+    from maxengine._engine import Engine
+
+
+def train(engine: "Engine", batch: PyTree, *, stacked: bool) -> StepMetrics:
+    fn = step.train_steps if stacked else step.train_step
+    if under_transform():
+        return _inline(engine, fn, Batch.of(batch, stacked), engine.num_microbatches)[0]
+    refuse_pending(engine, fn.__name__)
+    flat = _prepare(engine, batch, engine.num_microbatches, stacked)
+    deliver(engine, leave=1)
+    engine._host.reporter.note_shapes(flat)
+    return engine._host.train(fn, flat, may_donate(engine))
+
+
+def forward_backward(engine: "Engine", batch: PyTree) -> EvalMetrics:
+    refuse_transform("forward_backward", "Use train_step with num_microbatches there.")
+    flat = _prepare(engine, batch)
+    engine._host.reporter.note_shapes(flat)
+    return engine._host.accumulate(flat, may_donate(engine))
+
+
+def update(engine: "Engine") -> StepMetrics:
+    refuse_transform("update", "Use train_step with num_microbatches there.")
+    runner = engine._host
+    runner.bind(engine)
+    if (total := runner.pending) is None:
+        raise RuntimeError("update() has no gradients to apply. Call forward_backward() first.")
+    deliver(engine, leave=1)
+    with engine._placement.context():
+        aux = _combine(runner.pending_aux)
+    metrics = runner.train(step.apply_gradients, total, may_donate(engine))
+    return dataclasses.replace(metrics, aux=aux)
+
+
+def _combine(auxes: list[Aux]) -> dict[str, Array]:
+    """Adds the Means of several batches, and joins those per-row arrays that can be joined."""
+    combined: Aux = {}
+    for key in dict.fromkeys(key for aux in auxes for key in aux):
+        parts: list[PyTree] = [aux[key] for aux in auxes if key in aux]
+        if all(isinstance(x, Mean) for x in parts):
+            combined[key] = functools.reduce(add_means, parts)
+        elif len({x.shape[1:] if isinstance(x, jax.Array) else None for x in parts}) == 1:
+            combined[key] = jnp.concatenate(parts)
+    return resolve(combined)
+
+
+def forward(engine: "Engine", fn: step.StepFunction, batch: PyTree) -> PyTree:
+    """Runs a step function that changes nothing."""
+    if under_transform():
+        return _inline(engine, fn, Batch.of(batch))
+    return engine._host.forward(fn, _prepare(engine, batch))
+
+
+def evaluate(engine: "Engine", batches: Iterable[PyTree]) -> dict[str, float]:
+    refuse_transform("evaluate", "Use eval_step there.")
+    check_iterable("batches", batches)
+    totals: dict[str, float] = collections.defaultdict(float)
+    weights: dict[str, float] = collections.defaultdict(float)
+
+    def add(means: dict[str, Mean]) -> None:
+        for key in sorted(means, key="loss".__ne__):  # In float64, which stays exact for longer.
+            totals[key] += float(means[key].total)
+            weights[key] += float(means[key].weight)
+
+    previous: dict[str, Mean] = {}
+    for batch in batches:
+        _, means = forward(engine, step.eval_step, batch)
+        add(previous)  # One batch late, so that the device always has work.
+        previous = means
+    add(previous)
+    if not totals:
+        raise ValueError(
+            "There were no batches to evaluate. If they come from an iterator, it may be used "
+            "up: pass a list, or something else that can be iterated again."
+        )
+    # A mean of nothing is NaN here. A loss of 0 would look like the best result of all.
+    return {key: totals[key] / weights[key] if weights[key] else math.nan for key in totals}
+
+
+def lower(engine: "Engine", batch: PyTree) -> tuple[jax.stages.Lowered, Values]:
+    flat = _prepare(engine, batch, engine.num_microbatches)
+    return engine._host.lower(flat, may_donate(engine))
+
+
+def deliver(engine: "Engine", *, leave: int = 0) -> None:
+    """Logs the reports of all but the last `leave` calls, and raises if training stalled."""
+    try:
+        stall = engine._host.reporter.deliver(engine.max_consecutive_skips, leave=leave)
+    except (jax.errors.JaxRuntimeError, ValueError) as error:
+        engine._host.lose(error)
+        raise
+    if stall is not None:
+        engine.skip_state.restart_streak()
+        raise stall
+
+
+def wait(engine: "Engine") -> None:
+    engine._host.check_alive()
+    deliver(engine)
+    jax.block_until_ready(engine._host.pending)
+
+
+def may_donate(engine: "Engine") -> bool:
+    # To find a NaN or an Inf, JAX runs the step again on the same arrays.
+    debugging = jax.config.jax_debug_nans or jax.config.jax_debug_infs  # type: ignore[attr-defined]
+    return engine.donate and not debugging
+
+
+def refuse_transform(method: str, remedy: str) -> None:
+    if under_transform():
+        raise RuntimeError(
+            f"{method}() works on the host, so it cannot run under jit, scan or vmap. {remedy}"
+        )
+
+
+def refuse_pending(engine: "Engine", method: str) -> None:
+    if engine._host.pending is not None:
+        raise RuntimeError(
+            f"{method}() was called with gradients from forward_backward() pending. "
+            "Call update() to apply them, or discard_gradients() to drop them."
+        )
+
+
+def _prepare(
+    engine: "Engine", batch: PyTree, num_microbatches: int = 1, stacked: bool = False
+) -> Batch:
+    """Brings the runner up to date with the engine. Returns the batch, checked and placed."""
+    runner, placement = engine._host, engine._placement
+    runner.bind(engine)
+    flat = Batch.of(batch, stacked)
+    runner.reporter.note_overflow(flat)
+    flat = place_batch(placement, flat, runner.shardings["step"])
+    flat.check_rows(num_microbatches, placement.row_shards)
+    return flat
+
+
+def _inline(
+    engine: "Engine", fn: step.StepFunction, batch: Batch, num_microbatches: int = 1
+) -> PyTree:
+    """Runs a step function as part of the caller's own transform."""
+    graph, placement = Graph.of(engine), engine._placement
+    if placement.mesh is not None:
+        placement.check_batch(batch)
+    batch.check_rows(num_microbatches, placement.row_shards)
+    changed, result = step.run(fn, Structure.of(engine, graph), graph.values(), batch)
+    try:
+        graph.assign(changed)
+    except flax.errors.TraceContextError as error:
+        error.add_note("Pass the engine to the transformed function, instead of closing over it.")
+        raise
+    return result

@@ -1,0 +1,289 @@
+"""Runs step functions on a live engine: it compiles, donates and writes back."""
+
+import weakref
+from typing import TYPE_CHECKING, ClassVar
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from maxengine._device import step
+from maxengine._device.accumulator import Accumulator
+from maxengine._device.batch import Batch
+from maxengine._device.graph import Graph, Values, read, signature
+from maxengine._device.loss import Aux
+from maxengine._device.structure import Structure
+from maxengine._host import program
+from maxengine._host.arrays import duplicate, fits, place_leaves, shardings_of
+from maxengine._host.reporting import Reporter
+from maxengine._host.signals import HeldInterrupts
+from maxengine._host.user_code import warn_of_captured_state
+from maxengine._host.watch import Settings, Watch, changed_setting, same_objects
+from maxengine._numerics.metrics import EvalMetrics, StepMetrics
+from maxengine._numerics.norm import PyTree
+
+if TYPE_CHECKING:
+    from maxengine._engine import Engine
+
+_KEPT_STRUCTURES = 4  # Enough to switch between train and eval mode without compiling again.
+_KEPT_PROGRAMS = 16
+_LOST = (
+    "The engine's state was lost when a step failed on the device. "
+    "Call restore() with a checkpoint, or build a new engine."
+)
+_get = nnx.Variable.get_raw_value
+
+# For each step function and way of donating: its jitted form, and what it has been compiled for.
+Programs = dict[object, tuple[program.Jitted, set[object]]]
+
+
+class Runner:
+    """An engine's compiled programs and the arrays that they run on. Only it writes its fields.
+
+    Attributes:
+      structure, graph, shardings: The engine as `bind` last found it.
+      abstract: Whether it holds shapes and no values.
+      pending: What `forward_backward` has added since the last update.
+      pending_aux: The aux of each of those batches.
+      reporter: Reads the reports of the steps that were launched.
+    """
+
+    _all: ClassVar[weakref.WeakSet["Runner"]] = weakref.WeakSet()
+
+    def __init__(self) -> None:
+        self.pending: Accumulator | None = None
+        self.pending_aux: list[Aux] = []
+        self.reporter = Reporter()
+        self._carrier: nnx.Variable = nnx.Variable(None, hijax=False, ref=False)
+        self._watch: Watch | None = None
+        self._known: list[tuple[object, Settings, Structure, Programs]] = []  # The latest is last.
+        self._owned: list[PyTree] = []  # What the engine made itself, and so may delete.
+        self._buffers: Values | None = None
+        self._lost = False
+        self._all.add(self)
+        weakref.finalize(self, self.reporter.drain)
+
+    def bind(self, engine: "Engine") -> None:
+        """Takes in whatever the user has changed or assigned since the last call."""
+        self.check_alive()
+        if self._watch is not None and not self._watch.changed():
+            now = list(map(_get, self._variables))
+            if same_objects(now, self._seen) and not self._nested:
+                return
+            pairs = zip(self._names, now, self._seen, strict=True)
+            assigned = [n for n, x, seen in pairs if x is not seen or n in self._nested]
+            if not self.abstract and all(map(self._still_fits, assigned)):
+                self._place(assigned)
+                return
+        self._watch = None  # In case the engine turns out to be unusable.
+        if not self._known:
+            warn_of_captured_state(engine.loss_fn or type(engine).loss)
+        self.graph = Graph.of(engine)
+        self.structure = Structure.of(engine, self.graph)
+        self.shardings = shardings_of(self.structure, self.graph)
+        donated, others = program.donated_names(self.structure), program.other_names(self.structure)
+        leaves, self._donated = self.graph.leaves, len(donated)
+        self._names = [n for n in donated + others if isinstance(leaves[n], nnx.Variable)]
+        self._variables: list[nnx.Variable] = [leaves[n] for n in self._names]  # type: ignore[misc]
+        self._index = {name: index for index, name in enumerate(self._names)}
+        self._others: Values = dict.fromkeys(others)
+        self._place(list(leaves))
+        self._adopt(Watch(engine, self.graph, self.structure))
+
+    def _still_fits(self, name: str) -> bool:
+        value = read(self.graph.leaves[name])
+        same_type = signature(value) == self._signatures[name]
+        return same_type and fits(self.structure.placement, value, self.shardings[name])
+
+    def _place(self, names: list[str]) -> None:
+        placed = place_leaves(self.structure, self.graph, self.shardings, names)
+        self._others.update((name, x) for name, x in placed.items() if name in self._others)
+        self._seen = list(map(_get, self._variables))
+        self._owns_all = False
+
+    def _adopt(self, watch: Watch) -> None:
+        """Finds the programs for the engine's present structure, or starts a set of them."""
+        values, new = self.values(), self.structure
+        self._signatures = {name: signature(value) for name, value in values.items()}
+        self.abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(values))
+        # A Variable that holds a dict or a list can change without being assigned.
+        self._nested = {name for name in self._names if not hasattr(values[name], "shape")}
+        key = self._signatures, self.shardings, new.names, new.graphdef
+        for index, (old_key, settings, _, _) in enumerate(self._known):
+            if changed_setting(settings, watch.settings) is None and old_key == key:
+                self._known.append(self._known.pop(index))
+                break
+        else:
+            if self._known:
+                self.reporter.note_recompilation(
+                    changed_setting(self._known[-1][1], watch.settings)
+                )
+            self._known = [*self._known, (key, watch.settings, new, {})][-_KEPT_STRUCTURES:]
+        self._buffer_shapes = program.gradient_buffers(new, values)
+        self._buffers = None
+        _, _, self.structure, self._programs = self._known[-1]
+        self._watch = watch
+
+    def values(self) -> Values:
+        """Returns the placed value of every leaf."""
+        return self.graph.values() | self._others
+
+    def train(self, fn: step.StepFunction, arg: Batch | Accumulator, donate: bool) -> StepMetrics:
+        """Runs a function that updates the weights."""
+        if donate and fn is step.train_step and self._buffers is None and not self.abstract:
+            self._buffers = {n: _zeros(x) for n, x in self._buffer_shapes.items()}
+        buffers = self._buffers if donate and fn is step.train_step else {}
+        with self.structure.placement.context():
+            jitted = self._compile(fn, (arg,), buffers, trains=True, donate=donate)
+            if donate:
+                self._claim(arg.leaves if isinstance(arg, Batch) else [])
+            with HeldInterrupts():
+                (held, kept), (metrics, report) = self._call(jitted, (arg,), buffers)
+                program.write_back(self._variables, held)
+                self._seen[: self._donated] = held
+                self._owned, self._owns_all = held if donate else [], donate
+                self._buffers = kept or self._buffers
+                self.pending, self.pending_aux = None, []
+                self.reporter.expect(report, self.structure)
+        return metrics
+
+    def accumulate(self, batch: Batch, donate: bool) -> EvalMetrics:
+        """Adds a batch to the pending gradients."""
+        if (total := self.pending) is None:
+            total = self.forward(step.zero_gradients)
+            if self.structure.placement.mesh is None:  # Not yet committed, it would compile again.
+                total = jax.device_put(total, self.shardings["step"])
+        # Always all of the statistics, so that the first batch and later ones share a program.
+        writes = {name: self._others[name] for name in self.structure.names.statistics}
+        args = batch, writes | total.writes, total.with_(writes={})
+        with self.structure.placement.context():
+            jitted = self._compile(step.forward_backward, args, {}, trains=False, donate=donate)
+            with HeldInterrupts():
+                _, (metrics, added) = self._call(jitted, args, {})
+                self.pending = added.with_(writes=total.writes | added.writes, aux={})
+                self.pending_aux.append(added.aux)
+        return metrics
+
+    def forward(self, fn: step.StepFunction, *args: PyTree) -> PyTree:
+        """Runs a function that changes nothing."""
+        with self.structure.placement.context():
+            return self._call(self._compile(fn, args, {}, trains=False, donate=False), args, {})[1]
+
+    def lower(self, batch: Batch, donate: bool) -> tuple[jax.stages.Lowered, Values]:
+        """Lowers `train_step`. Also returns the shapes of the buffers that it keeps."""
+        buffers = self._buffer_shapes if donate else {}
+        with self.structure.placement.context():
+            jitted, _ = self._jit(step.train_step, trains=True, donate=donate)
+            return self._lower(jitted, (batch,), buffers), buffers
+
+    def _jit(
+        self, fn: step.StepFunction, *, trains: bool, donate: bool
+    ) -> tuple[program.Jitted, set[object]]:
+        found = self._programs.pop((fn, donate), None)
+        if found is None:
+            jitted = program.jit(fn, self.structure, self._carrier, trains=trains, donate=donate)
+            found = jitted, set()
+            if len(self._programs) >= _KEPT_PROGRAMS:
+                del self._programs[next(iter(self._programs))]
+        self._programs[fn, donate] = found  # The least recently used one is first.
+        return found
+
+    def _lower(self, jitted: program.Jitted, args: PyTree, buffers: PyTree) -> jax.stages.Lowered:
+        program.write_back([self._carrier], [(self._seen[: self._donated], buffers)])
+        try:
+            return jitted.lower(list(self._others.values()), args[:-1], args[-1:])
+        finally:
+            program.write_back([self._carrier], [None])
+
+    def _compile(
+        self, fn: step.StepFunction, args: PyTree, buffers: PyTree, *, trains: bool, donate: bool
+    ) -> program.Jitted:
+        """Compiles ahead of the call, while Ctrl-C still works."""
+        if self.abstract:
+            raise ValueError(
+                "This engine holds shapes and no values, so it can only be lowered. "
+                "Call restore() first, or build it outside nnx.eval_shape."
+            )
+        jitted, compiled_for = self._jit(fn, trains=trains, donate=donate)
+        if (types := signature(args)) not in compiled_for:
+            if not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+                self._lower(jitted, args, buffers).compile()
+            compiled_for.add(types)
+            assert self._watch is not None
+            self._watch.reset()  # Tracing ran the user's code, which may keep a log.
+        return jitted
+
+    def _call(self, jitted: program.Jitted, args: PyTree, buffers: PyTree) -> tuple[PyTree, PyTree]:
+        """Returns the carrier's new values and the result. Stores the other values that changed."""
+        held = self._seen[: self._donated]
+        program.write_back([self._carrier], [(held, buffers)])
+        try:
+            jitted(list(self._others.values()), args[:-1], args[-1:])
+            carried, changed, result = _get(self._carrier)
+        except Exception as error:
+            if any(x.is_deleted() for x in jax.tree.leaves((held, buffers))):
+                self.lose(error)
+            raise
+        finally:
+            program.write_back([self._carrier], [None])
+        self._others |= changed
+        for name, value in changed.items():
+            self._seen[index := self._index[name]] = value
+            self._variables[index].set_raw_value(value)
+        return carried, result
+
+    def _claim(self, batch_leaves: list[PyTree]) -> None:
+        """Copies each array to be donated that came from the user, or that is in use elsewhere."""
+        lent = {id(x) for x in batch_leaves if isinstance(x, jax.Array)}
+        if self._owns_all and (not lent or lent.isdisjoint(map(id, self._owned))):
+            return
+        others = [read(self.graph.leaves[name]) for name in self._others]
+        mine = _ids(self._owned) - lent - _ids(others)
+
+        def own(x: jax.Array) -> jax.Array:
+            if id(x) not in mine:
+                return duplicate(x)
+            mine.remove(id(x))  # A second Variable that holds this array gets a copy.
+            return x
+
+        for index in range(self._donated):  # One at a time, so each original can be freed.
+            self._variables[index].set_raw_value(copy := jax.tree.map(own, self._seen[index]))
+            self._seen[index] = copy
+        self._owned = self._seen[: self._donated]
+
+    @classmethod
+    def donated_soon(cls) -> set[int]:
+        """Returns the id of every array that some engine's next step will delete."""
+        return _ids([runner._owned for runner in list(cls._all)])
+
+    def discard_gradients(self) -> None:
+        self.pending, self.pending_aux = None, []
+
+    def check_alive(self) -> None:
+        if self._lost:
+            raise RuntimeError(_LOST)
+
+    def lose(self, error: BaseException) -> None:
+        """Notes that a step failed on the device after it was given the state."""
+        self._lost, self._buffers = True, None
+        self.discard_gradients()
+        self.reporter.forget()
+        error.add_note(_LOST)
+
+    def start_over(self, engine: "Engine", donate: bool) -> None:
+        """Forgets the steps before a restore, and takes the restored arrays as its own."""
+        self.reporter.drain()
+        self.discard_gradients()
+        self._watch, self._lost = None, False
+        if donate:
+            self.bind(engine)
+            self._claim([])
+
+
+def _zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
+    with jax.set_mesh(None):
+        return jnp.zeros(like.shape, like.dtype, device=like.sharding)
+
+
+def _ids(tree: PyTree) -> set[int]:
+    return set(map(id, jax.tree.leaves(tree)))
