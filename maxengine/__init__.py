@@ -1,7 +1,8 @@
 """A guarded, fast training step for Flax NNX."""
 
+from maxengine._checkpoint.errors import CheckpointError
+from maxengine._checkpoint.nodes import restore, save
 from maxengine._checkpoint.restoring import restore_model
-from maxengine._checkpoint.store import CheckpointError
 from maxengine._engine import Engine
 from maxengine._host.reporting import TrainingStalled
 from maxengine._loop.history import History
@@ -24,6 +25,8 @@ __all__ = [
     "TrainingStalled",
     "clip_by_grad_norm",
     "global_norm",
+    "restore",
     "restore_model",
+    "save",
     "skip_step_on_spikes",
 ]

@@ -1,7 +1,7 @@
 """The engine: it owns the state, and hands each call to the part that does the work."""
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Generic, Self, TypeVar
 
 import jax
@@ -12,7 +12,7 @@ from jax.sharding import Mesh, PartitionSpec
 from jax.typing import DTypeLike
 
 from maxengine._checkpoint.restoring import restore_engine
-from maxengine._checkpoint.saving import Saver
+from maxengine._checkpoint.saving import Saver, contents_of
 from maxengine._checkpoint.store import PathLike
 from maxengine._device import step
 from maxengine._device.graph import under_transform
@@ -20,9 +20,10 @@ from maxengine._device.guards.skip_state import SkipState
 from maxengine._device.mesh import Placement
 from maxengine._host import calls, inspection, setup
 from maxengine._host.runner import Runner
-from maxengine._loop.fit import LastRun, Loop
+from maxengine._loop.fit import Loop
 from maxengine._loop.history import History
-from maxengine._loop.resume import Checkpoints
+from maxengine._loop.plan import Plan
+from maxengine._loop.resume import Checkpoints, Run
 from maxengine._numerics.metrics import EvalMetrics, StepMetrics, html_table
 from maxengine._numerics.norm import PyTree
 from maxengine._numerics.spikes import SpikeRule
@@ -40,12 +41,12 @@ class _Hosted:
     __slots__ = ("_host", "_last_run", "_saver")
     _host: Runner
     _saver: Saver
-    _last_run: LastRun
+    _last_run: Run
 
     if not TYPE_CHECKING:  # A type checker would take this to allow any attribute.
 
         def __getattr__(self, name: str) -> object:
-            make = {"_host": Runner, "_saver": Saver, "_last_run": LastRun}.get(name)
+            make = {"_host": Runner, "_saver": Saver, "_last_run": Run}.get(name)
             if make is not None:
                 object.__setattr__(self, name, make())
             return object.__getattribute__(self, name)
@@ -345,16 +346,14 @@ class Engine(nnx.Pytree, _Hosted, Generic[M]):
         >>> engine.wait()
 
         Args:
-          directory: A path on a local or shared file system.
+          directory: A path on a local or shared file system, or a gs:// URL.
           extra: JSON data for `restore` to return.
           keep: How many of the latest checkpoints to keep. By default all.
-          include_frozen: False leaves frozen weights out, such as the base under LoRA.
+          include_frozen: False leaves the model's frozen weights out, such as the base under LoRA.
           overwrite: Whether to delete later steps, and another run's copy of this one.
         """
-        calls.refuse_transform("save", "Call it outside.")
-        calls.refuse_pending(self, "save")
-        self._host.bind(self)
-        self._saver.save(self._host, directory, extra, keep, include_frozen, overwrite)
+        contents = contents_of(self, include_frozen)
+        self._saver.save(directory, int(self.step[...]), contents, extra, keep, overwrite)
 
     def restore(
         self, directory: PathLike, *, step: int | None = None, missing_ok: bool = False
@@ -373,8 +372,7 @@ class Engine(nnx.Pytree, _Hosted, Generic[M]):
         Returns:
           The checkpoint's `extra`.
         """
-        calls.refuse_transform("restore", "Call it outside.")
-        return restore_engine(self._saver, self, directory, step, missing_ok)
+        return restore_engine(self, directory, step, missing_ok)
 
     def fit(
         self,
@@ -382,7 +380,7 @@ class Engine(nnx.Pytree, _Hosted, Generic[M]):
         *,
         until_step: int | None = None,
         checkpoints: Checkpoints | None = None,
-        eval_batches: Iterable[PyTree] | None = None,
+        eval_batches: Iterable[PyTree] | Mapping[str, Iterable[PyTree]] | None = None,
         eval_every: int | None = None,
         callbacks: Iterable[Callable[[Self, StepMetrics], object]] = (),
         progress: bool = True,
@@ -397,9 +395,10 @@ class Engine(nnx.Pytree, _Hosted, Generic[M]):
         Args:
           batches: Any iterable of batches.
           until_step: Stops when `engine.step` gets here, if the batches last that long.
-          checkpoints: Saves the run, resumes it if it was saved before, and stops on SIGTERM.
-          eval_batches: Batches to evaluate. The results join `metrics.aux` as "eval/...".
-          eval_every: The number of steps between evaluations. By default, once at the end.
+          checkpoints: Saves the run, resumes it, rolls it back, and stops it on SIGTERM.
+          eval_batches: Batches to evaluate, or a dict of named sets of them. The results join
+            `metrics.aux` as "eval/loss" and so on, or as "eval/<name>/loss".
+          eval_every: The number of steps between evaluations. The last step is evaluated too.
           callbacks: Functions of `(engine, metrics)` to call after each step.
           progress: Whether to show a progress bar.
           steps_per_call: How many steps to take in one `train_steps`. Callbacks are still called
@@ -410,7 +409,7 @@ class Engine(nnx.Pytree, _Hosted, Generic[M]):
         """
         calls.refuse_transform("fit", "Use train_step there.")
         options = until_step, checkpoints, eval_batches, eval_every, callbacks, steps_per_call
-        return Loop(self, batches, *options).run(self._last_run, progress)  # type: ignore[arg-type]
+        return Loop(self, Plan(batches, *options)).fit(progress)
 
     @property
     def last_history(self) -> History | None:

@@ -3,33 +3,47 @@
 If a callback has a `flush` method, `fit` calls it when it ends.
 """
 
+import collections
 import math
 import os
 import uuid
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 
-from maxengine._loop.history import LateReader
+from maxengine._loop.watchers import EarlyStopping, KeepBest, StopTraining
 from maxengine._numerics.checks import whole_number
 from maxengine._numerics.metrics import StepMetrics
+from maxengine._numerics.norm import PyTree
 
-__all__ = ["TensorBoard", "every"]
+if TYPE_CHECKING:
+    from maxengine._engine import Engine
+
+__all__ = ["EarlyStopping", "KeepBest", "StopTraining", "TensorBoard", "every"]
 
 
-def every(n: int, fn: Callable[[Any, StepMetrics], Any]) -> Callable[[Any, StepMetrics], None]:
-    """Returns a callback that calls `fn` at the steps that are multiples of `n`."""
+def every(
+    n: int, fn: Callable[["Engine", StepMetrics], object]
+) -> Callable[["Engine", StepMetrics], None]:
+    """Returns a callback that calls `fn` at the steps that are multiples of `n`.
+
+    >>> show = every(2, lambda engine, metrics: print(metrics.step))
+    >>> _ = engine.fit([batch] * 5, callbacks=[show], progress=False)
+    2
+    4
+    """
     n = whole_number("n", n)
     if not callable(fn):
         raise TypeError(f"fn={fn!r} cannot be called. Pass a function of (engine, metrics).")
 
-    def callback(engine: Any, metrics: StepMetrics) -> None:
+    def callback(engine: "Engine", metrics: StepMetrics) -> None:
         if int(metrics.step) % n == 0:
             fn(engine, metrics)
 
     if hasattr(fn, "flush"):
         callback.flush = fn.flush  # type: ignore[attr-defined]
+    callback.__wrapped__ = getattr(fn, "__wrapped__", fn)  # type: ignore[attr-defined]
     return callback
 
 
@@ -48,14 +62,16 @@ class TensorBoard:
         self._open = lambda: SummaryWriter(
             os.path.expanduser(logdir), flush_secs=10, filename_suffix=f".{uuid.uuid4().hex[:8]}"
         )
-        self._writer: Any = None
-        self._reader = LateReader(self._write)
+        self._writer: PyTree = None
+        self._unread: collections.deque[StepMetrics] = collections.deque()
 
-    def __call__(self, engine: Any, metrics: StepMetrics) -> None:
+    def __call__(self, engine: "Engine", metrics: StepMetrics) -> None:
         if jax.process_index() == 0:
-            self._reader.push(metrics)
+            self._unread.append(metrics)
+            while len(self._unread) > 2:
+                self._write(self._unread.popleft().to_dict())
 
-    def _write(self, row: dict[str, Any]) -> None:
+    def _write(self, row: dict[str, PyTree]) -> None:
         self._writer = self._writer or self._open()
         step = row.pop("step")
         for name, value in row.items():
@@ -64,7 +80,8 @@ class TensorBoard:
 
     def flush(self) -> None:
         """Writes all that is outstanding to disk."""
-        self._reader.flush()
+        while self._unread:
+            self._write(self._unread.popleft().to_dict())
         if self._writer is not None:
             self._writer.close()  # Its own flush leaves events in a queue.
             self._writer = None

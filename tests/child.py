@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import sys
+import threading
 import time
 
 import jax
@@ -55,6 +56,19 @@ def save_on_a_full_disk(directory):
         print(error)
     engine.restore(directory)
     print("restored", engine.step[...])
+
+
+def save_through_ctrl_c(directory):
+    engine, count = make_engine(), 0
+    engine.save(directory)
+    for delay in np.random.default_rng(0).uniform(0, 0.1, 20):
+        try:
+            threading.Timer(delay, os.kill, (os.getpid(), signal.SIGINT)).start()
+            while True:
+                engine.save(directory)
+        except KeyboardInterrupt:
+            count += 1
+    print("interrupted", count)
 
 
 class Stream:
@@ -119,7 +133,9 @@ def one_of_two(directory, index):
     resumed.fit(again, until_step=0, checkpoints=checkpoints)
     assert again.seed == stream.seed and resumed.step[...] == len(history)
     result = {"skipped": [bool(m.skipped) for m in metrics], "loss": loss}
-    print(json.dumps(result | {"stopped_at": len(history), "preempted": history.preempted}))
+    print(
+        "Result:", json.dumps(result | {"stopped_at": len(history), "preempted": history.preempted})
+    )
 
 
 if __name__ == "__main__":
@@ -127,7 +143,9 @@ if __name__ == "__main__":
         "continue": continue_run,
         "fit": fit_until_killed,
         "full_disk": save_on_a_full_disk,
+        "interrupted": save_through_ctrl_c,
         "one_of_two": one_of_two,
     }
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     configure_jax(devices=2)
     roles[sys.argv[1]](*sys.argv[2:])

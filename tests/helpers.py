@@ -1,8 +1,11 @@
 """The models, batches and comparisons that tests share."""
 
 import contextlib
+import itertools
+import json
 import math
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pytest
 from flax import nnx
 
 from maxengine import Engine, Mean, SpikeRule
@@ -46,6 +50,36 @@ class Weights(nnx.Module):
         self.w = nnx.Param(jnp.array(value, dtype))
 
 
+class Odd(nnx.Module):
+    """State of every awkward kind. `fill` sets the values."""
+
+    def __init__(self, fill):
+        def param(*shape, dtype=jnp.float32):
+            return nnx.Param(jnp.full(shape, fill, dtype) + jnp.arange(shape[-1], dtype=dtype))
+
+        self.items = nnx.List([param(2), param(3, dtype=jnp.bfloat16)])
+        self.keyed = nnx.data({"0": param(1), "a.b": param(2), "a": {"b": param(3)}})
+        self.tied = self.items[0]
+        self.nothing = param(0, 2)
+        self.rngs = nnx.Rngs(jax.random.key(fill))
+        self.other_key = nnx.Variable(jax.random.key(fill, impl="rbg"))
+        self.pair = nnx.Variable({"flag": jnp.array([fill > 1]), "z": jnp.complex64(fill * 1j)})
+        self.small = nnx.Variable([jnp.full(3, fill, t) for t in (jnp.int4, jnp.float8_e4m3fn)])
+        self.bare = jnp.full(2, fill)
+
+
+class OddEngine(Engine):
+    def __init__(self, fill):
+        super().__init__(Odd(fill), optax.adam(0.1), skip_spikes=SpikeRule(4))
+        self.calls = nnx.Variable(jnp.int32(fill))
+        self.teacher = nnx.Dict(w=nnx.Param(jnp.float32(fill)))
+
+    def loss(self, model, batch):
+        self.calls[...] += 1
+        model.rngs()
+        return sum(jnp.float32(x).sum() for x in jax.tree.leaves(nnx.state(model, nnx.Param)))
+
+
 def dot(model, batch):
     """A loss of `batch["loss"]` per row, whose gradient is `batch["grad"]`."""
     linear = (model.w[...] * batch["grad"]).sum(axis=1)
@@ -72,6 +106,26 @@ def make_batch(seed=0, rows=16):
 
 def make_batches(count, rows=16):
     return [make_batch(seed, rows) for seed in range(count)]
+
+
+def endless():
+    return map(make_batch, itertools.count())
+
+
+def at(step, action):
+    """Returns a callback that calls `action` the first time that the run is at `step`."""
+    todo = [step]
+    return lambda engine, metrics: (todo.pop(), action()) if metrics.step in todo else None
+
+
+def add_noise(model, size):
+    rng = np.random.default_rng(0)
+    for weight in model.first.kernel, model.last.kernel:
+        weight.set_value(np.asarray(weight[...]) + np.float32(size * rng.normal(size=weight.shape)))
+
+
+def rollbacks(warnings):
+    return [int(w.split("back to step ")[1].split(",")[0]) for w in warnings if "Rolled" in w]
 
 
 def poisoned(batch, value=np.nan, row=0):
@@ -222,6 +276,34 @@ def run_python(*arguments, cwd=TESTS):
     run = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=600)
     assert run.returncode == 0, run.stdout + run.stderr
     return run.stdout
+
+
+def in_loopback_namespace(script, timeout):
+    """Runs a shell script where there is no network but loopback, or skips the test.
+
+    gloo cannot be told which address to listen on, and cloud clients look for a metadata server.
+    """
+    setup = "ip link set lo up && hostname localhost || exit 1"
+    namespaces = ["--user", "--map-root-user", "--net", "--uts", "--pid", "--kill-child"]
+    command = ["unshare", *namespaces, "sh", "-c"]
+    try:
+        subprocess.run([*command, setup], capture_output=True, timeout=30, check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        pytest.skip(f"No loopback-only network namespace can be made here: {error}")
+    command.append(f"{setup}; {script}")
+    return subprocess.run(command, cwd=TESTS, capture_output=True, text=True, timeout=timeout)
+
+
+def run_isolated(folder, script, *arguments, processes=1):
+    """Runs copies of a script together, each given its index. Returns their results and logs."""
+    child = shlex.join([sys.executable, script, *map(str, arguments), str(folder)])
+    logs = [folder / f"{index}.log" for index in range(processes)]
+    starts = [f"{child} {i} >{shlex.quote(str(log))} 2>&1 &" for i, log in enumerate(logs)]
+    in_loopback_namespace(" ".join([*starts, "wait"]), 500)
+    outputs = [log.read_text() for log in logs]
+    results = [re.findall(r"^Result: (.*)", text, re.M) for text in outputs]
+    assert all(results), "\n".join(text[-4000:] for text in outputs)
+    return [json.loads(found[0]) for found in results], outputs
 
 
 def steps_in(directory):

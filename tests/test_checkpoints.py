@@ -1,6 +1,7 @@
 import errno
 import json
 import shutil
+import threading
 from pathlib import Path
 
 import jax
@@ -13,6 +14,9 @@ from jax.sharding import AxisType
 
 from helpers import (
     MLP,
+    Odd,
+    OddEngine,
+    Weights,
     assert_close,
     assert_same_bits,
     collective_sizes,
@@ -25,10 +29,11 @@ from helpers import (
     mse,
     run_python,
     snapshot,
+    stacked,
     steps_in,
     train,
 )
-from maxengine import CheckpointError, Engine, SpikeRule, restore_model
+from maxengine import CheckpointError, Engine, restore, restore_model, save
 from maxengine._checkpoint import fingerprint
 
 BATCH = make_batch()
@@ -46,36 +51,6 @@ def saved_run(directory, steps=2, **options):
     return engine, states
 
 
-class Odd(nnx.Module):
-    """State of every awkward kind. `fill` sets the values."""
-
-    def __init__(self, fill):
-        def param(*shape, dtype=jnp.float32):
-            return nnx.Param(jnp.full(shape, fill, dtype) + jnp.arange(shape[-1], dtype=dtype))
-
-        self.items = nnx.List([param(2), param(3, dtype=jnp.bfloat16)])
-        self.keyed = nnx.data({"0": param(1), "a.b": param(2), "a": {"b": param(3)}})
-        self.tied = self.items[0]
-        self.nothing = param(0, 2)
-        self.rngs = nnx.Rngs(jax.random.key(fill))
-        self.other_key = nnx.Variable(jax.random.key(fill, impl="rbg"))
-        self.pair = nnx.Variable({"flag": jnp.array([fill > 1]), "z": jnp.complex64(fill * 1j)})
-        self.small = nnx.Variable([jnp.full(3, fill, t) for t in (jnp.int4, jnp.float8_e4m3fn)])
-        self.bare = jnp.full(2, fill)
-
-
-class OddEngine(Engine):
-    def __init__(self, fill):
-        super().__init__(Odd(fill), optax.adam(0.1), skip_spikes=SpikeRule(4))
-        self.calls = nnx.Variable(jnp.int32(fill))
-        self.teacher = nnx.Dict(w=nnx.Param(jnp.float32(fill)))
-
-    def loss(self, model, batch):
-        self.calls[...] += 1
-        model.rngs()
-        return sum(jnp.float32(x).sum() for x in jax.tree.leaves(nnx.state(model, nnx.Param)))
-
-
 def test_every_kind_of_state_comes_back(tmp_path):
     engine, other = OddEngine(1), OddEngine(2)
     metrics = engine.train_step(BATCH)
@@ -87,11 +62,12 @@ def test_every_kind_of_state_comes_back(tmp_path):
     assert_same_bits(snapshot(restore_model(tmp_path, Odd(3))), snapshot(engine.model))
 
 
-def test_the_version_1_fixture_opens_whole():
-    """The fixture is OddEngine(1) after two steps. It must never be written again."""
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_fixture_of_each_format_opens_whole(version):
+    """Each fixture is OddEngine(1) after two steps. None must ever be written again."""
     engine, expected = OddEngine(2), OddEngine(1)
     train(expected, [BATCH] * 2)
-    assert engine.restore(FIXTURE) == {"format": 1}
+    assert engine.restore(FIXTURE.with_name(f"checkpoint_v{version}")) == {"format": version}
     actual, wanted = (
         {k: np.complex128(x) for k, x in snapshot(e).items()} for e in (engine, expected)
     )
@@ -101,15 +77,21 @@ def test_the_version_1_fixture_opens_whole():
     assert engine.train_step(BATCH).step == 3
 
 
-def test_the_checksum_is_the_documented_formula_and_gathers_nothing():
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_checksum_is_the_documented_formula_and_gathers_nothing(version):
     x = np.random.default_rng(0).normal(size=(8, 3, 5)).astype(np.float32)
     words = x.ravel().view(np.uint32).tolist()
     mixed = [(w + i * 0x9E3779B1) * 0x85EBCA6B % 2**32 for i, w in enumerate(words)]
     expected = sum(m ^ m >> 15 for m in mixed) % 2**32
+    if version == 2:
+        mixed = [(w + i * 0x9E3779B1) % 2**32 for i, w in enumerate(words)]
+        for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
+            mixed = [(m ^ m >> shift) * factor % 2**32 for m in mixed]
+        expected = sum(mixed) % 2**32
     for kind in AxisType.Auto, AxisType.Explicit:
         sharded = jax.device_put(x, jax.NamedSharding(make_mesh(kind), jax.P("data")))
-        assert fingerprint.fingerprints([sharded])[0].checksum == expected
-        sizes = collective_sizes(fingerprint._fingerprint.lower(sharded).compile())
+        assert fingerprint.fingerprints([sharded], version)[0].checksum == expected
+        sizes = collective_sizes(fingerprint._fingerprint.lower(sharded, version).compile())
         assert max(sizes) <= 8  # One partial result from each device, of the array's 120 numbers.
 
 
@@ -255,8 +237,8 @@ def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path, options, message):
 def test_a_newer_format_is_refused_rather_than_passed_over(tmp_path):
     engine = saved_run(tmp_path)[0]
     path = tmp_path / "2" / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 2}))
-    with pytest.raises(CheckpointError, match=r"format version 2.*Upgrade"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
+    with pytest.raises(CheckpointError, match=r"format version 3.*Upgrade"):
         engine.restore(tmp_path)
 
 
@@ -408,3 +390,188 @@ def test_format_1_opens_in_an_engine_with_more_skip_reasons():
     engine.skip_state.counts.set_value(jnp.full(11, 9))
     engine.restore(FIXTURE)
     assert engine.skip_state.counts[...].tolist() == [2] + [0] * 10
+
+
+def test_two_flipped_signs_change_the_checksum():
+    x = np.random.default_rng(0).normal(size=12).astype(np.float32)
+    pairs = [(i, j) for i in range(12) for j in range(i)]
+    arrays = [x, *(np.where(np.isin(np.arange(12), pair), -x, x) for pair in pairs)]
+    for version, all_caught in (1, False), (2, True):
+        clean, *flipped = (f.checksum for f in fingerprint.fingerprints(arrays, version))
+        assert (clean not in flipped) == all_caught
+
+
+def test_a_directory_may_hold_both_formats(tmp_path):
+    shutil.copytree(FIXTURE, tmp_path, dirs_exist_ok=True)
+    engine = OddEngine(2)
+    engine.restore(tmp_path)
+    for keep, left in (2, [2, 3]), (2, [3, 4]):
+        engine.train_step(BATCH)
+        engine.save(tmp_path, keep=keep)
+        OddEngine(2).restore(tmp_path, step=left[0])
+        assert steps_in(tmp_path) == left
+
+
+def test_every_dtype_comes_back_again_and_again(tmp_path):
+    names = "bool int2 uint2 int4 uint4 int8 uint16 float4_e2m1fn float16 bfloat16 complex64"
+    names = [*names.split(), *(name for name in dir(jnp) if name.startswith("float8_"))]
+
+    def build(fill):
+        model = Weights()
+        with np.errstate(invalid="ignore"):
+            arrays = {n: np.float32([1, fill, 1]).astype(jnp.dtype(n)) for n in names}
+        model.others = nnx.Dict({n: nnx.Variable(jnp.asarray(x)) for n, x in arrays.items()})
+        return make_engine(model)
+
+    engine, other = build(1), build(0.25)
+    for _ in range(2):
+        engine.save(tmp_path)
+        other.restore(tmp_path)
+        assert_same_bits(snapshot(other), snapshot(engine))
+
+
+def test_nothing_of_the_users_is_deleted(tmp_path):
+    files = [tmp_path / name for name in ("0/manifest.json", "9/arrays/mine", "2/before.txt")]
+
+    def write(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text('{"mine": true}')
+
+    engine = make_engine()
+    list(map(write, files))
+    with pytest.raises(CheckpointError, match="is not a checkpoint"):
+        engine.save(tmp_path, overwrite=True)
+    for step in 1, 2, 3:
+        engine.train_step(BATCH)
+        for name in "config.json", "again.json":
+            engine.save(tmp_path, keep=1, overwrite=True)
+            files.append(tmp_path / str(step) / name)
+            engine.wait() if name == "again.json" else None
+            write(files[-1])
+            engine.wait()
+    assert [path for path in files if not path.exists()] == []
+    with pytest.raises(CheckpointError, match=r"Its steps are \[3\]"):
+        engine.restore(tmp_path, step=2)
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_step_does_not_push_a_good_one_out(tmp_path, damage):
+    engine, states = saved_run(tmp_path, model=MLP(width=2048))
+    DAMAGE[damage](tmp_path / "2")
+    if damage == "bit_in_an_array":  # Only reading it can show that.
+        engine.restore(tmp_path)
+    train(engine, make_batches(3))
+    engine.save(tmp_path, keep=2)
+    engine.restore(tmp_path, step=1)
+    assert_same_bits(snapshot(engine), states[1])
+
+
+def test_two_threads_save_in_two_directories(tmp_path):
+    results = {}
+
+    def work(seed):
+        results[seed] = saved_run(tmp_path / str(seed), 4, model=MLP(seed))[1][4]
+
+    threads = [threading.Thread(target=work, args=(seed,)) for seed in range(2)]
+    [thread.start() for thread in threads]
+    [thread.join() for thread in threads]
+    for seed in range(2):
+        (engine := make_engine()).restore(tmp_path / str(seed))
+        assert_same_bits(snapshot(engine), results[seed])
+
+
+def test_a_read_that_fails_once_is_not_damage(tmp_path, monkeypatch, warnings_of):
+    import orbax.checkpoint as ocp
+
+    def fail_once(*args):
+        monkeypatch.undo()
+        raise ValueError("The connection was reset.")
+
+    (engine, states), _ = saved_run(tmp_path), monkeypatch.setattr(ocp.v1, "load", fail_once)
+    engine.restore(tmp_path)
+    assert_same_bits(snapshot(engine), states[2])
+    assert not warnings_of()
+
+
+def test_leaving_out_frozen_weights_keeps_a_subclasses_own(tmp_path):
+    def build(fill):
+        engine = make_engine(wrt=nnx.PathContains("bias"))
+        engine.reference, engine.average = engine.copy_model(), MLP(fill)
+        engine.reference.last.bias.set_value(jnp.full(1, float(fill)))
+        return engine
+
+    engine, other = build(1), build(2)
+    engine.save(tmp_path, include_frozen=False)
+    other.restore(tmp_path)
+    assert_same_bits(snapshot(other), snapshot(engine))
+    arrays = json.loads((tmp_path / "0" / "manifest.json").read_text())["arrays"]
+    assert sorted(
+        name for name, entry in arrays.items() if entry["shape"] != [2, 0] and not entry["key"]
+    ) == [
+        f"{owner}.{layer}.kernel" for owner in ("model", "reference") for layer in ("first", "last")
+    ]
+
+
+def test_a_full_checkpoint_loads_into_a_half_precision_lora_model(tmp_path, warnings_of):
+    def lora():
+        model = MLP(1)
+        model.last = nnx.LoRALinear(16, 1, lora_rank=2, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(1))
+        return model
+
+    engine = saved_run(tmp_path, 1)[0]
+    with pytest.raises(CheckpointError, match="strict=False"):
+        restore_model(tmp_path, lora())
+    model = restore_model(tmp_path, lora(), strict=False)
+    assert_same_bits(snapshot(model.first), snapshot(engine.model.first))
+    assert_same_bits(snapshot(model.last.lora), snapshot(lora().last.lora))
+    assert (model.last.kernel[...] == engine.model.last.kernel[...].astype(jnp.bfloat16)).all()
+    [warning] = warnings_of()
+    assert "as they were: model.last.lora.lora_a" in warning and "Cast: model.last.bias" in warning
+    with pytest.raises(CheckpointError, match="No array in .* fits"):
+        restore_model(tmp_path, nnx.Dict(inner=MLP()), strict=False)
+    with pytest.raises(CheckpointError, match="only a shape"):
+        restore_model(tmp_path, nnx.eval_shape(lora), strict=False)
+
+
+def test_an_agent_of_engines_and_targets_is_one_checkpoint(tmp_path):
+    def build(seed, **options):
+        actor, critic = make_engine(MLP(seed), **options), make_engine(MLP(seed + 1))
+        critic.model.first = actor.model.first
+        sharded = make_engine(MLP(seed), mesh=make_mesh(), strategy="fsdp")
+        alpha = nnx.Variable(float(seed))
+        return {"engines": [actor, critic, sharded], "target": critic.copy_model(), "alpha": alpha}
+
+    def act(agent):
+        for engine in agent["engines"]:
+            engine.train_step(BATCH)
+
+    agent, other = build(0), build(5)
+    act(agent), act(other)
+    for step in 10, 20:
+        save(tmp_path, agent, step=step, extra={"at": step}, keep=1)
+    assert steps_in(tmp_path) == [20] and restore(tmp_path, other) == {"at": 20}
+    act(agent), act(other)
+    assert float(other.pop("alpha").get_value()) == agent.pop("alpha").get_value()
+    assert_same_bits(snapshot(other), snapshot(agent))
+    assert other["engines"][0].model.first is other["engines"][1].model.first
+    restore(tmp_path, guarded := build(5, skip_spikes=True))
+    assert guarded["engines"][0].train_step(BATCH).step == 2
+    with pytest.raises(TypeError, match="bare array"):
+        save(tmp_path, agent | {"key": jnp.ones(1)}, step=30)
+    with pytest.raises(CheckpointError, match="Use maxengine.restore"):
+        restore_model(tmp_path, MLP())
+    agent["engines"][0].forward_backward(BATCH)
+    with pytest.raises(RuntimeError, match="pending"):
+        save(tmp_path, agent, step=30)
+
+
+def test_vmapped_seeds_are_one_checkpoint(tmp_path):
+    def build(first):
+        keys = jax.vmap(jax.random.key)(first + jnp.arange(2))
+        return nnx.jit(nnx.vmap(lambda key: make_engine(MLP(key))))(keys)
+
+    engines, others = build(0), build(5)
+    nnx.jit(nnx.vmap(Engine.train_step))(engines, stacked(make_batches(2)))
+    save(tmp_path, engines, step=1)
+    restore(tmp_path, others)
+    assert_same_bits(snapshot(others), snapshot(engines))

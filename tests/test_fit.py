@@ -16,27 +16,29 @@ from helpers import (
     MLP,
     Weights,
     assert_same_bits,
+    at,
     dictated,
     dot,
+    endless,
     make_batch,
     make_batches,
     make_engine,
     mse,
     poisoned,
+    rollbacks,
     snapshot,
     steps_in,
     train,
 )
-from maxengine import CheckpointError, Checkpoints, History, StepMetrics, TrainingStalled
-from maxengine.callbacks import TensorBoard, every
-
-
-def endless():
-    return map(make_batch, itertools.count())
-
-
-def at(step, action):
-    return lambda engine, metrics: action() if metrics.step == step else None
+from maxengine import (
+    CheckpointError,
+    Checkpoints,
+    History,
+    StepMetrics,
+    TrainingStalled,
+    restore_model,
+)
+from maxengine.callbacks import EarlyStopping, KeepBest, StopTraining, TensorBoard, every
 
 
 def test_fit_is_a_loop_over_train_step(capsys):
@@ -51,7 +53,7 @@ def test_fit_is_a_loop_over_train_step(capsys):
     assert_same_bits(snapshot(engine), snapshot(plain))
     np.testing.assert_array_equal(history["loss"], [m.loss for m in metrics])
     assert history["step"].tolist() == [1, 2, 3, 4, 5, 6, 7]
-    assert np.flatnonzero(np.isfinite(history["eval/loss"])).tolist() == [2, 5]
+    assert np.flatnonzero(np.isfinite(history["eval/loss"])).tolist() == [2, 5, 6]
     bar = capsys.readouterr().err
     assert all(part in bar for part in ["7/7", "loss=", "norm=", "skips=1", "step"])
 
@@ -105,7 +107,8 @@ def test_running_again_resumes_with_the_data_position(tmp_path, kind):
     run(checkpoints=checkpoints, until_step=7)
     engine, history = run(checkpoints=checkpoints)
     assert history["step"].tolist() == [8, 9, 10, 11, 12] and steps_in(tmp_path) == [8, 12]
-    assert len(loaded) == (12 if kind == "grain" else 0)  # Grain read nothing twice.
+    # Grain read nothing twice but its first batch, which shows that the data is the run's.
+    assert len(loaded) == (13 if kind == "grain" else 0)
     assert_same_bits(snapshot(engine), snapshot(run()[0]))
     finished, history = run(checkpoints=checkpoints)
     assert len(history) == 0 and finished.step[...] == 12
@@ -184,10 +187,6 @@ def delayed_ruin(ruined_from):
     return engine, (dictated(grad=[-ruined_from(i), -1]) for i in itertools.count(1))
 
 
-def rollbacks(warnings):
-    return [int(w.split("back to step ")[1].split(",")[0]) for w in warnings if "Rolled" in w]
-
-
 def test_a_stall_without_progress_goes_further_back(tmp_path, warnings_of):
     engine, data = delayed_ruin(lambda index: index == 5)
     checkpoints = Checkpoints(tmp_path, every=2, keep=None, max_rollbacks=5)
@@ -233,6 +232,10 @@ def test_nan_weights_are_not_saved_and_the_run_rolls_back(tmp_path):
         ({"eval_batches": endless(), "eval_every": 1}, "is an iterator"),
         ({"until_step": -1}, "until_step=-1"),
         ({"callbacks": [1]}, "function of"),
+        ({"steps_per_call": 0}, "steps_per_call=0"),
+        ({"eval_batches": make_batch()}, "single batch in a list"),
+        ({"eval_batches": {"a": endless()}}, "is an iterator"),
+        ({"callbacks": [EarlyStopping(patience=1)]}, "Pass eval_batches"),
     ],
 )
 def test_bad_arguments_are_refused_before_any_step(options, message):
@@ -278,3 +281,75 @@ def test_history_from_a_list_suits_pandas_and_plots():
     for each in figure, History().plot():
         each.savefig(io.BytesIO())
         plt.close(each)
+
+
+def test_named_sets_are_evaluated_and_the_last_step_is_saved_first(tmp_path):
+    class Failing:
+        def __iter__(self):
+            raise OSError("The held-out file is gone.")
+
+    engine, sets = make_engine(), {"a": [make_batch(8)], "b": [make_batch(9)]}
+    history = engine.fit(iter(make_batches(7)), eval_batches=sets, eval_every=4)
+    assert history["step"][np.isfinite(history["eval/a/loss"])].tolist() == [4, 7]
+    assert history["eval/b/loss"][-1] == engine.evaluate(sets["b"])["loss"]
+    options = {"eval_batches": Failing(), "checkpoints": Checkpoints(tmp_path, every=99)}
+    with pytest.raises(OSError, match="is gone"):
+        (engine := make_engine()).fit(make_batches(7), **options)
+    engine.wait()
+    assert steps_in(tmp_path) == [7]
+
+
+def test_stop_training_evaluates_saves_and_returns(tmp_path):
+    def stop():
+        raise StopTraining
+
+    options = {"eval_batches": [make_batch()], "checkpoints": Checkpoints(tmp_path, every=99)}
+    history = make_engine().fit(endless(), callbacks=[at(5, stop)], **options)
+    assert len(history) == 5 and np.isfinite(history["eval/loss"][-1]) and steps_in(tmp_path) == [5]
+
+
+@pytest.mark.parametrize("mode", ["min", "max"])
+def test_early_stopping_and_keep_best_survive_a_resume(tmp_path, mode):
+    scores = jnp.array([0, 5, 3, 2, 4, np.nan, 2, 1, 0]) * (1 if mode == "min" else -1)
+
+    def run(until_step):
+        def loss(model, batch):  # The weight counts the steps.
+            return dot(model, batch), {"score": scores[model.w[0].astype(int)]}
+
+        engine = make_engine(Weights(), optax.sgd(1.0), loss)
+        callbacks = [
+            every(1, EarlyStopping("eval/score", patience=3, mode=mode)),
+            KeepBest(tmp_path / "best", "eval/score", mode=mode),
+        ]
+        return engine.fit(
+            [dictated(grad=-1)] * 8,
+            until_step=until_step,
+            checkpoints=Checkpoints(tmp_path / "run", every=99),
+            eval_batches=[dictated()],
+            eval_every=1,
+            callbacks=callbacks,
+        )["step"].tolist()
+
+    assert [run(4), run(8), run(8)] == [[1, 2, 3, 4], [5, 6], []]
+    assert restore_model(tmp_path / "best", Weights()).w[...] == 3
+    with pytest.raises(CheckpointError, match="KeepBest would delete it"):
+        options = {"eval_batches": [make_batch()], "callbacks": [KeepBest(tmp_path / "run")]}
+        make_engine().fit(make_batches(1), **options)
+
+
+def test_a_metric_that_is_not_evaluated_is_named():
+    options = {"eval_batches": [make_batch()], "callbacks": [EarlyStopping("eval/x", patience=1)]}
+    with pytest.raises(ValueError, match=r"'eval/x' was not evaluated.*eval/loss"):
+        make_engine().fit(iter(make_batches(1)), **options)
+
+
+@pytest.mark.parametrize("steps_per_call", [1, 2])
+def test_the_learning_rate_and_the_throughput_are_shown(capsys, monkeypatch, steps_per_call):
+    ticks = itertools.count(step=0.5)
+    monkeypatch.setattr("maxengine._loop.launched.perf_counter", lambda: next(ticks))
+    engine = make_engine(tx=optax.inject_hyperparams(optax.sgd)(lambda count: 0.1 / (1 + count)))
+    history = engine.fit(make_batches(12), steps_per_call=steps_per_call)
+    np.testing.assert_allclose(history["learning_rate"], 0.1 / np.arange(1, 13), rtol=1e-6)
+    assert history["throughput"][-1] == 16 * history["steps_per_second"][-1] == 32 * steps_per_call
+    [line] = capsys.readouterr().err.splitlines()  # Not a terminal, so no frames of a bar.
+    assert "lr=0.00833" in line and "items/s=" in line and "\r" not in line

@@ -1,7 +1,5 @@
 """Real processes: killed, out of disk, and two at once."""
 
-import json
-import shlex
 import subprocess
 import sys
 import time
@@ -16,10 +14,12 @@ from helpers import (
     make_batch,
     make_engine,
     make_run,
+    run_isolated,
     run_python,
     snapshot,
     train,
 )
+from maxengine import CheckpointError
 
 
 @pytest.mark.slow
@@ -47,27 +47,10 @@ def test_a_disk_that_takes_no_more_fails_the_save_and_keeps_the_last_step(tmp_pa
     assert "Step 1 could not be saved" in output and output.endswith("restored 0\n")
 
 
-def in_loopback_namespace(script, timeout):
-    """gloo cannot be told which address to listen on, so it gets none but loopback."""
-    setup = "ip link set lo up && hostname localhost || exit 1"
-    namespaces = ["--user", "--map-root-user", "--net", "--uts", "--pid", "--kill-child"]
-    command = ["unshare", *namespaces, "sh", "-c", f"{setup}; {script}"]
-    return subprocess.run(command, cwd=TESTS, capture_output=True, text=True, timeout=timeout)
-
-
+@pytest.mark.slow
 def test_two_processes_train_skip_save_and_stop_together(tmp_path):
-    try:
-        in_loopback_namespace("true", 30).check_returncode()
-    except (OSError, subprocess.CalledProcessError) as error:
-        pytest.skip(f"No loopback-only network namespace can be made here: {error}")
-    child = shlex.join([sys.executable, "child.py", "one_of_two", str(tmp_path)])
-    logs = [tmp_path / f"{index}.log" for index in range(2)]
-    starts = [f"{child} {i} >{shlex.quote(str(log))} 2>&1 &" for i, log in enumerate(logs)]
-    in_loopback_namespace(" ".join([*starts, "wait"]), 300)
-    outputs = [log.read_text() for log in logs]
-    results = [[x for x in text.splitlines() if x.startswith('{"skipped"')] for text in outputs]
-    assert all(results) and results[0] == results[1], "\n".join(outputs)
-    result = json.loads(results[0][0])
+    (result, other), outputs = run_isolated(tmp_path, "child.py", "one_of_two", processes=2)
+    assert result == other
     assert result["skipped"] == [False, True, False]
     assert result["preempted"] and 5 <= result["stopped_at"] < 2000
     assert [text.count("Skipped step 2") for text in outputs] == [1, 0]
@@ -75,3 +58,39 @@ def test_two_processes_train_skip_save_and_stop_together(tmp_path):
     engine = make_engine(MLP(dropout=0.1))
     engine.restore(tmp_path / "trained")
     np.testing.assert_allclose(engine.evaluate([make_batch()])["loss"], result["loss"], rtol=1e-5)
+
+
+def test_a_second_process_is_refused_until_the_first_is_gone(tmp_path):
+    command = [sys.executable, "child.py", "fit", str(tmp_path), "3000"]
+    engine = make_engine()
+    with subprocess.Popen(command, cwd=TESTS, stdout=subprocess.PIPE) as child:
+        try:
+            child.stdout.readline()
+            with pytest.raises(CheckpointError, match="Another process is saving"):
+                engine.save(tmp_path, overwrite=True)
+        finally:
+            child.kill()
+    engine.save(tmp_path, overwrite=True)
+    engine.wait()
+    assert [path.name for path in tmp_path.iterdir()] == ["0"]
+
+
+@pytest.mark.slow
+def test_ctrl_c_inside_save_lets_the_process_exit(tmp_path):
+    assert run_python("child.py", "interrupted", tmp_path) == "interrupted 20\n"
+    make_engine().restore(tmp_path)
+
+
+@pytest.mark.slow
+def test_checkpoints_on_gs_survive_a_kill_and_spare_the_users_objects(tmp_path):
+    [result], _ = run_isolated(tmp_path, "bucket.py", "main")
+    assert result == {
+        "rotated": [6, 8],
+        "after_the_kill": 8,
+        "resumed": [9, 10, 11, 12],
+        "bit_equal": True,
+        "objects": ["10", "12", "6/config.json"],
+        "arrays_of_step_12": 1,
+        "fallback": 10,
+        "format_1": {"format": 1},
+    }

@@ -1,11 +1,15 @@
 """Checksums of arrays, computed where the arrays are."""
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from maxengine._checkpoint.store import FORMAT_VERSION
+from maxengine._numerics.rounding import GOLDEN_STEP, row_major_index, scramble
 
 _NAN, _INF = 1, 2
 
@@ -16,10 +20,10 @@ class Fingerprint(NamedTuple):
     has_inf: bool
 
 
-def fingerprints(arrays: list[Array]) -> list[Fingerprint]:
+def fingerprints(arrays: list[Array], version: int = FORMAT_VERSION) -> list[Fingerprint]:
     """Returns a checksum of each array that does not depend on how it is sharded."""
     with jax.set_mesh(None):
-        launched = [_fingerprint(x) for x in arrays]
+        launched = [_fingerprint(x, version) for x in arrays]
     pairs = (x.tolist() for x in jax.device_get(launched))
     return [Fingerprint(total, bool(flags & _NAN), bool(flags & _INF)) for total, flags in pairs]
 
@@ -38,18 +42,17 @@ def _words(x: Array) -> list[Array]:
     ]
 
 
-@jax.jit
-def _fingerprint(x: Array) -> Array:
-    # This formula is part of the checkpoint format. It is elementwise and then a sum, so nothing
-    # is gathered, and each step can be undone, so a change to any one word changes the result.
-    index, stride = jnp.uint32(0), 1
-    for axis in reversed(range(x.ndim)):
-        index += jax.lax.broadcasted_iota(jnp.uint32, x.shape, axis) * np.uint32(stride % 2**32)
-        stride *= x.shape[axis]
-    terms = jnp.uint32(0)
+@functools.partial(jax.jit, static_argnums=1)
+def _fingerprint(x: Array, version: int = FORMAT_VERSION) -> Array:
+    # These formulas are part of the format. They are elementwise and then a sum, so nothing is
+    # gathered, and each step can be undone, so a change to any one word changes the result.
+    offsets, terms = row_major_index(x.shape) * GOLDEN_STEP, jnp.uint32(0)
     for words in _words(x):
-        mixed = (words + index * np.uint32(0x9E3779B1)) * np.uint32(0x85EBCA6B)
-        terms = terms * 31 + (mixed ^ (mixed >> 15))
+        if version == 1:  # A flipped top bit always adds the same amount, so two can cancel.
+            mixed = (words + offsets) * np.uint32(0x85EBCA6B)
+            terms = terms * 31 + (mixed ^ (mixed >> 15))
+        else:
+            terms = terms * 31 + scramble(words + offsets)
     flags = (jnp.isnan(x) * _NAN | jnp.isinf(x) * _INF).astype(jnp.uint32)
     # One reduction, so that the array is read once while training waits.
     zero, axes = np.uint32(0), range(x.ndim)

@@ -1,219 +1,161 @@
-"""Reads checkpoints. Nothing is assigned until every array has been loaded and verified."""
+"""Puts a checkpoint into an engine or a model. Nothing is assigned until all has been verified."""
 
 import functools
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
-from jax.sharding import NamedSharding
+from jax.sharding import NamedSharding, Sharding
 
-from maxengine._checkpoint.fingerprint import fingerprints
-from maxengine._checkpoint.saving import Saver, describe, finish_writes_in, named_arrays, storable
-from maxengine._checkpoint.store import (
-    CheckpointDamaged,
-    CheckpointError,
-    PathLike,
-    Store,
-    read_manifest,
-    reading,
-)
+from maxengine._checkpoint.contents import Entries, named_arrays
+from maxengine._checkpoint.errors import CheckpointError
+from maxengine._checkpoint.reading import Reader, available_steps, first_that_loads
+from maxengine._checkpoint.saving import Saver
+from maxengine._checkpoint.store import Manifest, PathLike, open_store
 from maxengine._checkpoint.upgrade import load_upgraded
-from maxengine._device.graph import Graph, Values, from_owner, is_key
+from maxengine._device.graph import Graph, Values, from_owner
 from maxengine._device.structure import Structure
-from maxengine._host.arrays import default_sharding, is_concrete, place, shardings_of
-from maxengine._host.calls import may_donate
-from maxengine._host.processes import gather
+from maxengine._host import calls
+from maxengine._host.arrays import default_sharding, shardings_of
 from maxengine._host.reporting import warn
 from maxengine._host.signals import HeldInterrupts
-from maxengine._numerics.checks import whole_number
+from maxengine._numerics.norm import PyTree
+
+if TYPE_CHECKING:
+    from maxengine._engine import Engine
 
 Model = TypeVar("Model")
 
 
-def restore_model(directory: PathLike, model: Model, *, step: int | None = None) -> Model:
-    """Loads a checkpoint's model into `model`, and returns it. No optimizer is needed.
+def restore_model(
+    directory: PathLike, model: Model, *, step: int | None = None, strict: bool = True
+) -> Model:
+    """Loads the model of an engine's checkpoint. No optimizer is needed.
 
-    Each array keeps the sharding that it has in `model`, which may come from `nnx.eval_shape`.
-    By default the step is the latest that is undamaged.
+    >>> engine.save("run")
+    >>> shapes = nnx.eval_shape(lambda: nnx.Linear(2, 1, rngs=nnx.Rngs(1)))
+    >>> bool((restore_model("run", shapes)(batch) == engine.model(batch)).all())
+    True
+
+    Args:
+      directory: What was given to `Engine.save`.
+      model: The model to fill, which may come from `nnx.eval_shape`. Each array keeps its sharding.
+      step: By default the latest that is undamaged.
+      strict: False loads the arrays whose names and shapes match, casts floats, and logs the
+        rest. That takes a model from one stage of tuning to the next.
+
+    Returns:
+      `model`.
     """
     graph = Graph(model)
+    values = graph.values()
+    shardings = jax.tree.map(sharding_of, values)
 
-    def sharding(x: Any) -> Any:
-        found = getattr(x, "sharding", None)
-        if isinstance(found, NamedSharding) and isinstance(found.mesh, jax.sharding.AbstractMesh):
-            mesh = jax.sharding.get_mesh()
-            found = None if mesh.empty else NamedSharding(mesh, found.spec)
-        return found or default_sharding()
+    def load(reader: Reader) -> Values:
+        entries = {n: x for n, x in reader.entries.items() if n.startswith(("model.", "model["))}
+        if not entries:
+            raise CheckpointError(f"{reader.path} is not one engine's. Use maxengine.restore.")
+        if not strict:
+            return _load_what_matches(reader, entries, values, shardings)
+        remedy = "Build the model as it was saved, or pass strict=False to load what matches."
+        return reader.load(entries, values, shardings, remedy)
 
-    def load(path: Path) -> None:
-        entries = read_manifest(path)["arrays"]
-        entries = {n: entry for n, entry in entries.items() if n.startswith(("model.", "model["))}
-        values = graph.values()
-        _assign(graph, _load(path, entries, values, jax.tree.map(sharding, values)))
-
-    _first_that_loads(Store(directory), step, load, set())
+    assign(graph, first_that_loads(open_store(directory), step, load))
     return model
 
 
+def sharding_of(x: PyTree) -> Sharding:
+    """Returns where the array that replaces `x` belongs."""
+    found = getattr(x, "sharding", None)
+    if isinstance(found, NamedSharding) and isinstance(found.mesh, jax.sharding.AbstractMesh):
+        mesh = jax.sharding.get_mesh()
+        found = None if mesh.empty else NamedSharding(mesh, found.spec)
+    return found or default_sharding()
+
+
+def _load_what_matches(
+    reader: Reader, entries: Entries, values: Values, shardings: Values
+) -> Values:
+    arrays = {name: x for name, (_, x) in named_arrays(values).items()}
+    layouts = {name: x for name, (_, x) in named_arrays(shardings).items()}
+    likes = {}  # Each array that can be loaded, with the dtype that it was saved in.
+    for name, x in arrays.items():
+        entry, dtype = entries.get(name, {}), jnp.result_type(x)
+        if entry.get("shape") == list(jnp.shape(x)) and not entry.get("omitted"):
+            if entry["dtype"] == str(dtype):
+                likes[name] = x
+            elif "float" in entry["dtype"] and jnp.issubdtype(dtype, jnp.floating):
+                saved = jax.dtypes.canonicalize_dtype(entry["dtype"])
+                likes[name] = jax.ShapeDtypeStruct(jnp.shape(x), saved)
+    kept, unused = [n for n in arrays if n not in likes], [n for n in entries if n not in likes]
+    if not likes:
+        raise CheckpointError(
+            f"No array in {reader.path} fits this model: it has {_some(unused)}, and the model "
+            f"{_some(kept)}. Load it before wrapping the model or its layers."
+        )
+    if blank := [name for name in kept if isinstance(arrays[name], jax.ShapeDtypeStruct)]:
+        raise CheckpointError(
+            f"{reader.path} has nothing for {_some(blank)}, and the model has only a shape. "
+            "Build the model outside nnx.eval_shape."
+        )
+    remedy = "Set jax_enable_x64 to read it."
+    loaded = reader.load({n: entries[n] for n in likes}, likes, layouts, remedy)
+    cast = [name for name in likes if likes[name] is not arrays[name]]
+    loaded |= {name: loaded[name].astype(jnp.result_type(arrays[name])) for name in cast}
+    notes = {"Left as they were": kept, "Not used": unused, "Cast": cast}
+    if said := "".join(f" {what}: {_some(names)}." for what, names in notes.items() if names):
+        warn(f"Loaded {len(likes)} of the model's {len(arrays)} arrays from {reader.path}.{said}")
+    leaves = iter((arrays | loaded).values())
+    return {owner: jax.tree.map(lambda _: next(leaves), value) for owner, value in values.items()}
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
 def restore_engine(
+    engine: "Engine", directory: PathLike, step: int | None, missing_ok: bool
+) -> PyTree:
+    """Loads a checkpoint into `engine`. Returns its `extra`."""
+    calls.refuse_transform("restore", "Call it outside.")
+    graph = Graph.of(engine)
+    shardings = shardings_of(Structure.of(engine, graph), graph)
+    return restore_graph(engine._saver, graph, shardings, {"": engine}, directory, step, missing_ok)
+
+
+def restore_graph(
     saver: Saver,
-    engine: Any,
+    graph: Graph,
+    shardings: Values,
+    engines: Mapping[str, "Engine"],
     directory: PathLike,
     step: int | None,
     missing_ok: bool,
-) -> Any:
-    """Loads a checkpoint into `engine`. Returns its `extra`."""
+) -> PyTree:
+    """Loads a checkpoint into a graph that holds `engines`, by prefix. Returns its `extra`."""
     saver.wait()
-    store = Store(directory)
+    store = open_store(directory)
     steps = available_steps(store)
     if missing_ok and (not steps or step not in (None, *steps)):
         return None
-    graph = Graph.of(engine)
-    shardings = shardings_of(Structure.of(engine, graph), graph)
 
-    def load(path: Path) -> dict[str, Any]:
-        manifest = read_manifest(path)
+    def load(reader: Reader) -> tuple[Manifest, Values]:
+        return reader.manifest, load_upgraded(reader, graph.values(), shardings, engines)
 
-        def read(entries: dict[str, Any], values: Values) -> Values:
-            return _load(path, entries, values, shardings)
-
-        memories = engine.skip_state.initial_memories()
-        values, emptied = load_upgraded(manifest["arrays"], graph.values(), memories, read)
-        _assign(graph, values)
-        if emptied:
-            warn(f"{path} was saved with another spike interval, so the window starts empty.")
-        return manifest
-
-    manifest = _first_that_loads(store, step, load, saver.damaged)
-    saver.replaceable.add((store.root, manifest["step"]))
-    engine._host.start_over(engine, may_donate(engine))
+    manifest, values = first_that_loads(store, step, load, saver.note_damaged)
+    with HeldInterrupts():
+        assign(graph, values)
+        saver.note_restored(store, manifest, steps)
+        del values  # Or the engine's own copies would be a third set of arrays.
+        for engine in engines.values():
+            is_single = not engine.step.ndim  # One built under vmap only steps under vmap.
+            engine._host.start_over(engine, is_single and calls.may_donate(engine))
     return manifest["extra"]
 
 
-def available_steps(store: Store) -> list[int]:
-    """Returns the steps that can be restored, the same in every process."""
-    finish_writes_in(store)
-    return gather([step for step in store.steps() if store.is_checkpoint(step)])[0]
-
-
-def _first_that_loads(
-    store: Store, step: int | None, load: Callable[[Path], Any], damaged: set[Any]
-) -> Any:
-    steps = available_steps(store)
-    if step is not None and whole_number("step", step, minimum=0) not in steps:
-        raise CheckpointError(f"{store.root} has no step {step}. Its steps are {steps}.")
-    if not steps:
-        raise CheckpointError(
-            f"{store.root} holds no checkpoint. Pass the directory that was given to save(), "
-            "or missing_ok=True to Engine.restore to start afresh."
-        )
-    problems = []
-    for candidate in steps[::-1] if step is None else [int(step)]:
-        try:
-            result = load(store.path(candidate))
-        except CheckpointDamaged as error:
-            damaged.add((store.root, candidate))
-            problems.append(error)
-        else:
-            for problem in problems:
-                warn(f"{problem} Restored step {candidate} instead.")
-            return result
-    remedy = "No other checkpoint is left." if step is None else "Restore another step."
-    raise CheckpointDamaged(" ".join([*map(str, problems), remedy])) from problems[0]
-
-
-def _check_fit(path: Path, entries: dict[str, Any], arrays: dict[str, Any]) -> None:
-    def spelled(entry: dict[str, Any] | None) -> str:
-        return "absent" if entry is None else f"{entry['dtype']}{entry['shape']}"
-
-    for name in arrays | entries:
-        saved = spelled(entries.get(name))
-        here = spelled(describe(arrays[name]) if name in arrays else None)
-        if saved != here:
-            raise CheckpointError(
-                f"{name} is {saved} in {path}, but {here} here. Build the model and the optimizer "
-                "as they were saved, or use restore_model to load the model alone."
-            )
-        if entries[name].get("omitted") and isinstance(arrays[name], jax.ShapeDtypeStruct):
-            raise CheckpointError(
-                f"{path} was saved with include_frozen=False, so it lacks {name}. "
-                "Load the frozen weights into the model first."
-            )
-
-
-def _load(path: Path, entries: dict[str, Any], values: Values, shardings: Any) -> Values:
-    """Returns `values` with each array replaced by the checkpoint's."""
-    arrays = {name: x for name, (_, x) in named_arrays(values).items()}
-    _check_fit(path, entries, arrays)
-    layouts = {name: x for name, (_, x) in named_arrays(shardings).items()}
-    saved = {name: entries[name] for name in arrays if not entries[name].get("omitted")}
-    stored = _read_verified(path, saved, arrays, layouts)
-    _compare_omitted(path, {n: x for n, x in arrays.items() if n not in saved}, entries)
-
-    def restored(name: str, like: Any) -> Any:
-        if name not in saved:
-            return like
-        data = stored[name]
-        if is_key(like):
-            return place(jax.random.wrap_key_data(data, dtype=like.dtype), layouts[name])
-        return place(data, layouts[name])
-
-    def restored_value(owner: str) -> Any:
-        return jax.tree.map_with_path(
-            lambda path, x: restored(owner + jax.tree_util.keystr(path), x), values[owner]
-        )
-
-    with jax.set_mesh(None):
-        return {owner: restored_value(owner) for owner in values}
-
-
-def _read_verified(
-    path: Path, entries: dict[str, Any], arrays: dict[str, Any], layouts: dict[str, Any]
-) -> dict[str, Any]:
-    import orbax.checkpoint as ocp
-
-    def target(name: str) -> jax.ShapeDtypeStruct:
-        like = jax.ShapeDtypeStruct(jnp.shape(arrays[name]), jnp.result_type(arrays[name]))
-        like = jax.eval_shape(storable, like) if is_key(like) else like
-        return jax.ShapeDtypeStruct(like.shape, like.dtype, sharding=layouts[name])
-
-    names = {entry["key"]: name for name, entry in entries.items() if entry["key"]}
-    context = ocp.v1.Context()
-    context.pytree.loading.partial_load = True  # restore_model leaves the rest on disk.
-    loaded, problem = {}, None
-    try:
-        with reading(path), context, jax.set_mesh(None):
-            if names:
-                loaded = ocp.v1.load(path / "arrays", {k: target(n) for k, n in names.items()})
-    except CheckpointDamaged as error:
-        problem = str(error)
-    if problem := next(filter(None, gather(problem)), None):
-        raise CheckpointDamaged(problem)
-    for key, found in zip(loaded, fingerprints(list(loaded.values())), strict=True):
-        if found.checksum != entries[names[key]]["checksum"]:
-            raise CheckpointDamaged(
-                f"{path} is damaged ({names[key]} does not match its checksum)."
-            )
-    empty = {
-        n: np.zeros(target(n).shape, target(n).dtype) for n, e in entries.items() if not e["key"]
-    }
-    return empty | {name: loaded[entry["key"]] for name, entry in entries.items() if entry["key"]}
-
-
-def _compare_omitted(path: Path, arrays: dict[str, Any], entries: dict[str, Any]) -> None:
-    with jax.set_mesh(None):
-        data = [storable(x if is_concrete(x) else jnp.asarray(x)) for x in arrays.values()]
-    for name, found in zip(arrays, fingerprints(data), strict=True):
-        if found.checksum != entries[name]["checksum"]:
-            warn(f"{path} was saved without its frozen weights, and {name} had other values then.")
-            return
-
-
-def _assign(graph: Graph, values: Values) -> None:
+def assign(graph: Graph, values: Values) -> None:
     with HeldInterrupts():
         graph.assign(values)
         _assign_bare_arrays(graph, values)
@@ -228,7 +170,7 @@ def _assign_bare_arrays(graph: Graph, values: Values) -> None:
     }
     holders = {path[:end] for path in bare for end in range(len(path) + 1)}
 
-    def replace(prefix: tuple[str, ...], keys: jax.tree_util.KeyPath, x: Any) -> Any:
+    def replace(prefix: tuple[str, ...], keys: jax.tree_util.KeyPath, x: PyTree) -> PyTree:
         rest = (jax.tree_util.keystr((key,), simple=True) for key in keys)
         return bare.get((*prefix, *rest), x)
 

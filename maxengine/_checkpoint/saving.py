@@ -1,82 +1,48 @@
 """Writes checkpoints in the background."""
 
+import contextlib
 import functools
 import json
-import shutil
 import sys
 import threading
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
-import jax.numpy as jnp
+from etils import epath
+from jax import Array
 
-from maxengine._checkpoint.fingerprint import fingerprints
-from maxengine._checkpoint.store import (
-    CheckpointDamaged,
-    CheckpointError,
-    PathLike,
-    Store,
-    read_manifest,
-)
-from maxengine._device.graph import is_key, read
+from maxengine._checkpoint.contents import Contents, Entries
+from maxengine._checkpoint.errors import CheckpointDamaged, CheckpointError, in_every_process
+from maxengine._checkpoint.store import FORMAT_VERSION, Manifest, PathLike, Store, open_store
+from maxengine._host import calls
 from maxengine._host.processes import gather
 from maxengine._host.reporting import logger
-from maxengine._host.runner import Runner
+from maxengine._host.signals import HeldInterrupts
 from maxengine._numerics.checks import whole_number
+from maxengine._numerics.norm import PyTree
+
+if TYPE_CHECKING:
+    from maxengine._engine import Engine
 
 
-class StateNotFinite(CheckpointError):
-    """The state holds NaN, and was not saved."""
+def contents_of(engine: "Engine", include_frozen: bool = True) -> Contents:
+    calls.refuse_transform("save", "Call it outside.")
+    calls.refuse_pending(engine, "save")
+    runner = engine._host
+    runner.bind(engine)
+    if runner.abstract:
+        raise CheckpointError("This engine holds shapes and no values. Restore it first.")
+    if jax.process_count() > 1 and engine.mesh is None:
+        raise CheckpointError("With several processes, only an engine with a mesh can save.")
+    names = runner.structure.names
+    in_model = {name for name, path in runner.graph.paths.items() if path[0] == "model"}
+    omitted = () if include_frozen else in_model & names.frozen.keys()
+    learned = in_model | names.optimizer.keys()
+    return Contents(runner.graph, runner.values(), names.weights, learned, names.frozen, omitted)
 
 
-def named_arrays(values: dict[str, Any]) -> dict[str, tuple[str, Any]]:
-    """Returns every array by its name in a checkpoint, with the name of the leaf that holds it."""
-    return {
-        owner + jax.tree_util.keystr(path): (owner, x)
-        for owner, value in values.items()
-        for path, x in jax.tree.leaves_with_path(value)
-    }
-
-
-def describe(x: Any) -> dict[str, Any]:
-    return {"shape": list(jnp.shape(x)), "dtype": str(jnp.result_type(x))}
-
-
-def storable(x: Any) -> Any:
-    return jax.random.key_data(x) if is_key(x) else x
-
-
-def _contents(runner: Runner, include_frozen: bool) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Returns the manifest's entry for each array, and the arrays to write, by key."""
-    arrays = named_arrays(runner.values())
-    # The leaves' own arrays show which frozen weights are one and the same.
-    originals = named_arrays({name: read(leaf) for name, leaf in runner.graph.leaves.items()})
-    with jax.set_mesh(None):
-        data = [storable(x) for _, x in arrays.values()]
-    entries, written, keys = {}, {}, dict[Any, str]()
-    for (name, (owner, x)), stored, found in zip(
-        arrays.items(), data, fingerprints(data), strict=True
-    ):
-        names = runner.structure.names
-        is_learned = owner in names.optimizer or runner.structure.paths[owner][0] == "model"
-        if (found.has_nan and is_learned) or (found.has_inf and owner in names.weights):
-            raise StateNotFinite(
-                f"{name} holds {'NaN' if found.has_nan else 'Inf'}, so it was not saved in place "
-                "of a good checkpoint. Restore an earlier step."
-            )
-        entries[name] = describe(x) | {"checksum": found.checksum, "key": None}
-        if owner in names.frozen and not include_frozen:
-            entries[name]["omitted"] = True
-        elif stored.size:  # Orbax refuses an empty array.
-            identity = id(originals[name][1]) if owner in names.frozen else name
-            entries[name]["key"] = key = keys.setdefault(identity, f"a{len(keys)}")
-            written[key] = stored
-    return entries, written
-
-
-def _as_json(extra: Any) -> Any:
-    def convert(x: Any) -> Any:
+def _as_json(extra: PyTree) -> PyTree:
+    def convert(x: PyTree) -> PyTree:
         if getattr(x, "shape", None) == ():  # Such as a loss from StepMetrics.
             return x.item()
         raise TypeError(f"{type(x).__name__} is not a JSON type")
@@ -94,77 +60,96 @@ class Saver:
     """An engine's save in flight, and what it knows of the checkpoints on disk.
 
     Attributes:
-      replaceable: The checkpoints that this engine saved or restored, by directory and step.
-      damaged: Those that it found to be damaged, which stand in no save's way.
+      newest: For each directory, its latest step when this engine last saved or restored there.
+      restored: The directory and the manifest of the last restore, until `fit` takes them.
     """
 
     def __init__(self) -> None:
-        self.replaceable: set[tuple[Path, int]] = set()
-        self.damaged: set[tuple[Path, int]] = set()
+        self.newest: dict[epath.Path, int] = {}
+        self.restored: tuple[epath.Path, Manifest] | None = None
+        self._own: set[tuple[epath.Path, int]] = set()  # Saved or restored, and so replaceable.
+        self._damaged: set[tuple[epath.Path, int]] = set()
+        self._protected: dict[epath.Path, int | None] = {}
         self._write: _Write | None = None
+
+    def note_restored(self, store: Store, manifest: Manifest, steps: list[int]) -> None:
+        self._own.add((store.root, manifest["step"]))
+        self.newest[store.root], self.restored = steps[-1], (store.root, manifest)
+
+    def take_restored(self) -> None:
+        self.restored = None
+
+    def note_damaged(self, store: Store, step: int) -> None:
+        """The next save moves it aside, so that it neither blocks a step nor counts as kept."""
+        self._damaged.add((store.root, step))
+
+    def protect(self, store: Store, step: int | None) -> None:
+        """Exempts one step of a directory from rotation, in place of the one before."""
+        self._protected[store.root] = step
 
     def save(
         self,
-        runner: Runner,
         directory: PathLike,
-        extra: Any,
+        step: int,
+        contents: Contents,
+        extra: PyTree,
         keep: int | None,
-        include_frozen: bool,
         overwrite: bool,
     ) -> None:
-        store, extra = Store(directory), _as_json(extra)
+        store, extra = open_store(directory), _as_json(extra)
         keep = None if keep is None else whole_number("keep", keep)
-        if runner.abstract:
-            raise CheckpointError("This engine holds shapes and no values. Restore it first.")
-        if jax.process_count() > 1 and runner.structure.placement.mesh is None:
-            raise CheckpointError("With several processes, only an engine with a mesh can save.")
         self.wait()
-        finish_writes_in(store)
-        entries, arrays = _contents(runner, include_frozen)
-        step = int(runner.values()["step"])
-        manifest = {"step": step, "arrays": entries, "extra": extra}
-        failure = None
-        if jax.process_index() == 0:
-            try:
-                self._check_room(store, manifest, overwrite)
-                for other in store.steps():
-                    if other >= step and (store.root, other) in self.damaged:
-                        store.set_aside(other)
-                store.begin()
-            except CheckpointError as error:
-                failure = str(error)
-            except OSError as error:
-                failure = f"Step {step} could not be saved in {store.root}: {error}."
-        if failure := gather(failure)[0]:
-            raise CheckpointError(failure)
-        self._write = _Write(store, manifest, arrays, keep)
-        self.replaceable.add((store.root, step))
-        self.damaged = {(root, s) for root, s in self.damaged if root != store.root or s < step}
+        # Orbax numbers its operations with one counter for the process, so two cannot overlap.
+        with _STARTING, contextlib.ExitStack() as lock:
+            finish_writes()
+            entries, arrays = contents.gather()
 
-    def _check_room(self, store: Store, manifest: dict[str, Any], overwrite: bool) -> None:
+            def begin() -> str | None:
+                if jax.process_index() != 0:
+                    return None
+                try:
+                    lock.enter_context(store.locked())
+                    for other in store.steps():
+                        if (store.root, other) in self._damaged:
+                            store.set_aside(other)
+                    self._damaged = {x for x in self._damaged if x[0] != store.root}
+                    if not overwrite:
+                        self._check_room(store, step, contents, entries)
+                    return store.begin(step)
+                except OSError as error:
+                    message = f"Step {step} could not be saved in {store.root}: {error}."
+                    raise CheckpointError(message) from error
+
+            folder = str(gather(in_every_process(begin))[0])
+            manifest = {"step": step, "arrays": entries, "extra": extra}
+            # Cut short, Orbax leaves threads that wait for ever, and the process cannot exit.
+            with HeldInterrupts():
+                protected = self._protected.get(store.root)
+                self._write = _Write(store, manifest, folder, arrays, keep, protected, lock)
+                self._own.add((store.root, step))
+                self.newest[store.root] = step
+        if (3, 12) <= sys.version_info < (3, 12, 3):
+            # These releases start no thread once a script has ended, and Orbax needs new ones.
+            self._write.finished.wait()
+
+    def _check_room(self, store: Store, step: int, contents: Contents, entries: Entries) -> None:
         """Raises if this save would delete something that the user did not ask to."""
-        step, steps = manifest["step"], store.steps()
-        if step in steps and not store.is_checkpoint(step):
+        steps = store.steps()
+        if steps and steps[-1] > step:
             raise CheckpointError(
-                f"{store.path(step)} exists and is not a checkpoint. Pass another directory."
-            )
-        if overwrite:
-            return
-        standing = [
-            s for s in steps if store.is_checkpoint(s) and (store.root, s) not in self.damaged
-        ]
-        if standing and standing[-1] > step:
-            raise CheckpointError(
-                f"{store.root} holds step {standing[-1]}, which is later than this engine's "
+                f"{store.root} holds step {steps[-1]}, which is later than this engine's "
                 f"{step}. Restore from it, pass another directory, or pass overwrite=True to "
                 "delete the later steps."
             )
-        if step in standing and (store.root, step) not in self.replaceable:
+        if step in steps and (store.root, step) not in self._own:
             try:
-                theirs = read_manifest(store.path(step))["arrays"]
+                theirs = store.manifest(step)
             except CheckpointDamaged:
                 return
-            if _checksums(theirs) != _checksums(manifest["arrays"]):
+            ours = {name: entry["checksum"] for name, entry in entries.items()}
+            if theirs["format_version"] != FORMAT_VERSION and jax.process_count() == 1:
+                ours = contents.checksums(theirs["format_version"])
+            if any(ours.get(name) != entry["checksum"] for name, entry in theirs["arrays"].items()):
                 raise CheckpointError(
                     f"{store.path(step)} holds step {step} of another run. "
                     "Pass another directory, or overwrite=True to replace it."
@@ -181,15 +166,18 @@ class Saver:
             raise CheckpointError(failure) from write.error
 
 
-def _checksums(entries: dict[str, Any]) -> dict[str, int]:
-    return {name: entry["checksum"] for name, entry in entries.items()}
-
-
 class _Write:
     """One save. The arrays may be donated as soon as it has been constructed."""
 
     def __init__(
-        self, store: Store, manifest: dict[str, Any], arrays: dict[str, Any], keep: int | None
+        self,
+        store: Store,
+        manifest: Manifest,
+        folder: str,
+        arrays: dict[str, Array],
+        keep: int | None,
+        protected: int | None,
+        lock: contextlib.ExitStack,
     ) -> None:
         import orbax.checkpoint as ocp
 
@@ -198,27 +186,28 @@ class _Write:
         self.finished = threading.Event()
         try:
             with jax.set_mesh(None):
-                response = ocp.v1.save_async(store.staging / "arrays", arrays)
+                response = ocp.v1.save_async(folder, arrays)
         except Exception as error:
             self.error = error
             raise CheckpointError(self.failure()) from error
+
+        def finish(lock: contextlib.ExitStack) -> None:
+            try:
+                response.result()
+                if jax.process_index() == 0:
+                    store.commit(manifest, folder)
+                    store.rotate(self.step, keep, [] if protected is None else [protected])
+            except Exception as error:
+                self.error = error
+                with contextlib.suppress(Exception):
+                    store.abandon(folder)
+            finally:
+                lock.close()
+                self.finished.set()
+
         _finish_writes_at_exit()
         _UNREAD.add(self)
-        threading.Thread(target=self._finish, args=(response, manifest, keep)).start()
-        if (3, 12) <= sys.version_info < (3, 12, 3):
-            # These releases start no thread once a script has ended, and Orbax needs new ones.
-            self.finished.wait()
-
-    def _finish(self, response: Any, manifest: dict[str, Any], keep: int | None) -> None:
-        try:
-            response.result()
-            if jax.process_index() == 0:
-                self.store.commit(manifest, keep=keep)
-        except Exception as error:
-            self.error = error
-            shutil.rmtree(self.store.staging, ignore_errors=True)
-        finally:
-            self.finished.set()
+        threading.Thread(target=finish, args=(lock.pop_all(),)).start()
 
     def failure(self) -> str | None:
         if self.error is None:
@@ -231,20 +220,20 @@ class _Write:
 
 
 _UNREAD: set[_Write] = set()  # The saves whose outcome nobody has been told.
+_STARTING = threading.Lock()
 
 
-def finish_writes_in(store: Store) -> None:
-    """Waits for any engine of this process that is still saving in `store`."""
+def finish_writes() -> None:
+    """Waits for every engine of this process that is still saving."""
     for write in list(_UNREAD):
-        if write.store.root == store.root:
-            write.finished.wait()
+        write.finished.wait()
 
 
 @functools.cache
 def _finish_writes_at_exit() -> None:
     def finish() -> None:
+        finish_writes()
         for write in list(_UNREAD):
-            write.finished.wait()
             if write.error is not None:
                 logger.error("%s", write.failure())
 

@@ -4,42 +4,52 @@ The user's state must match a checkpoint exactly. The guards' memory need not: a
 more guards, and turning one on or off is a usual way to resume a run.
 """
 
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
+from maxengine._checkpoint.reading import Reader
 from maxengine._device.graph import Values
+from maxengine._host.reporting import warn
 
-Entries = dict[str, dict[str, Any]]  # What a manifest says of each array, by its name.
+if TYPE_CHECKING:
+    from maxengine._engine import Engine
+
+_REMEDY = (
+    "Build the model and the optimizer as they were saved. To load the model alone, use "
+    "restore_model, with strict=False if it has changed."
+)
 
 
 def load_upgraded(
-    entries: Entries,
-    values: Values,
-    memories: Iterable[Values],
-    load: Callable[[Entries, Values], Values],
-) -> tuple[Values, list[str]]:
-    """Returns the restored `values`, and the names of saved arrays that had to start afresh.
+    reader: Reader, values: Values, shardings: Values, engines: Mapping[str, "Engine"]
+) -> Values:
+    """Returns the restored `values`. `engines` holds those among them, by their names' prefix."""
+    entries, wanted, fresh, padding = dict(reader.entries), dict(values), {}, {}
 
-    Args:
-      entries: The checkpoint's arrays.
-      values: The engine's arrays.
-      memories: The initial memory of each guard. One is restored whole or starts afresh whole.
-      load: Reads the given entries into arrays like the given values.
-    """
-    fresh: Values = {}
-    for memory in memories:
-        if any(entries.get(n, {}).get("shape") != list(x.shape) for n, x in memory.items()):
-            fresh |= memory
-    wanted = {name: x for name, x in values.items() if name not in fresh}
-    usable = {n: e for n, e in entries.items() if n in wanted or not n.startswith("skip_state.")}
+    def saved_shape(name: str) -> tuple[int, ...] | None:
+        return tuple(entries[name]["shape"]) if name in entries else None
 
-    # Reasons are only ever appended, so older counts are a prefix of today's.
-    counts, known = values["skip_state.counts"], entries["skip_state.counts"]["shape"][0]
-    if known < counts.shape[0]:
-        wanted["skip_state.counts"] = jax.ShapeDtypeStruct((known,), counts.dtype)
-    loaded = load(usable, wanted)
-    loaded["skip_state.counts"] = np.pad(loaded["skip_state.counts"], (0, counts.shape[0] - known))
-    return loaded | fresh, [name for name in fresh if name in entries]
+    for prefix, engine in engines.items():
+        for memory in engine.skip_state.initial_memories():  # Each is restored whole or not at all.
+            shapes = {prefix + name: values[prefix + name].shape for name in memory}
+            if any(saved_shape(name) != shape for name, shape in shapes.items()):
+                for (name, shape), x in zip(shapes.items(), memory.values(), strict=True):
+                    fresh[name] = np.broadcast_to(x, shape)  # Under vmap, once for each seed.
+                    del wanted[name]
+        for name in [name for name in entries if name.startswith(f"{prefix}skip_state.")]:
+            if name not in wanted:
+                del entries[name]
+
+        # Reasons are only ever appended, so older counts are a prefix of today's.
+        counts = values[name := f"{prefix}skip_state.counts"]
+        if (shape := saved_shape(name)) and shape[-1] < counts.shape[-1]:
+            wanted[name] = jax.ShapeDtypeStruct((*counts.shape[:-1], shape[-1]), counts.dtype)
+            padding[name] = [(0, 0)] * (counts.ndim - 1) + [(0, counts.shape[-1] - shape[-1])]
+
+    loaded = reader.load(entries, wanted, shardings, _REMEDY)
+    if fresh.keys() & reader.entries.keys():
+        warn(f"{reader.path} was saved with another spike interval, so the window starts empty.")
+    return loaded | fresh | {name: np.pad(loaded[name], pad) for name, pad in padding.items()}

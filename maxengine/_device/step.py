@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
@@ -49,6 +50,10 @@ def loss_at(structure: Structure, state: State, batch: Batch, weights: Values) -
 
     weights = jax.tree.map(lambda x, like: x.astype(like.dtype), weights, state.weights)
     return scan_microbatches(structure, body, state.flat() | weights, None, batch)[2].value
+
+
+def score(structure: Structure, state: State, batch: Batch, weights: Values) -> tuple[State, Array]:
+    return state, loss_at(structure, state, batch, weights)
 
 
 def zero_gradients(structure: Structure, state: State) -> tuple[State, Accumulator]:
@@ -151,7 +156,7 @@ def _specs_of_result(structure: Structure, result: PyTree, stacked: bool) -> PyT
     def spec(x: Array | Accumulator) -> PyTree:
         if isinstance(x, Accumulator):
             return x.specs(structure)
-        one_step = jax.ShapeDtypeStruct(x.shape[stacked:], x.dtype)
+        one_step = jax.ShapeDtypeStruct(jnp.shape(x)[stacked:], jnp.float32)
         return PartitionSpec(*[None] * stacked, *structure.placement.spec_of_output(one_step))
 
     return jax.tree.map(spec, result, is_leaf=lambda x: isinstance(x, Accumulator))

@@ -1,6 +1,7 @@
 """All that a step needs to know of an engine but its values."""
 
 import dataclasses
+import functools
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -76,6 +77,11 @@ class Structure:
             num_microbatches=engine.num_microbatches,
             grad_dtype=engine.grad_dtype,
         )
+
+    @functools.cached_property
+    def learning_rate(self) -> str | None:
+        """The name of the first learning rate that optax.inject_hyperparams holds, if any."""
+        return next((n for n in self.moments if n.endswith(".hyperparams.learning_rate")), None)
 
     def build(self, values: Values) -> "Engine":
         """Returns a new engine that holds `values`, for the user's code to run on."""

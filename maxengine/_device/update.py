@@ -52,6 +52,8 @@ def update(
         # lets XLA work in place. `where`, a cond around less, or swapped branches copy the state.
         new = jax.lax.cond(~skip, apply, structure.pin, old)
 
+    if structure.learning_rate is not None:
+        report = report._replace(learning_rate=new[structure.learning_rate].mean())
     step, loss, reason = remembered["step"], total.loss, jnp.asarray(report.reason, jnp.int32)
     metrics = StepMetrics(step, loss.value, norm, scale, loss.weight, skip, reason, total.aux)
     return state.replace(new | remembered), (metrics, report, total.with_(writes={}, aux={}))

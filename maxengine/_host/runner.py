@@ -45,6 +45,7 @@ class Runner:
       abstract: Whether it holds shapes and no values.
       pending: What `forward_backward` has added since the last update.
       pending_aux: The aux of each of those batches.
+      latest: The batch and the packed report of the last call that trained.
       reporter: Reads the reports of the steps that were launched.
     """
 
@@ -53,6 +54,8 @@ class Runner:
     def __init__(self) -> None:
         self.pending: Accumulator | None = None
         self.pending_aux: list[Aux] = []
+        self.latest: tuple[Batch | None, jax.Array | None] = None, None
+        self._last_added: Batch | None = None
         self.reporter = Reporter()
         self._carrier: nnx.Variable = nnx.Variable(None, hijax=False, ref=False)
         self._watch: Watch | None = None
@@ -144,6 +147,7 @@ class Runner:
                 self._owned, self._owns_all = held if donate else [], donate
                 self._buffers = kept or self._buffers
                 self.pending, self.pending_aux = None, []
+                self.latest = arg if isinstance(arg, Batch) else self._last_added, report
                 self.reporter.expect(report, self.structure)
         return metrics
 
@@ -162,6 +166,7 @@ class Runner:
                 _, (metrics, added) = self._call(jitted, args, {})
                 self.pending = added.with_(writes=total.writes | added.writes, aux={})
                 self.pending_aux.append(added.aux)
+                self._last_added = batch
         return metrics
 
     def forward(self, fn: step.StepFunction, *args: PyTree) -> PyTree:

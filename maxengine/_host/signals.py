@@ -39,16 +39,17 @@ class HeldInterrupts:
 
 
 @contextlib.contextmanager
-def watching_for_sigterm() -> Iterator[Callable[[], bool]]:
+def watching_for_sigterm(can_save: bool) -> Iterator[Callable[[], bool]]:
     """Yields a function to poll once a step. It turns true at the same step in all processes."""
     if jax.process_count() > 1:
-        # jax.distributed has its own handler, and tells the other processes.
+        # jax.distributed has its own handler, which would swallow the signal if nobody polled.
         from jax.experimental.multihost_utils import reached_preemption_sync_point
 
         enabled = jax.config.jax_enable_preemption_service  # type: ignore[attr-defined]
         yield lambda: enabled and reached_preemption_sync_point(next(_polls))
         return
-    if not _is_main_thread() or (handler := signal.getsignal(signal.SIGTERM)) is None:
+    handler = signal.getsignal(signal.SIGTERM)
+    if not (can_save and _is_main_thread()) or handler is None:
         yield lambda: False
         return
     caught: list[tuple[int, FrameType | None]] = []

@@ -2,41 +2,29 @@
 
 import array
 import collections
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, TypeAlias
 
+import jax
 import numpy as np
 
-from maxengine._numerics.metrics import SkipReason, StepMetrics, html_table
+from maxengine._numerics.metrics import SkipReason, StepMetrics, html_table, to_host
+from maxengine._numerics.norm import PyTree
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+Row: TypeAlias = dict[str, PyTree]  # One step, as `StepMetrics.to_dict` gives it.
 
 _DTYPES = {"step": np.int64, "skipped": np.bool_, "skip_reason": np.int64}
 _FIELDS = ("step", "loss", "grad_norm", "clip_scale", "weight", "skipped", "skip_reason")
 
 
-class LateReader:
-    """Hands metrics on as host numbers two steps late, so that the device always has work."""
-
-    def __init__(self, *consumers: Callable[[dict[str, Any]], None]) -> None:
-        self._consumers = consumers
-        self._unread: collections.deque[StepMetrics] = collections.deque()
-
-    def push(self, metrics: StepMetrics) -> None:
-        self._unread.append(metrics)
-        self.flush(leave=2)
-
-    def flush(self, leave: int = 0) -> None:
-        while len(self._unread) > leave:
-            row = self._unread[0].to_dict()
-            self._unread.popleft()  # Only now, in case the wait is interrupted.
-            for consume in self._consumers:
-                consume(row)
-
-    def newest(self) -> list[StepMetrics]:
-        """Returns the last metrics, if they are still unread."""
-        return list(self._unread)[-1:]
+def split_steps(metrics: StepMetrics) -> list[StepMetrics]:
+    """Waits for the metrics of `train_steps`, and returns those of each step, on the host."""
+    leaves, treedef = jax.tree.flatten(metrics)
+    columns = [to_host(x) for x in leaves]
+    return [treedef.unflatten(step) for step in zip(*columns, strict=True)]
 
 
 class History:
@@ -50,21 +38,27 @@ class History:
     """
 
     def __init__(
-        self, metrics: Iterable[StepMetrics] = (), *, clip_norm: float | None = None
+        self, metrics: Iterable[StepMetrics] | StepMetrics = (), *, clip_norm: float | None = None
     ) -> None:
         self.clip_norm, self.preempted = clip_norm, False
         self._length = 0
         self._scalars = {name: array.array("d") for name in _FIELDS}
         self._arrays: dict[str, dict[int, np.ndarray]] = {}
-        for each in metrics:
-            if not isinstance(each, StepMetrics) or np.ndim(each.loss):
+        for each in [metrics] if isinstance(metrics, StepMetrics) else metrics:
+            if not isinstance(each, StepMetrics) or np.ndim(each.loss) > 1:
                 raise TypeError(
-                    f"History got a {type(each).__name__} that is not one step's StepMetrics. "
-                    "Pass a list of what train_step returned."
+                    f"History got a {type(each).__name__} that is not one run's StepMetrics. "
+                    "Pass a list of what train_step or train_steps returned."
                 )
-            self._append(each.to_dict())
+            for step in split_steps(each) if np.ndim(each.loss) else [each]:
+                self._append(step.to_dict())
 
-    def _append(self, row: dict[str, Any]) -> None:
+    def _amend(self, row: Row) -> None:
+        """Adds keys to the last step."""
+        self._length -= 1
+        self._append(row)
+
+    def _append(self, row: Row) -> None:
         for name, value in row.items():
             if isinstance(value, np.ndarray):
                 self._arrays.setdefault(name, {})[self._length] = value

@@ -1,13 +1,13 @@
 """Draws a run. Only `History.plot` imports this module, since it needs matplotlib."""
 
-from typing import Any
-
 import numpy as np
 
 from maxengine._numerics.metrics import SkipReason
+from maxengine._numerics.norm import PyTree
 
 try:
     from matplotlib import pyplot as plt
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
     from matplotlib.ticker import LogLocator
 except ImportError as error:
@@ -22,7 +22,7 @@ _MARKS = {
 
 
 class _ShownOnce(Figure):
-    def _repr_mimebundle_(self, **_: Any) -> dict[str, Any]:
+    def _repr_mimebundle_(self, **_: object) -> dict[str, object]:
         plt.close(self)  # Or Jupyter shows a cell's result again, as a figure left open.
         return {}
 
@@ -33,7 +33,7 @@ def plot_run(columns: dict[str, np.ndarray], clip_norm: float | None) -> Figure:
     steps, reasons = columns["step"], columns["skip_reason"]
     applied = reasons == SkipReason.NONE
 
-    def line(axes: Any, name: str, shown: np.ndarray, style: str, **options: Any) -> None:
+    def line(axes: Axes, name: str, shown: np.ndarray, style: str, **options: PyTree) -> None:
         x, y = steps[shown].astype(float), columns[name][shown]
         rollbacks = np.flatnonzero(np.diff(x) <= 0) + 1  # The line breaks where the run went back.
         axes.plot(

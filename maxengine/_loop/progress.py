@@ -1,40 +1,48 @@
 """The progress bar of `fit`."""
 
 import importlib.util
+import io
 import logging
-from typing import Any
+import math
+import sys
+import time
 
 import jax
 
 from maxengine._host.reporting import logger
+from maxengine._loop.history import Row
 
 # Shorter than tqdm's own, so that the numbers fit in 80 columns.
 _FORMAT = "{n_fmt}/{total_fmt} |{bar}| {remaining}, {rate_fmt}{postfix}"
+_LINE = "step {n_fmt}/{total_fmt}, {remaining} left, {rate_fmt}{postfix}"
+_SECONDS_BETWEEN_LINES = 30
 
 
 class Progress:
-    """A tqdm bar that makes way for warnings. It is a context manager."""
+    """A tqdm bar that makes way for warnings. In a log file it is a line now and then."""
 
-    def __init__(self, *, shown: bool, start: int, total: int | None) -> None:
-        self._bar: Any = None
-        self._latest: dict[str, Any] = {}
-        self._skips = 0
+    def __init__(self, shown: bool, start: int, total: int | None) -> None:
+        self._bar = None
+        self._latest: dict[str, float] = {}
+        self._skips, self._printed = 0, time.monotonic()
+        self._is_log = not (sys.stderr.isatty() or "ipykernel.kernelapp" in sys.modules)
         if shown and jax.process_index() == 0:
             # tqdm.auto picks a widget in Jupyter, but warns there if ipywidgets is missing.
             module = "tqdm.auto" if importlib.util.find_spec("ipywidgets") else "tqdm"
+            options = {"dynamic_ncols": True, "bar_format": _FORMAT}
+            if self._is_log:
+                options = {"file": io.StringIO(), "mininterval": 10, "bar_format": _LINE}
             bar = importlib.import_module(module).tqdm
-            self._bar = bar(
-                initial=start, total=total, unit="step", dynamic_ncols=True, bar_format=_FORMAT
-            )
+            self._bar = bar(initial=start, total=total, unit="step", **options)
 
     def __enter__(self) -> "Progress":
         logger.addFilter(self._clear)
         return self
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         logger.removeFilter(self._clear)
         if self._bar is not None:
-            self._describe()
+            self._describe(print_line=True)
             self._bar.close()
 
     def _clear(self, record: logging.LogRecord) -> bool:
@@ -42,17 +50,28 @@ class Progress:
             self._bar.clear()
         return True
 
-    def show(self, row: dict[str, Any]) -> None:
+    def show(self, row: Row) -> None:
         if self._bar is None:
             return
         self._skips += row["skipped"]
         if not row["skipped"]:
             self._latest.update(loss=row["loss"], norm=row["grad_norm"])
-        if "eval/loss" in row:
-            self._latest["eval"] = row["eval/loss"]
-        self._describe()
-        self._bar.update(row["step"] - self._bar.n)
+            if "learning_rate" in row and isinstance(row["learning_rate"], float):
+                self._latest["lr"] = row["learning_rate"]
+            if isinstance(row["throughput"], float) and math.isfinite(row["throughput"]):
+                self._latest["items/s"] = row["throughput"]
+        if self._bar.update(row["step"] - self._bar.n) or self._bar.n == 1:
+            self._describe(time.monotonic() - self._printed >= _SECONDS_BETWEEN_LINES)
 
-    def _describe(self) -> None:
-        numbers = [f"{name}={value:.4g}" for name, value in self._latest.items()]
+    def show_evaluation(self, results: Row) -> None:
+        losses = [value for name, value in results.items() if name.endswith("/loss")]
+        self._latest["eval"] = losses[0]
+
+    def _describe(self, print_line: bool) -> None:
+        assert self._bar is not None
+        shown = (name for name in ("loss", "eval", "norm", "lr", "items/s") if name in self._latest)
+        numbers = [f"{name}={self._latest[name]:.3g}" for name in shown]
         self._bar.set_postfix_str(", ".join([f"skips={self._skips}", *numbers]), refresh=False)
+        if self._is_log and print_line:
+            print(self._bar, file=sys.stderr, flush=True)
+            self._printed = time.monotonic()

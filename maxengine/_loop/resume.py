@@ -1,14 +1,23 @@
-"""How `fit` uses checkpoints: to resume a run, and to roll back one that has stalled."""
+"""Where a call of `fit` starts: afresh, from a checkpoint, or where the last call stopped."""
 
 import dataclasses
-from typing import Any, Protocol
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple
 
-from maxengine._checkpoint.restoring import available_steps
-from maxengine._checkpoint.saving import StateNotFinite
-from maxengine._checkpoint.store import CheckpointDamaged, PathLike, Store
-from maxengine._host.reporting import TrainingStalled, warn
-from maxengine._loop.data import Cursor
+from maxengine._checkpoint.reading import available_steps
+from maxengine._checkpoint.store import PathLike, Store, open_store
+from maxengine._host.reporting import warn
+from maxengine._host.watch import same_objects
+from maxengine._loop.data import END, Cursor
+from maxengine._loop.health import Health
+from maxengine._loop.history import History
+from maxengine._loop.settings import Settings, settings_of, warn_of_differences
 from maxengine._numerics.checks import whole_number
+from maxengine._numerics.norm import PyTree
+
+if TYPE_CHECKING:
+    from maxengine._engine import Engine
 
 
 @dataclasses.dataclass(frozen=True)
@@ -16,11 +25,12 @@ class Checkpoints:
     """Where and how often `fit` saves. With it, running the same script again resumes the run.
 
     Attributes:
-      directory: A directory that holds this run alone.
+      directory: A directory or a gs:// URL that holds this run alone.
       every: The number of steps between checkpoints. The last step is saved too.
-      keep: How many of the latest to keep, or None for all. At least 2 are kept for rollbacks.
-      max_rollbacks: How many times a stalled run may go back to a checkpoint.
-      include_frozen: False leaves frozen weights out, as in `Engine.save`.
+      keep: How many of the latest to keep, or None for all. While the run goes on, the last one
+        that is known to be good is kept besides.
+      max_rollbacks: How many times the run may recover from damaged weights or a stall.
+      include_frozen: False leaves the model's frozen weights out, as in `Engine.save`.
     """
 
     directory: PathLike
@@ -31,108 +41,169 @@ class Checkpoints:
     include_frozen: bool = True
 
     def __post_init__(self) -> None:
-        Store(self.directory)
+        open_store(self.directory)
         whole_number("every", self.every)
         whole_number("max_rollbacks", self.max_rollbacks, minimum=0)
         if self.keep is not None:
             whole_number("keep", self.keep)
 
 
-class Restorable(Protocol):
-    """What resuming needs of an engine."""
+class Snapshot(NamedTuple):
+    """Identifies what a checkpoint holds, so that nothing is saved twice. It keeps no array alive."""
 
-    step: Any
-    skip_state: Any
+    directory: object
+    arrays: list[weakref.ref]
+    rest: object
 
-    def save(
-        self,
-        directory: PathLike,
-        *,
-        extra: Any,
-        keep: int | None,
-        include_frozen: bool,
-        overwrite: bool,
-    ) -> None: ...
-    def restore(self, directory: PathLike, *, step: int | None = None) -> Any: ...
+    def has_arrays_of(self, other: "Snapshot | None") -> bool:
+        if other is None or other.directory != self.directory:
+            return False
+        return same_objects([ref() for ref in self.arrays], [ref() for ref in other.arrays])
 
 
-class Keeper:
-    """Saves, resumes and rolls back one run."""
+@dataclasses.dataclass
+class Run:
+    """What an engine remembers from one call of `fit` to the next. Most of it is also saved.
 
-    def __init__(self, engine: Restorable, options: Checkpoints, cursor: Cursor) -> None:
-        self.engine = engine
-        self.options, self.cursor, self.store = options, cursor, Store(options.directory)
-        # For each rollback so far, the last update before the stall and the step restored.
-        self.rollbacks: list[list[int]] = []
-        self._saved: tuple[int, int] | None = None
+    Attributes:
+      resumed: Whether the present call began by restoring the latest checkpoint.
+      saved: What that checkpoint holds.
+      interrupted: Whether an error, Ctrl-C or SIGTERM ended the last call.
+      rollbacks: For each so far, the step at which its trouble began, and the step restored.
+      passes: For each earlier pass over some data, its first batch's fingerprints and last step.
+      to_repeat: After a restart, the passes that the script will ask for again, which are done.
+      saved_position: The data's position in the checkpoint, until a call has returned to it.
+      callbacks: The states of the callbacks in the checkpoint, until they have been given them.
+    """
 
-    def resume(self) -> None:
-        """Restores the latest checkpoint and its data position, if there is one."""
-        before = int(self.engine.step[...])
-        if not available_steps(self.store):
-            if self.options.max_rollbacks:
-                self.save(before)
+    history: History | None = None
+    cursor: Cursor | None = None
+    resumed: bool = False
+    saved: Snapshot | None = None
+    interrupted: bool = False
+    health: Health = dataclasses.field(default_factory=Health)
+    rollbacks: list[list[int]] = dataclasses.field(default_factory=list)
+    settings: Settings = dataclasses.field(default_factory=dict)
+    passes: list[PyTree] = dataclasses.field(default_factory=list)
+    to_repeat: list[PyTree] = dataclasses.field(default_factory=list)
+    saved_position: PyTree = None
+    callbacks: dict[str, PyTree] = dataclasses.field(default_factory=dict)
+
+    def as_json(self, callbacks: dict[str, PyTree]) -> dict[str, PyTree]:
+        assert self.cursor is not None
+        fields = {name: getattr(self, name) for name in ("rollbacks", "settings", "passes")}
+        health = dataclasses.asdict(self.health)
+        return fields | {"data": self.cursor.tell(), "health": health, "callbacks": callbacks}
+
+    def start(
+        self, engine: "Engine", batches: Iterable[PyTree], store: Store | None, end: int | None
+    ) -> bool:
+        """Readies the engine and the cursor. Returns False if the run had finished this call."""
+        steps, saver, script = available_steps(store) if store else [], engine._saver, None
+        # A live engine is ahead of its own checkpoints, and may have been edited since.
+        if store and steps and steps[-1] > saver.newest.get(store.root, -1):
+            before, script = int(engine.step[...]), settings_of(engine)
+            engine.restore(store.root)
+            if before > int(engine.step[...]):
+                warn(f"The engine was at step {before}, and goes back to its directory's latest.")
+        self.resumed, self.saved = script is not None, self.saved if steps else None
+        if saver.restored is not None:
+            root, manifest = saver.restored
+            self._adopt(manifest if store and root == store.root else None)
+            saver.take_restored()
+            if store and script is not None:
+                warn_of_differences(script, self.settings, settings_of(engine), store.root)
+            if store and root == store.root and manifest["step"] < steps[-1] and script is None:
+                warn(
+                    f"Going on from step {manifest['step']} will delete the later steps in {root}."
+                )
+        options = {name: x for name, x in settings_of(engine).items() if isinstance(x, str)}
+        self.settings = settings_of(engine) | self.settings | options
+        self.health.reopen()
+        if self.saved_position is None:
+            self._go_on(batches, store is not None, int(engine.step[...]))
+            return True
+        return self._return_to_saved_position(batches, int(engine.step[...]), store, end)
+
+    def _adopt(self, manifest: PyTree) -> None:
+        """Takes over the run of a checkpoint. None stands for weights from somewhere else."""
+        saved = _saved_run(manifest and manifest["extra"])
+        self.health = Health(
+            **saved.get("health", {"vouched": manifest["step"] if manifest else 0})
+        )
+        self.rollbacks, self.settings = saved.get("rollbacks", []), saved.get("settings", {})
+        self.passes, self.callbacks = saved.get("passes", []), saved.get("callbacks", {})
+        self.to_repeat, self.interrupted = list(self.passes), False
+        # After a plain save(), each step had one batch.
+        self.saved_position = manifest and saved.get("data", {"position": manifest["step"]})
+
+    def go_back(self, extra: PyTree, onset: int, step: int, position: int) -> None:
+        """Records a rollback to `step`, whose checkpoint has this `extra`."""
+        assert self.cursor is not None
+        saved = _saved_run(extra)
+        self.health = Health(**saved.get("health", {}) | {"vouched": step, "next_question": 0})
+        self.health.reopen()
+        self.callbacks = saved.get("callbacks", {})
+        self.rollbacks.append([max([onset, *(last for last, _ in self.rollbacks[-1:])]), step])
+        self.cursor.move_to(position)
+
+    def _go_on(self, batches: Iterable[PyTree], has_checkpoints: bool, step: int) -> None:
+        """Continues the last call's pass if these are its batches, and otherwise starts one."""
+        last = self.cursor
+        unfinished = last is not None and not last.ended and last.remaining() != 0
+        wanted = unfinished and (self.interrupted or has_checkpoints)
+        is_same = last is not None and last.source is batches
+        if (
+            last is not None
+            and is_same
+            and last.is_live
+            and (wanted or isinstance(batches, Iterator))
+        ):
             return
-        extra = self.engine.restore(self.store.root)
-        step = int(self.engine.step[...])
-        if before > step:
-            warn(f"The engine was at step {before}, and resumes from the checkpoint of {step}.")
-        saved = extra.get("fit") if isinstance(extra, dict) else None
-        saved = saved or {"data": {"position": step}, "rollbacks": []}  # From a plain save().
-        self.cursor.seek(saved["data"])
-        self.rollbacks, self._saved = saved["rollbacks"], (step, self.cursor.position)
+        cursor = Cursor(batches)
+        if last is not None and last.position and (wanted or has_checkpoints):
+            position = last.tell()
+            if wanted and (is_same or cursor.starts_like(position)):
+                self.cursor = cursor
+                cursor.seek(position)
+                return
+            self.passes.append([position["fingerprints"], step])
+        self.cursor, self.rollbacks = cursor, []
 
-    def save(self, step: int, *, last: bool = False, overwrite: bool = False) -> None:
-        if self._saved == (step, self.cursor.position):
-            return
-        keep = self.options.keep
-        if keep is not None and self.options.max_rollbacks:
-            # A rollback needs a checkpoint from before the last update, which may be the bad one.
-            keep = None if int(self.engine.skip_state.streak[...]) else max(keep, 2)
-        try:
-            self.engine.save(
-                self.store.root,
-                extra={"fit": {"data": self.cursor.tell(), "rollbacks": self.rollbacks}},
-                keep=keep,
-                include_frozen=self.options.include_frozen,
-                overwrite=overwrite,
+    def _return_to_saved_position(
+        self, batches: Iterable[PyTree], step: int, store: Store | None, end: int | None
+    ) -> bool:
+        is_own_iterator = (
+            self.cursor and self.cursor.source is batches and isinstance(batches, Iterator)
+        )
+        cursor = self.cursor = self.cursor if is_own_iterator and self.cursor else Cursor(batches)
+        message = f"Resumed from step {step}" + (f" in {store.root}." if store else ".")
+        if self.to_repeat:
+            fingerprints, last_step = self.to_repeat[0]
+            if cursor.starts_like({"position": 1, "fingerprints": fingerprints}):
+                if end is None or end >= last_step:
+                    del self.to_repeat[0]
+                warn(f"{message} The run had finished this call of fit at step {last_step}.")
+                return False
+        saved, self.to_repeat = self.saved_position, []
+        # An iterator that is already past the position cannot go back, and goes on from there.
+        if cursor.position <= saved["position"] and not cursor.seek(saved):
+            message += (
+                " These batches are not that run's, or are in another order, so some may be "
+                f"repeated or missed: the first {saved['position']} are passed over. Seed the "
+                "shuffle, or give a new run a directory of its own."
             )
-        except StateNotFinite as error:
-            if last:
-                raise
-            warn(f"No checkpoint at step {step}: {error}")  # A stall follows, and says the rest.
-        else:
-            self._saved = step, self.cursor.position
+        self.saved_position = None
+        if end is not None and end <= step:
+            message += f" That has reached until_step={end}, so nothing is left to do."
+        elif cursor.get(cursor.position, copy=True) is END:
+            message += (
+                f" The checkpoint had used {cursor.position} batches, and the data has no more, so "
+                "nothing is left to train on."
+            )
+        warn(message)
+        return True
 
-    def roll_back(self, stall: TrainingStalled) -> int:
-        """Returns to a step before the trouble, and returns it. The data goes on from here."""
-        budget = self.options.max_rollbacks
-        if len(self.rollbacks) >= budget:
-            if budget:
-                stall.add_note(f"All {budget} rollbacks have been used.")
-            raise stall
-        before = stall.last_update
-        if self.rollbacks and stall.last_update <= self.rollbacks[-1][0]:  # No progress since.
-            before = min(before, self.rollbacks[-1][1])
-        steps = available_steps(self.store)
-        earlier = [step for step in steps if step < before]
-        # With nothing further back, the oldest is worth another try on new data.
-        for step in earlier[::-1] or [s for s in steps[:1] if s <= stall.last_update]:
-            try:
-                self.engine.restore(self.store.root, step=step)
-            except CheckpointDamaged as error:
-                warn(str(error))
-                continue
-            trouble = max([stall.last_update, *(last for last, _ in self.rollbacks[-1:])])
-            self.rollbacks.append([trouble, step])
-            warn(
-                f"Training stalled at step {stall.step}, with no update since step "
-                f"{stall.last_update}. Rolled back to step {step}, and going on after batch "
-                f"{self.cursor.position} (rollback {len(self.rollbacks)} of {budget})."
-            )
-            self.engine.skip_state.streak[...] = 0
-            self._saved = None
-            self.save(step, overwrite=True)  # So that a restart does not repeat the trouble.
-            return step
-        stall.add_note(f"{self.store.root} has no whole checkpoint from before the stall.")
-        raise stall
+
+def _saved_run(extra: PyTree) -> dict[str, PyTree]:
+    return (extra.get("fit") if isinstance(extra, dict) else None) or {}

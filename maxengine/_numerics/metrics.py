@@ -89,8 +89,10 @@ def resolve(aux: Mapping[str, Mean | Array]) -> dict[str, Array]:
 def to_host(x: ArrayLike) -> np.ndarray:
     """Copies `x` to the host. Of an array spread over processes, copies this one's rows."""
     if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
-        shards = {shard.index[0].start: shard.data for shard in x.addressable_shards}
-        return np.concatenate([np.asarray(shards[start]) for start in sorted(shards)])
+        # The rows are the first axis, or the second in the results of `train_steps`.
+        axis = int(x.sharding.shard_shape(x.shape)[0] == x.shape[0])
+        shards = {shard.index[axis].start: shard.data for shard in x.addressable_shards}
+        return np.concatenate([np.asarray(shards[start]) for start in sorted(shards)], axis)
     return np.asarray(x)
 
 

@@ -78,6 +78,7 @@ class Report(NamedTuple):
     limit: float
     culprit: int
     harmless: int
+    learning_rate: float = 0.0
 
     def pack(self) -> Array:
         """Returns the traced fields as one array, which reaches the host in one transfer."""

@@ -1,0 +1,45 @@
+"""Turns a data loader's state into JSON and back, with its types as they were."""
+
+import base64
+
+import numpy as np
+
+from maxengine._numerics.norm import PyTree
+
+_CONTAINERS = {"tuple": tuple, "list": list, "set": set, "frozenset": frozenset}
+
+
+def encode(x: PyTree) -> PyTree:
+    if isinstance(x, np.ndarray | np.generic) and x.dtype.kind not in "OV":
+        kind = "array" if isinstance(x, np.ndarray) else "scalar"
+        return {kind: [encode(np.asarray(x).tobytes()), x.dtype.str, list(x.shape)]}
+    if isinstance(x, bool | int | float | str | None):
+        return x
+    if isinstance(x, bytes):
+        return {"bytes": base64.b64encode(x).decode()}
+    if isinstance(x, dict):
+        return {"dict": [[encode(key), encode(value)] for key, value in x.items()]}
+    for name, container in _CONTAINERS.items():
+        if isinstance(x, container):
+            return {name: list(map(encode, x))}  # type: ignore[call-overload]
+    if hasattr(x, "__array__") and not isinstance(x, np.ndarray | np.generic):
+        return encode(np.asarray(x))
+    raise TypeError(
+        f"The data's state holds a {type(x).__name__}, which cannot be saved without pickling. "
+        "Make it of numbers, strings, bytes and arrays, or pass `(batch for batch in loader)` to "
+        "have the data fast-forwarded instead."
+    )
+
+
+def decode(x: PyTree) -> PyTree:
+    if not isinstance(x, dict):
+        return x
+    [(kind, content)] = x.items()
+    if kind == "bytes":
+        return base64.b64decode(content)
+    if kind == "dict":
+        return {decode(key): decode(value) for key, value in content}
+    if kind in _CONTAINERS:
+        return _CONTAINERS[kind](map(decode, content))
+    array = np.frombuffer(decode(content[0]), content[1]).reshape(content[2]).copy()
+    return array if kind == "array" else array[()]
