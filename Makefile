@@ -22,6 +22,7 @@ lint: $(VENV)/installed-dev
 
 bench: $(VENV)/installed-examples
 	$(RUN) benchmarks/speed.py $(ARGS)
+	$(RUN) benchmarks/growth.py 100 1000 --rounds 3
 
 # Any other script in benchmarks/, such as `make bench-growth`.
 bench-%: $(VENV)/installed-examples
@@ -29,7 +30,8 @@ bench-%: $(VENV)/installed-examples
 
 # Tunix pins jax, so it gets another environment.
 bench-tunix:
-	$(MAKE) bench VENV=.venv-tunix PACKAGES=google-tunix==0.1.8
+	$(MAKE) bench-speed bench-post_training VENV=.venv-tunix PACKAGES=google-tunix==0.1.8
+	.venv-tunix/bin/python examples/qwen3.py
 
 $(VENV)/installed-%: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=python3.12 ...")'

@@ -61,7 +61,7 @@ def floor(work: Workload) -> Runner:
     return run
 
 
-def guarded_engine(work: Workload) -> Engine:
+def guarded_engine(work: Workload, **options: Any) -> Engine:
     return Engine(
         work.make_model(),
         optimizer(),
@@ -72,18 +72,21 @@ def guarded_engine(work: Workload) -> Engine:
         num_microbatches=work.num_microbatches,
         mesh=work.mesh,
         strategy="ddp" if work.mesh is None else "fsdp",
+        **options,
     )
 
 
-def maxengine(work: Workload) -> Runner:
+def maxengine(work: Workload, **options: Any) -> Runner:
     """The engine, with clipping and spike skipping on."""
-    engine, batch = guarded_engine(work), work.batch
+    engine, batch = guarded_engine(work, **options), work.batch
+    count = work.steps_per_call
+    block = jnp.stack([batch] * count)
     if work.mesh is not None:
         batch = jax.device_put(batch, jax.NamedSharding(work.mesh, jax.P("data")))
 
     def run(steps: int) -> None:
-        for _ in range(steps):
-            engine.train_step(batch)
+        for _ in range(steps // count):
+            engine.train_steps(block) if count > 1 else engine.train_step(batch)
         engine.wait()
         if any(engine.skip_state.counts[...].tolist()[1:]):
             raise RuntimeError("A step was skipped, which would flatter the engine.")
@@ -93,7 +96,7 @@ def maxengine(work: Workload) -> Runner:
 
 def recipe(work: Workload) -> Runner | None:
     """`nnx.jit` with optax's `clip_by_global_norm` and `apply_if_finite`, and donation."""
-    if work.num_microbatches > 1 or work.mesh is not None:
+    if work.num_microbatches > 1 or work.steps_per_call > 1 or work.mesh is not None:
         return None
     model, tx = work.make_model(), optax.chain(optax.clip_by_global_norm(1.0), optimizer())
     opt = nnx.Optimizer(model, optax.apply_if_finite(tx, 100), wrt=work.wrt)
@@ -115,7 +118,11 @@ def recipe(work: Workload) -> Runner | None:
 
 def tunix(work: Workload) -> Runner | None:
     """Tunix's `PeftTrainer` with clipping, through its own loop, with no logging or saving."""
-    if work.mesh is not None or importlib.util.find_spec("tunix") is None:
+    if (
+        work.mesh is not None
+        or work.steps_per_call > 1
+        or importlib.util.find_spec("tunix") is None
+    ):
         return None
     from tunix.sft.peft_trainer import PeftTrainer, TrainingConfig
 
@@ -128,7 +135,8 @@ def tunix(work: Workload) -> Runner | None:
     trainer = PeftTrainer(work.make_model(), tx, config)
     trainer.with_loss_fn(lambda model, batch: work.loss(model, batch))
     trainer.is_managed_externally = True  # Or each call would skip the batches of earlier ones.
-    parts = [{"batch": part} for part in jnp.split(work.batch, work.num_microbatches)]
+    count = work.num_microbatches
+    parts = [{"batch": jax.tree.map(lambda x, i=i: x[i::count], work.batch)} for i in range(count)]
 
     def run(steps: int) -> None:
         trainer.train(itertools.islice(itertools.cycle(parts), steps * len(parts)))

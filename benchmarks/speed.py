@@ -17,6 +17,8 @@ def measure(name: str, rounds: int, burst: float) -> None:
         jax.config.update("jax_num_cpu_devices", 8)
     work = WORKLOADS[name]()
     runners = {"floor": contenders.floor(work), "maxengine": contenders.maxengine(work)}
+    block = work.steps_per_call
+    runners = {name: lambda n, run=run: run(n * block) for name, run in runners.items()}  # type: ignore[misc]
     # Peers change how the process's memory is reused, which can hide page faults. So the engine
     # is timed first with the floor alone, and the peers then get a floor of their own.
     alone = interleave(runners, rounds, burst)
@@ -25,7 +27,7 @@ def measure(name: str, rounds: int, burst: float) -> None:
     together = interleave(runners | present, max(2, rounds // 3), burst) if present else {}
     print_row(
         name,
-        f"{1000 * statistics.median(alone['floor']):.4g} ms",
+        f"{1000 * statistics.median(alone['floor']) / block:.4g} ms",
         ratio(alone["maxengine"], alone["floor"]),
         *(
             ratio(together[name], together["floor"]) if name in together else ""

@@ -18,7 +18,9 @@ def timed(fn: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def interleave(runners: Mapping[str, Runner], rounds: int, burst: float) -> dict[str, list[float]]:
+def interleave(
+    runners: Mapping[str, Runner], rounds: int, burst: float, warm_up: int = 5
+) -> dict[str, list[float]]:
     """Returns each runner's seconds per step in each round. A turn lasts about `burst` seconds."""
 
     def seconds_per_step(name: str, steps: int) -> float:
@@ -26,8 +28,8 @@ def interleave(runners: Mapping[str, Runner], rounds: int, burst: float) -> dict
 
     names = list(runners)
     for name in names:
-        runners[name](3)  # Compiles.
-    steps = {name: max(2, round(burst / seconds_per_step(name, 5))) for name in names}
+        runners[name](min(warm_up, 3))  # Compiles.
+    steps = {name: max(2, round(burst / seconds_per_step(name, warm_up))) for name in names}
     seconds: dict[str, list[float]] = {name: [] for name in names}
     for index in range(rounds):
         for name in names[::-1] if index % 2 else names:

@@ -17,10 +17,11 @@ from transformer import Transformer, next_byte_loss
 class Workload:
     make_model: Callable[[], Any]
     loss: Callable[[Any, Any], jax.Array]
-    batch: jax.Array
+    batch: Any
     wrt: Any = nnx.Param
     num_microbatches: int = 1
     mesh: jax.sharding.Mesh | None = None
+    steps_per_call: int = 1  # The engine's. The floor always takes one.
 
 
 def optimizer() -> optax.GradientTransformation:
@@ -59,20 +60,25 @@ def update_bound() -> Workload:
     return Workload(make_model, lambda model, x: jnp.mean((model(x) - x) ** 2), batch)
 
 
+def smollm2(lora_rank: int) -> Callable[[], llama.Llama]:
+    """Returns a maker of models. Under LoRA they share the frozen base."""
+    model = llama.load(llama.find(llama.DEFAULT_MODEL), lora_rank=lora_rank)
+
+    def make_model() -> llama.Llama:
+        graphdef, trained, *base = nnx.split(model, nnx.LoRAParam if lora_rank else nnx.Param, ...)
+        return nnx.merge(graphdef, jax.tree.map(jnp.copy, trained), *base, copy=True)
+
+    return make_model
+
+
 def lora() -> Workload:
     def loss(model: llama.Llama, tokens: jax.Array) -> jax.Array:
         logits = model(tokens[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
 
-    model = llama.load(llama.find(llama.DEFAULT_MODEL), lora_rank=8)
-
-    def make_model() -> llama.Llama:  # Contenders share the frozen base.
-        graphdef, adapters, *base = nnx.split(model, nnx.LoRAParam, ...)
-        return nnx.merge(graphdef, jax.tree.map(jnp.copy, adapters), *base, copy=True)
-
     shape = (2, 65) if _on_cpu() else (16, 513)
     batch = jax.random.randint(jax.random.key(0), shape, 0, 49152)
-    return Workload(make_model, loss, batch, wrt=nnx.LoRAParam)
+    return Workload(smollm2(8), loss, batch, wrt=nnx.LoRAParam)
 
 
 def fsdp() -> Workload:
@@ -83,6 +89,7 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "compute": compute_bound,
     "update": update_bound,
     "dispatch": lambda: _transformer(layers=4, width=16, rows=2, length=8),
+    "blocks": lambda: _transformer(layers=4, width=16, rows=2, length=8, steps_per_call=32),
     "microbatches": lambda: compute_bound(batches=4, num_microbatches=8),
     "lora": lora,
     "fsdp": fsdp,

@@ -1,38 +1,17 @@
-"""What the language-model examples share: options, the chat format and batches."""
+"""Reads conversations, and turns them into tokens with the model's own chat template."""
 
-import argparse
 import json
-import random
-from collections.abc import Iterator, Sequence
+import os
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
-from jinja2.sandbox import SandboxedEnvironment
-from tokenizers import Tokenizer
+from jinja2 import TemplateError
 
-import llama
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # Its tokenizers need no PyTorch.
 
-Message = dict[str, str]
-Row = tuple[list[int], list[bool]]  # Tokens, and which of them to learn.
-T = TypeVar("T")
-
-
-def positive(text: str) -> int:
-    if (number := int(text)) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return number
-
-
-def options(doc: str | None, *, steps: int, learning_rate: float) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description=doc)
-    parser.add_argument("--model", default=llama.DEFAULT_MODEL, help="a name or a folder")
-    parser.add_argument("--steps", type=positive, default=steps)
-    parser.add_argument("--learning-rate", type=float, default=learning_rate)
-    parser.add_argument("--rank", type=positive, default=8, help="of the LoRA adapters")
-    parser.add_argument("--held-out", type=positive, default=32, help="examples to evaluate on")
-    parser.add_argument("--export", type=Path, help="a folder for the merged model")
-    return parser
+Message = dict[str, Any]
+Row = dict[str, list[Any]]  # "tokens", and in "loss_mask" which of them to learn.
+ROLES = "system", "developer", "user", "assistant", "tool"
 
 
 def text_field(place: str, record: dict[str, Any], name: str) -> str:
@@ -50,76 +29,128 @@ def exchange(prompt: str, answer: str) -> list[Message]:
     return [{"role": "user", "content": prompt}, {"role": "assistant", "content": answer}]
 
 
+def messages_in(place: str, record: dict[str, Any], name: str, role: str | None) -> list[Message]:
+    """Reads a field that is a list of messages, or else the text of one with this `role`."""
+    given = record.get(name)
+    if role is not None and not (isinstance(given, list) and given):
+        return [{"role": role, "content": text_field(place, record, name)}]
+    if not isinstance(given, list) or not all(isinstance(message, dict) for message in given):
+        raise SystemExit(f'{place}: "{name}" must be a list of objects with role and content.')
+    # A table saved as JSON has null in every column that a message does not use.
+    messages = [{key: x for key, x in message.items() if x is not None} for message in given]
+    for message in messages:
+        if text_field(place, message, "role") not in ROLES:
+            raise SystemExit(
+                f'{place}: the role "{message["role"]}" is unknown. Use one of {ROLES}.'
+            )
+        if message.get("weight", 1) not in (0, 1):
+            raise SystemExit(f'{place}: "weight" is {message["weight"]!r}. Use 0 or 1.')
+        if not message.get("tool_calls") or message.setdefault("content", ""):
+            text_field(place, message, "content")
+    return messages
+
+
+def conversation(place: str, record: dict[str, Any], answer: str) -> list[Message]:
+    """Reads a line's prompt and its field `answer`. The first message carries any `tools`."""
+    if answer == "messages":
+        prompt, reply = [], messages_in(place, record, answer, None)
+    else:
+        is_whole = isinstance(record.get(answer), list) and record.get("prompt") is None
+        prompt = [] if is_whole else messages_in(place, record, "prompt", "user")
+        reply = messages_in(place, record, answer, "assistant")
+        if reply[0]["role"] != "assistant":  # It repeats the prompt, and ends with the answer.
+            if prompt and [m for m in prompt if m not in reply]:
+                raise SystemExit(f'{place}: "{answer}" has another prompt than "prompt". Keep one.')
+            prompt, reply = reply[:-1], reply[-1:]
+    messages = [m | {"weight": 0} if m["role"] == "assistant" else m for m in prompt] + reply
+    if record.get("system") and all(message["role"] != "system" for message in messages):
+        messages.insert(0, {"role": "system", "content": text_field(place, record, "system")})
+    elif record.get("system") and record["system"] != messages[0]["content"]:
+        raise SystemExit(f'{place}: there is both a "system" field and a system message. Keep one.')
+    roles = [message["role"] for message in messages]
+    if not any(map(is_learned, messages)) or roles[0] == "assistant":
+        raise SystemExit(
+            f"{place}: the roles are {roles}. Give it an assistant's message after a prompt, "
+            "with a weight that is not 0."
+        )
+    if record.get("tools"):
+        messages[0] = messages[0] | {"tools": record["tools"]}
+    return messages
+
+
+def is_learned(message: Message) -> bool:
+    return message["role"] == "assistant" and message.get("weight", 1) != 0
+
+
 class Chat:
     """A model's tokenizer and chat template."""
 
     def __init__(self, folder: Path) -> None:
-        self.tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        config = json.loads((folder / "tokenizer_config.json").read_text("utf-8"))
-        file = folder / "chat_template.jinja"
-        source = file.read_text("utf-8") if file.exists() else config.get("chat_template")
-        if not source:
+        from transformers import AutoTokenizer
+
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+        if not self.tokenizer.chat_template:
             raise SystemExit(f"{folder} has no chat template. Use an instruction-tuned model.")
-        special = {name: config.get(name) or "" for name in ("bos_token", "eos_token")}
-        environment = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
-        self.template = environment.from_string(source, special)
-        [self.end] = self.encode(special["eos_token"])
+        self.end: int = self.tokenizer.eos_token_id
 
     def encode(self, text: str) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=False).ids)
+        return list(self.tokenizer.encode(text, add_special_tokens=False))
+
+    def render(self, messages: list[Message], *, to_answer: bool = False) -> str:
+        options = {"tools": messages[0].get("tools"), "add_generation_prompt": to_answer}
+        return self.tokenizer.apply_chat_template(messages, tokenize=False, **options)
 
     def prompt(self, question: str) -> list[int]:
-        messages = [{"role": "user", "content": question}]
-        return self.encode(self.template.render(messages=messages, add_generation_prompt=True))
+        return self.encode(self.render([{"role": "user", "content": question}], to_answer=True))
 
-    def row(self, place: str, messages: list[Message], max_length: int) -> Row:
-        """Tokenizes a conversation. Each answer is learned, up to and with its end token."""
-        tokens, mask, done = list[int](), list[bool](), 0
-        for index, message in enumerate(messages):
-            if message["role"] == "assistant":
-                before = self.template.render(messages=messages[:index], add_generation_prompt=True)
-                after = self.template.render(messages=messages[: index + 1])
-                context, answer = self.encode(before[done:]), self.encode(after[len(before) :])
-                trailing = answer[::-1].index(self.end) if self.end in answer else 0
-                tokens += context + answer
-                mask += [False] * len(context) + [True] * (len(answer) - trailing)
-                mask += [False] * trailing
-                done = len(after)
-        if not any(mask[:max_length]):
-            raise SystemExit(
-                f"{place}: the answer starts after {mask.index(True)} tokens, so none of it is "
-                f"within --max-length {max_length}. Raise that, or shorten the prompt."
-            )
-        if len(tokens) > max_length:
-            print(f"{place}: cut from {len(tokens)} tokens to --max-length {max_length}.")
-        return tokens[:max_length], mask[:max_length]
+    def rows(self, place: str, messages: list[Message], max_length: int) -> list[Row]:
+        """Tokenizes a conversation. Each answer is learned, up to and with its end token.
 
+        A template may rewrite earlier turns, as by dropping their thinking. Such an answer starts
+        a row of its own, with the context that the model would really be given.
+        """
+        try:
+            self._check_nothing_is_dropped(place, messages)
+            turns = [
+                (self.render(messages[:index], to_answer=True), self.render(messages[: index + 1]))
+                for index, message in enumerate(messages)
+                if is_learned(message)
+            ]
+        except (TemplateError, TypeError, ValueError) as error:
+            raise SystemExit(f"{place}: the model's chat template refuses it: {error}") from error
+        rows, done = list[Row](), ""
+        for before, after in turns:
+            if not after.startswith(before):
+                raise SystemExit(
+                    f"{place}: the template starts an answer with {before[-30:]!r}, and does not "
+                    "write this one so. Use the form of answer that the model expects."
+                )
+            if not rows or not before.startswith(done):
+                rows, done = [*rows, {"tokens": [], "loss_mask": []}], ""
+            context, answer = self.encode(before[len(done) :]), self.encode(after[len(before) :])
+            trailing = answer[::-1].index(self.end) if self.end in answer else 0
+            rows[-1]["tokens"] += context + answer
+            rows[-1]["loss_mask"] += [False] * len(context) + [True] * (len(answer) - trailing)
+            rows[-1]["loss_mask"] += [False] * trailing
+            done = after
+        return [_cut(place, row, max_length) for row in rows]
 
-def pad(rows: Sequence[Row], length: int) -> dict[str, np.ndarray]:
-    """Returns an SFT batch. One length for all batches means one compilation."""
-    tokens, mask = np.zeros((len(rows), length), np.int32), np.zeros((len(rows), length), bool)
-    for index, (ids, learned) in enumerate(rows):
-        tokens[index, : len(ids)], mask[index, : len(ids)] = ids, learned
-    return {"tokens": tokens, "loss_mask": mask}
-
-
-def split(examples: list[T], held_out: int) -> tuple[list[T], list[T]]:
-    """Returns the examples to train on, and those to hold out: at most a fifth."""
-    if len(examples) < 2:
-        raise SystemExit(f"The data has {len(examples)} examples. Give it at least 2.")
-    shuffled = random.Random(0).sample(examples, len(examples))
-    count = max(1, min(held_out, len(examples) // 5))
-    return shuffled[count:], shuffled[:count]
-
-
-def groups(examples: list[T], size: int) -> Iterator[list[T]]:
-    """Yields `size` examples at a time for ever, in a new order in each epoch."""
-    rng, queue = random.Random(0), list[T]()
-    while True:
-        while len(queue) < size:
-            queue += rng.sample(examples, len(examples))
-        yield [queue.pop(0) for _ in range(size)]
+    def _check_nothing_is_dropped(self, place: str, messages: list[Message]) -> None:
+        for key in "tools", "tool_calls":
+            without = [{k: x for k, x in message.items() if k != key} for message in messages]
+            if any(m.get(key) for m in messages) and self.render(without) == self.render(messages):
+                raise SystemExit(
+                    f'{place}: the model\'s chat template ignores "{key}". Remove them, or use a '
+                    "model that was made for tools."
+                )
 
 
-def chunks(examples: list[T], size: int) -> list[list[T]]:
-    return [examples[start : start + size] for start in range(0, len(examples), size)]
+def _cut(place: str, row: Row, max_length: int) -> Row:
+    if not any(row["loss_mask"][:max_length]):
+        raise SystemExit(
+            f"{place}: the answer starts after {row['loss_mask'].index(True)} tokens, so none of "
+            f"it is within --max-length {max_length}. Raise that, or shorten the prompt."
+        )
+    if len(row["tokens"]) > max_length:
+        print(f"{place}: cut from {len(row['tokens'])} tokens to --max-length {max_length}.")
+    return {key: x[:max_length] for key, x in row.items()}

@@ -11,7 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
+from jax.typing import DTypeLike
 from safetensors.numpy import load_file, save_file
+
+from maxengine.post_training import TokenEngine
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -51,8 +54,8 @@ class Linear(nnx.Module):
         self.lora = nnx.LoRA(inputs, rank, outputs, rngs=rngs) if rank else None
 
     def __call__(self, x: Array) -> Array:
-        y = jnp.einsum("...i,oi->...o", x, self.weight[...])
-        return by_rows(y if self.lora is None else y + self.lora(x))
+        y = jnp.einsum("...i,oi->...o", x, self.weight[...].astype(x.dtype))
+        return by_rows(y if self.lora is None else y + self.lora(x).astype(x.dtype))
 
     def merged(self) -> Array:
         if self.lora is None:
@@ -65,7 +68,8 @@ def rotate(x: Array, positions: Array, theta: float) -> Array:
     half = x.shape[-1] // 2
     angles = positions[..., None, None] * theta ** (-jnp.arange(half) / half)
     cos, sin, first, second = jnp.cos(angles), jnp.sin(angles), x[..., :half], x[..., half:]
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    turned = first * cos - second * sin, second * cos + first * sin
+    return jnp.concatenate(turned, axis=-1).astype(x.dtype)
 
 
 class Layer(nnx.Module):
@@ -82,26 +86,32 @@ class Layer(nnx.Module):
         self.up_proj = Linear(width, hidden, rank, rngs)
         self.down_proj = Linear(hidden, width, rank, rngs)
 
-    def __call__(self, x: Array, positions: Array, cache: Cache | None) -> tuple[Array, Cache]:
-        h, heads = self.input_layernorm(x), (*x.shape[:2], -1, self.config.head_dim)
+    def __call__(
+        self, x: Array, positions: Array, visible: Array, cache: Cache | None
+    ) -> tuple[Array, Cache]:
+        h, heads = self.input_layernorm(x).astype(x.dtype), (*x.shape[:2], -1, self.config.head_dim)
         query = rotate(self.q_proj(h).reshape(heads), positions, self.config.rope_theta)
         key = rotate(self.k_proj(h).reshape(heads), positions, self.config.rope_theta)
         value = self.v_proj(h).reshape(heads)
         if cache is not None:
             slots = jnp.arange(len(x))[:, None], positions
             key, value = cache[0].at[slots].set(key), cache[1].at[slots].set(value)
-        visible = jnp.arange(key.shape[1]) <= positions[:, None, :, None]
         attended = jax.nn.dot_product_attention(query, key, value, mask=visible)
         x = x + self.o_proj(attended.reshape(x.shape))
-        h = self.post_attention_layernorm(x)
+        h = self.post_attention_layernorm(x).astype(x.dtype)
         return x + self.down_proj(jax.nn.silu(self.gate_proj(h)) * self.up_proj(h)), (key, value)
 
 
 class Llama(nnx.Module):
-    """The layers are stacked and scanned, so that one is compiled and not all of them."""
+    """The layers are stacked and scanned, so that one is compiled and not all of them.
 
-    def __init__(self, config: Config, *, lora_rank: int = 0, remat: bool = False) -> None:
-        self.config, self.remat, rngs = config, remat, nnx.Rngs(0)
+    The weights are float32, and `dtype` is what it computes in.
+    """
+
+    def __init__(
+        self, config: Config, *, lora_rank: int = 0, remat: bool = False, dtype: DTypeLike = "f4"
+    ) -> None:
+        self.config, self.remat, self.dtype, rngs = config, remat, dtype, nnx.Rngs(0)
         width, keys = config.hidden_size, jax.random.split(rngs(), config.num_hidden_layers)
         self.embed_tokens = Linear(width, config.vocab_size, 0, rngs)
         self.layers = nnx.vmap(lambda key: Layer(config, lora_rank, nnx.Rngs(key)))(keys)
@@ -109,19 +119,44 @@ class Llama(nnx.Module):
         tied = config.tie_word_embeddings
         self.lm_head = self.embed_tokens if tied else Linear(width, config.vocab_size, 0, rngs)
 
-    def hidden(self, tokens: Array, positions: Array, cache: Cache | None) -> tuple[Array, Cache]:
-        def apply(x: Array, inputs: tuple[Layer, Cache | None]) -> tuple[Array, Cache]:
-            return inputs[0](x, positions, inputs[1])
+    def hidden(
+        self, tokens: Array, positions: Array, cache: Cache | None, segment_ids: Array | None = None
+    ) -> tuple[Array, Cache]:
+        if cache is None:
+            visible = jnp.tri(tokens.shape[1], dtype=bool)[None, None]
+        else:
+            visible = jnp.arange(cache[0].shape[2]) <= positions[:, None, :, None]
+        if segment_ids is not None:
+            visible &= segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
 
-        x = self.embed_tokens.weight[...][tokens]
+        def apply(x: Array, inputs: tuple[Layer, Cache | None]) -> tuple[Array, Cache]:
+            return inputs[0](x, positions, visible, inputs[1])
+
+        x = self.embed_tokens.weight[...][tokens].astype(self.dtype)
         x, filled = jax.lax.scan(
             jax.checkpoint(apply) if self.remat else apply, x, (self.layers, cache)
         )
-        return self.norm(x), filled
+        return self.norm(x).astype(self.dtype), filled
 
-    def __call__(self, tokens: Array) -> Array:
-        """Returns the logits. Rows are padded on the right."""
-        return self.lm_head(self.hidden(tokens, jnp.arange(tokens.shape[1])[None], None)[0])
+    def body(self, tokens: Array, segment_ids: Array | None, positions: Array | None) -> Array:
+        positions = jnp.arange(tokens.shape[1])[None] if positions is None else positions
+        return self.hidden(tokens, positions, None, segment_ids)[0]
+
+    def __call__(
+        self, tokens: Array, segment_ids: Array | None = None, positions: Array | None = None
+    ) -> Array:
+        """Returns the logits. Rows are padded on the right, or packed."""
+        return self.lm_head(self.body(tokens, segment_ids, positions))
+
+
+class SplitHead(TokenEngine[Llama]):
+    """Tells any of the engines where a Llama's head begins, so that its logits are never whole."""
+
+    def hidden_states(self, model: Llama, batch: Any) -> Array:
+        return model.body(batch["tokens"], batch.get("segment_ids"), batch.get("positions"))
+
+    def project(self, model: Llama, hidden: Array) -> Array:
+        return model.lm_head(hidden)
 
 
 @nnx.jit(static_argnames=("steps", "repeats", "temperature"))
@@ -165,7 +200,8 @@ def find(name_or_folder: str) -> Path:
         return folder
     from huggingface_hub import snapshot_download
 
-    return Path(snapshot_download(name_or_folder, allow_patterns=["*.json", "model*.safetensors"]))
+    patterns = ["*.json", "*.jinja", "model*.safetensors"]
+    return Path(snapshot_download(name_or_folder, allow_patterns=patterns))
 
 
 def read_config(folder: Path) -> Config:
@@ -191,8 +227,8 @@ def _tensors(model: Llama) -> dict[str, Any]:
     return {f"{name}.weight": layer for name, layer in named.items()}
 
 
-def load(folder: Path, *, lora_rank: int = 0) -> Llama:
-    """Returns the model in `folder`, in float32, with new adapters."""
+def load(folder: Path, *, lora_rank: int = 0, **options: Any) -> Llama:
+    """Returns the model in `folder`, in float32, with new adapters. The options are `Llama`'s."""
     config = read_config(folder)
     files = sorted(folder.glob("model*.safetensors"))
     saved = {name: x for file in files for name, x in load_file(file).items()}
@@ -200,7 +236,7 @@ def load(folder: Path, *, lora_rank: int = 0) -> Llama:
         raise SystemExit(f"{folder} has no model.safetensors.")
     # Under jit, the random weights that are not returned are never made.
     adapters = nnx.jit(lambda: nnx.state(Llama(config, lora_rank=lora_rank), nnx.LoRAParam))()
-    model = nnx.eval_shape(lambda: Llama(config, lora_rank=lora_rank))
+    model = nnx.eval_shape(lambda: Llama(config, lora_rank=lora_rank, **options))
     nnx.update(model, adapters)
     for name, layer in _tensors(model).items():
         indices = range(config.num_hidden_layers)
@@ -210,15 +246,23 @@ def load(folder: Path, *, lora_rank: int = 0) -> Llama:
     return model
 
 
-def export(model: Llama, source: Path, target: Path) -> None:
-    """Writes the model with its adapters merged in, as a folder that transformers loads."""
+def prepare_export(source: Path, target: Path) -> None:
+    """Makes the folder. Call it before training too, so that a bad one fails early."""
     if target.resolve() == source.resolve():
         raise SystemExit(f"{target} holds the original model. Export to another folder.")
+    try:
+        target.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise SystemExit(f"{target} cannot be made: {error.strerror}.") from error
+
+
+def export(model: Llama, source: Path, target: Path) -> None:
+    """Writes the model with its adapters merged in, as a folder that transformers loads."""
+    prepare_export(source, target)
     tensors: dict[str, np.ndarray] = {}
     for name, layer in _tensors(model).items():
         x = np.asarray(layer.merged() if isinstance(layer, Linear) else layer.scale[...])
         tensors |= {name.format(i): row for i, row in enumerate(x)} if "{}" in name else {name: x}
-    target.mkdir(parents=True, exist_ok=True)
     save_file(tensors, target / "model.safetensors", metadata={"format": "pt"})
     for file in [*source.glob("*.json"), *source.glob("*.jinja")]:
         if not file.name.endswith("index.json"):

@@ -416,6 +416,13 @@ class Engine(nnx.Pytree, _Hosted, Generic[M]):
         """The history of the latest `fit`, even one that Ctrl-C or an error cut short."""
         return self._last_run.history
 
+    def _refuse_unfit_batch(self, batch: PyTree) -> None:
+        """Lets `post_training` raise on values that a traced loss could only get wrong."""
+
+    def _fault_in_batch(self, batch: PyTree) -> str | None:
+        """Lets `post_training` say, from this process's rows, why a step was not finite."""
+        return None
+
     def __repr__(self) -> str:
         lines = "".join(f"\n  {key}: {text}" for key, text in inspection.summary(self).items())
         return f"{type(self).__name__}({lines}\n)"

@@ -56,8 +56,8 @@ def main(*_):
         fit(8)
         result = {"rotated": store.open_store(RUN).steps()}
         assert subprocess.run([sys.executable, __file__, "die"]).returncode == -signal.SIGKILL
-        assert list((RUN / "10").iterdir())
         result["after_the_kill"] = restored_step()
+        assert list((RUN / "10").iterdir())
         (engine, history), plain = fit(12), make_engine()
         train(plain, make_batches(12))
         states = snapshot(engine), snapshot(plain)

@@ -7,6 +7,7 @@ import re
 import jax
 import numpy as np
 import pytest
+import tokenizers
 from flax import nnx
 
 import chat
@@ -46,6 +47,8 @@ def test_a_byte_order_mark_crlf_and_blank_lines_change_nothing(tmp_path, form):
         (sft.read, b'{"prompt": "caf\xe9", "completion": "b"}', "not UTF-8"),
         (sft.read, b'{"prompt": "a", "answer": "b"}', '"completion" is not among'),
         (sft.read, b'{"messages": [{"role": "user", "content": "a"}]}', "assistant's message"),
+        (sft.read, b'{"messages": [{"role": "user", "content": "a", "weight": 2}]}', "0 or 1"),
+        (sft.read, b'{"messages": [{"role": "human", "content": "a"}]}', '"human" is unknown'),
         (dpo.read, b'{"prompt": "a", "chosen": "b", "rejected": null}', '"rejected" is null'),
     ],
 )
@@ -54,6 +57,84 @@ def test_a_bad_line_is_reported_with_its_number(tmp_path, read, line, message):
     (path := tmp_path / "data.jsonl").write_bytes(b"\r\n".join([good, b"", line, good]))
     with pytest.raises(SystemExit, match=f"data.jsonl, line 3: .*{message}"):
         read(path)
+
+
+TURNS = "{% for m in messages %}<{{ m.role }}>BODY$\n{% endfor %}{{ '<assistant>' if add_generation_prompt }}"
+PLAIN = TURNS.replace("BODY", "{{ m.content }}")
+MARKED = TURNS.replace("BODY", "{% generation %}{{ m.content }}{% endgeneration %}")
+FORGETFUL = TURNS.replace("BODY", "{{ m.content if loop.last else m.content.split('|')[-1] }}")
+WITH_TOOLS = "{{ tools | tojson }}" + TURNS.replace("BODY", "{{ m.content }}{{ m.tool_calls }}")
+
+
+def chat_with(folder, template):
+    """A tokenizer of characters, with its template in a file and its end token as a dict."""
+    vocabulary = {chr(code): code for code in range(128)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer.decoder = tokenizers.decoders.Fuse()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    end = {"__type": "AddedToken", "content": "$", "special": True}
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    (folder / "chat_template.jinja").write_text(template)
+    return chat.Chat(folder)
+
+
+def learned_text(tokenizer, row):
+    return tokenizer.tokenizer.decode(np.array(row["tokens"])[row["loss_mask"]].tolist())
+
+
+TWO_TURNS = chat.exchange("a", "hm|b") + chat.exchange("c", "d")
+CALL = {"role": "assistant", "content": None, "tool_calls": ["f"]}
+
+
+@pytest.mark.parametrize(
+    ("template", "line", "text", "learned"),
+    [
+        (MARKED, {"messages": TWO_TURNS}, "<user>c$", ["hm|b$d$"]),
+        (FORGETFUL, {"messages": TWO_TURNS}, "<assistant>b$\n<user>c$", ["hm|b$", "d$"]),
+        (
+            PLAIN,
+            {"messages": [m | {"weight": int(m["content"] == "d")} for m in TWO_TURNS]},
+            "hm|b",
+            ["d$"],
+        ),
+        (PLAIN, {"system": "s", "prompt": "a", "completion": "b"}, "<system>s$", ["b$"]),
+        (PLAIN, {"prompt": TWO_TURNS[:3], "completion": TWO_TURNS[3:]}, "hm|b", ["d$"]),
+        (
+            WITH_TOOLS,
+            {"messages": [TWO_TURNS[0], CALL], "tools": [{"name": "f"}]},
+            '"name"',
+            ["['f']$"],
+        ),
+    ],
+)
+def test_a_line_is_learned_as_it_says(tmp_path, template, line, text, learned):
+    tokenizer = chat_with(tmp_path, template)
+    [example] = sft.read(write_lines(tmp_path / "data.jsonl", [line]))
+    rows = tokenizer.rows(*example, max_length=512)
+    assert [learned_text(tokenizer, row) for row in rows] == learned
+    assert text in tokenizer.tokenizer.decode(rows[-1]["tokens"])
+
+
+@pytest.mark.parametrize(
+    "line", [{"messages": [TWO_TURNS[0], CALL]}, {"messages": TWO_TURNS, "tools": [{}]}]
+)
+def test_tools_that_the_template_would_drop_are_refused(tmp_path, line):
+    [example] = sft.read(write_lines(tmp_path / "data.jsonl", [line]))
+    with pytest.raises(SystemExit, match='line 1: .* ignores "tool'):
+        chat_with(tmp_path, PLAIN).rows(*example, max_length=512)
+
+
+def test_every_form_of_preference_pair_reads_alike(tmp_path):
+    good, bad = chat.exchange("a", "b"), chat.exchange("a", "c")
+    lines = [
+        {"prompt": "a", "chosen": "b", "rejected": "c"},
+        {"prompt": good[:1], "chosen": good[1:], "rejected": bad[1:]},
+        {"prompt": "a", "chosen": good, "rejected": bad},
+        {"chosen": good, "rejected": bad},
+    ]
+    pairs = dpo.read(write_lines(tmp_path / "data.jsonl", lines))
+    assert [pair[1:] for pair in pairs] == [(good, bad)] * 4
 
 
 @nnx.jit
@@ -81,6 +162,13 @@ def test_sampling_with_the_cache_equals_greedy_decoding_without_it():
     assert len(np.unique(sampled)) > 3
 
 
+def test_packed_documents_do_not_see_each_other():
+    model, tokens = tiny_llama(), np.arange(6)[None]
+    packed = jax.jit(llama.Llama.__call__)(model, tokens, tokens // 3, tokens % 3)
+    apart = logits_of(model, tokens.reshape(2, 3))
+    np.testing.assert_allclose(packed.reshape(apart.shape), apart, atol=1e-4)
+
+
 def test_an_export_has_the_adapters_merged_in(tmp_path):
     model, tokens = tiny_llama(), np.arange(12).reshape(2, 6)
     config = dataclasses.asdict(TINY) | {"model_type": "llama"}
@@ -102,9 +190,8 @@ def test_smollm2_gives_the_tokens_and_logits_of_transformers():
     logits = logits_of(llama.load(folder), np.array([ids]))[0]
     np.testing.assert_allclose([logits[at] for at in expected], list(expected.values()), atol=2e-3)
 
-    tokens, mask = map(np.array, tokenizer.row("", LINES[1]["messages"], max_length=512))
-    learned = tokenizer.tokenizer.decode(tokens[mask].tolist(), skip_special_tokens=False)
-    assert learned == "Hello.<|im_end|>Goodbye.<|im_end|>"
+    [row] = tokenizer.rows("", LINES[1]["messages"], max_length=512)
+    assert learned_text(tokenizer, row) == "Hello.<|im_end|>Goodbye.<|im_end|>"
 
 
 def figures(pattern, output):
@@ -137,16 +224,22 @@ def test_ppo():
 def test_sft_on_a_users_file(tmp_path):
     records = [{"prompt": f"Count to {n}.", "completion": "No, thank you."} for n in range(10)]
     data = write_lines(tmp_path / "data.jsonl", records, start="\ufeff", between="\r\n")
-    options = f"--data={data}", "--steps=3", "--rows=2", f"--export={tmp_path / 'merged'}"
-    before, after = figures(r"loss ([\d.]+)", run_python(EXAMPLES / "sft.py", *options))
-    assert after < before and (tmp_path / "merged" / "model.safetensors").is_file()
+    command = EXAMPLES / "sft.py", f"--data={data}", "--steps=3", "--rows=2", "--bfloat16"
+    output = run_python(*command, "--microbatches=2", "--remat", cwd=tmp_path)
+    before, after = figures(r"loss ([\d.]+)", output)
+    # The same run again trains nothing, and exports what the first one left.
+    again = figures(r"loss ([\d.]+)", run_python(*command, "--export=merged", cwd=tmp_path))
+    assert after < before and again[1] == pytest.approx(after, abs=0.05)
+    assert (tmp_path / "merged" / "model.safetensors").is_file()
 
 
 @pytest.mark.slow
 def test_dpo_on_a_users_file(tmp_path):
     records = [{"prompt": f"Is {n} a number?", "chosen": "Yes.", "rejected": "No."} for n in "1234"]
     options = f"--data={write_lines(tmp_path / 'data.jsonl', records)}", "--steps=2", "--rows=1"
-    before, after = figures(r"loss ([\d.]+)", run_python(EXAMPLES / "dpo.py", *options))
+    before, after = figures(
+        r"loss ([\d.]+)", run_python(EXAMPLES / "dpo.py", *options, cwd=tmp_path)
+    )
     assert before == 0.693 and after < before
 
 

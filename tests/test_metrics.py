@@ -44,3 +44,12 @@ def test_metrics_as_a_dict_and_as_text():
     assert (flat["step"], flat["weight"], flat["skipped"], flat["<b>"]) == (1, 16, False, 2)
     assert "skip_reason=NONE" in repr(metrics) and len(repr(metrics)) < 160
     assert "&lt;b&gt;" in metrics._repr_html_()
+
+
+@pytest.mark.parametrize("factor", [0.5, np.float32(0.5), jnp.float32])
+def test_a_mean_times_a_number_keeps_its_weight(factor):
+    factor = factor(0.5) if callable(factor) else factor
+    for scaled in factor * Mean(6.0, 2.0), Mean(6.0, 2.0) * factor:
+        assert (scaled.total, scaled.weight) == (3, 2)
+    with pytest.raises(TypeError):
+        scaled * scaled

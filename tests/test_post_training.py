@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -81,7 +83,9 @@ def exact_dpo(model, batch):
     margin = 0.3 * (log_ratio(batch["chosen"]) - log_ratio(batch["rejected"]))
     p = 1 / (1 + np.exp(-margin))
     loss = -(0.9 * np.log(p) + 0.1 * np.log(1 - p)).mean()
-    return {"loss": loss, "reward_margin": margin.mean(), "reward_accuracy": (margin > 0).mean()}
+    rewards = {f"reward_{key}": 0.3 * log_ratio(x).mean() for key, x in batch.items()}
+    rewards |= {"reward_margin": margin.mean(), "reward_accuracy": (margin > 0).mean()}
+    return {"loss": loss} | rewards
 
 
 def exact_grpo(model, batch):
@@ -92,6 +96,9 @@ def exact_grpo(model, batch):
     kl = to_reference - np.log(to_reference) - 1
     clipped = ((ratio > 1.3) & (gain > 0)) | ((ratio < 0.9) & (gain < 0))
     results = {"loss": 0.2 * kl - objective, "kl": kl, "clip_fraction": clipped}
+    p = np.exp(np.roll(exact_logits(model, batch), 1, axis=1))
+    p /= p.sum(axis=-1, keepdims=True)
+    results["entropy"] = -(p * np.log(p)).sum(axis=-1)
     return {name: x[mask].mean() for name, x in results.items()}
 
 
@@ -120,10 +127,15 @@ def test_loss_metrics_and_gradient_match_the_formula_in_float64(kind, split):
     for name, expected in EXACT[kind](Bigram(), batch).items():
         np.testing.assert_allclose(metrics[name], expected, rtol=1e-5, err_msg=name)
 
+    assert_moved_against_the_slope(engine, lambda model: EXACT[kind](model, batch)["loss"])
+
+
+def assert_moved_against_the_slope(engine, exact_loss):
+    model = Bigram()
+
     def loss_at(bias):
-        model = Bigram()
         model.head.bias.set_value(bias)
-        return EXACT[kind](model, batch)["loss"]
+        return exact_loss(model)
 
     slopes = [(loss_at(step) - loss_at(-step)) / 2e-6 for step in 1e-6 * np.eye(VOCABULARY)]
     np.testing.assert_allclose(-np.asarray(engine.model.head.bias[...]), slopes, atol=1e-5)
@@ -292,3 +304,99 @@ def test_a_memory_report_from_shapes_counts_a_shared_base_once():
     base, adapters = 16 * 8 + 8 * 16 + 16, 8 * 2 + 2 * 16
     for engine in build(), nnx.eval_shape(build):
         assert engine.memory_report(dpo_batch())["parameters"] == 4 * (base + 2 * adapters)
+
+
+def exact_variant(model, batch, temperature=1.0, dual_clip=None, ratio="token", average="token"):
+    """The losses of dual-clip PPO, GSPO and Dr. GRPO as their papers write them, row by row."""
+    logits = exact_logits(model, batch) / temperature
+    logprobs = logits - np.log(np.exp(logits).sum(axis=-1, keepdims=True))
+    objectives = []
+    for row, mask in enumerate(counted(batch)):
+        [t] = np.nonzero(mask)
+        log_ratios = logprobs[row, t - 1, batch["tokens"][row, t]] - batch["old_logprobs"][row, t]
+        r = np.exp(np.full(len(t), log_ratios.mean()) if ratio == "sequence" else log_ratios)
+        gain = np.broadcast_to(batch["advantages"][row], 6)[t]
+        objective = np.minimum(r * gain, np.clip(r, 0.9, 1.3) * gain)
+        if dual_clip:
+            objective = np.where(gain < 0, np.maximum(objective, dual_clip * gain), objective)
+        objectives.append(objective * batch.get("importance_weights", np.ones((8, 6)))[row, t])
+    if average == "token":
+        return -np.concatenate(objectives).mean()
+    return -np.mean([x.sum() / (len(x) if average == "sequence" else average) for x in objectives])
+
+
+@pytest.mark.parametrize(
+    ("options", "fields"),
+    [
+        ({"temperature": 0.7}, ()),
+        ({"dual_clip": 1.05}, ()),
+        ({"ratio": "sequence", "average": "sequence", "num_microbatches": 2}, ()),
+        ({"average": 10, "num_microbatches": 2}, ("advantages", "importance_weights")),
+    ],
+)
+def test_grpo_variants_match_their_papers_in_float64(options, fields):
+    engine, batch = make("grpo", beta=0.0, reference=False, **options)
+    batch |= {name: np.random.default_rng(len(name)).normal(0.5, 1, (8, 6)) for name in fields}
+    formula = {key: x for key, x in options.items() if key != "num_microbatches"}
+    expected = exact_variant(Bigram(), batch, **formula)
+    assert abs(expected - exact_variant(Bigram(), batch)) > 1e-3
+    np.testing.assert_allclose(engine.train_step(batch).loss, expected, rtol=1e-4)
+    assert_moved_against_the_slope(engine, lambda model: exact_variant(model, batch, **formula))
+
+
+@pytest.mark.parametrize("dropout", [False, True])
+def test_the_policy_is_scored_without_dropout_unless_asked(dropout):
+    grpo, batch = make("grpo", Bigram(dropout=0.3), temperature=0.8, dropout=dropout)
+    clipped = grpo.train_step(batch | {"old_logprobs": grpo.logprobs(batch)}).aux["clip_fraction"]
+    dpo = DPOEngine(Bigram(dropout=0.3), optax.sgd(0.1), dropout=dropout)
+    assert (
+        (clipped > 0) == (abs(dpo.train_step(dpo_batch()).aux["reward_margin"]) > 1e-6) == dropout
+    )
+    grpo.score_tokens(grpo.model, sft_batch())
+    assert not grpo.model.dropout.deterministic
+
+
+@pytest.mark.parametrize("ratio", ["token", "sequence"])
+def test_one_token_never_costs_the_step(ratio):
+    engine, batch = make("grpo", ratio=ratio)
+    batch["reference_logprobs"] = batch["old_logprobs"].copy()
+    for name, sign in itertools.product(["old_logprobs", "reference_logprobs"], [1, -1]):
+        for value in -100, -np.inf, 100:
+            changed = batch[name].copy()
+            changed[0, 1] = value
+            metrics = engine.train_step(batch | {name: changed, "advantages": sign * np.ones(8)})
+            assert not metrics.skipped and metrics.grad_norm < 1e3
+            nnx.update(engine.model, nnx.state(Bigram()))
+
+
+def test_rewards_that_are_nan_or_equal_but_for_rounding():
+    assert group_advantages([0, np.nan, 1, 2]).tolist() == [-1, 0, 0, 1]
+    assert not group_advantages([[np.nan, np.inf, 3], [np.nan] * 3]).any()
+    assert not group_advantages([350, 350, 350, np.nextafter(np.float32(350), 400)]).any()
+    np.testing.assert_allclose(group_advantages([350, 350.01, 350.02]), [-1, 0, 1], atol=0.01)
+
+
+@pytest.mark.parametrize("kind", ["dpo", "grpo"])
+def test_a_reference_that_is_not_needed_is_neither_kept_nor_run(kind):
+    class Counted(Bigram):
+        def __call__(self, tokens):
+            calls.append(1)
+            return super().__call__(tokens)
+
+    calls, (bare, batch) = [], make(kind, reference=False)
+    with pytest.raises(ValueError, match="reference_logprobs"):
+        bare.train_step(batch)
+    expected = EXACT[kind](Bigram(), batch)["loss"]
+    for part in batch.values() if kind == "dpo" else [batch]:
+        part["reference_logprobs"] = exact_logprobs(Bigram(1), part)
+    for engine in bare, make(kind, reference=Counted(2))[0]:
+        np.testing.assert_allclose(engine.train_step(batch).loss, expected, rtol=1e-5)
+    assert not calls and not any("reference" in path for path in snapshot(bare))
+
+
+@pytest.mark.parametrize(
+    "option", [{"temperature": 0}, {"dual_clip": 1}, {"ratio": "row"}, {"average": 0}]
+)
+def test_bad_grpo_options_are_named(option):
+    with pytest.raises(ValueError, match=next(iter(option))):
+        make("grpo", **option)

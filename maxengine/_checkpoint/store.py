@@ -17,6 +17,7 @@ from collections.abc import Collection, Iterator
 from typing import TypeAlias
 
 from etils import epath
+from etils.epath import backend
 
 from maxengine._checkpoint.errors import CheckpointDamaged, CheckpointError, reading
 from maxengine._numerics.norm import PyTree
@@ -248,6 +249,18 @@ class _Bucket(Store):
     and deleted first, so a step without one is unfinished and not damaged.
     """
 
+    def __init__(self, root: epath.Path) -> None:
+        super().__init__(root)
+        self._refresh()
+
+    def _refresh(self) -> None:
+        """gcsfs remembers listings, and would miss what TensorStore or another host has written."""
+        backend.fsspec_backend.fs(self.root).invalidate_cache()
+
+    def steps(self) -> list[int]:
+        self._refresh()
+        return super().steps()
+
     def is_ours(self, folder: epath.Path) -> bool:
         manifest = folder / _MANIFEST
         return manifest.exists() and b'"format_version"' in manifest.read_bytes()[:20]
@@ -273,11 +286,13 @@ class _Bucket(Store):
         return str(self.root / name)
 
     def abandon(self, arrays: str) -> None:
+        self._refresh()
         folder = epath.Path(arrays)
         if (_verified(folder.parent) or {}).get("folder") != folder.name:
             folder.rmtree(missing_ok=True)
 
     def commit(self, manifest: Manifest, arrays: str) -> None:
+        self._refresh()
         folder, marker = epath.Path(arrays), self.root / ".saving"
         if not (marker.exists() and marker.read_text().endswith(folder.name)):
             raise CheckpointError("another process is saving there too")

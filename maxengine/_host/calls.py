@@ -109,10 +109,11 @@ def lower(engine: "Engine", batch: PyTree) -> tuple[jax.stages.Lowered, Values]:
 def deliver(engine: "Engine", *, leave: int = 0) -> None:
     """Logs the reports of all but the last `leave` calls, and raises if training stalled."""
     try:
-        stall = engine._host.reporter.deliver(engine.max_consecutive_skips, leave=leave)
+        engine._host.reporter.wait(leave)
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         engine._host.lose(error)
         raise
+    stall = engine._host.reporter.deliver(engine, leave=leave)
     if stall is not None:
         engine.skip_state.restart_streak()
         raise stall
@@ -152,6 +153,8 @@ def _prepare(
     runner, placement = engine._host, engine._placement
     runner.bind(engine)
     flat = Batch.of(batch, stacked)
+    if not any(isinstance(x, jax.ShapeDtypeStruct) for x in flat.leaves):
+        engine._refuse_unfit_batch(flat.unpack())
     runner.reporter.note_overflow(flat)
     flat = place_batch(placement, flat, runner.shardings["step"])
     flat.check_rows(num_microbatches, placement.row_shards)

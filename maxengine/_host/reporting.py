@@ -2,15 +2,21 @@
 
 import collections
 import logging
+from typing import TYPE_CHECKING
 
 import jax
+import numpy as np
 from jax import Array
 
 from maxengine._device.batch import Batch
 from maxengine._device.guards import GUARDS
 from maxengine._device.guards.guard import Report
 from maxengine._device.structure import Structure
+from maxengine._host.causes import cause_of_skip
 from maxengine._numerics.metrics import SkipReason
+
+if TYPE_CHECKING:
+    from maxengine._engine import Engine
 
 logger = logging.getLogger("maxengine")
 
@@ -38,36 +44,52 @@ class TrainingStalled(RuntimeError):
 
 
 class Reporter:
-    """The reports that have not been read yet, and the warnings that are given only once."""
+    """The reports that have not been read yet, and the warnings that are given only once.
+
+    Attributes:
+      last_skipped: The batch of the last skipped step that was reported.
+    """
 
     def __init__(self) -> None:
         # With each, the names of the leaves. The structure itself may refer to the engine.
-        self._unread: collections.deque[tuple[Array, list[str]]] = collections.deque()
+        self._unread: collections.deque[tuple[Array, list[str], Batch | None]] = collections.deque()
+        self.last_skipped: Batch | None = None
         self._warned: set[str] = set()
         self._shapes: dict[tuple[tuple[int, ...], ...], None] = {}
         self._recompilations = 0
 
-    def expect(self, packed: Array, structure: Structure) -> None:
-        self._unread.append((packed, structure.order))
+    def expect(self, packed: Array, structure: Structure, batch: Batch | None) -> None:
+        self._unread.append((packed, structure.order, batch))
 
     def forget(self) -> None:
         self._unread.clear()
 
-    def deliver(self, max_skips: int | None, *, leave: int = 0) -> TrainingStalled | None:
+    def wait(self, leave: int) -> None:
+        """Waits for all but the newest `leave` calls, and raises if one failed on the device."""
+        for index in range(len(self._unread) - leave):
+            np.asarray(self._unread[index][0])  # JAX keeps the copy for `deliver`.
+
+    def deliver(self, engine: "Engine | None", *, leave: int = 0) -> TrainingStalled | None:
         """Logs all but the newest `leave` calls' reports, or all of them if one shows a stall."""
-        stall = None
+        stall, max_skips = None, None if engine is None else engine.max_consecutive_skips
         while len(self._unread) > (0 if stall else leave):
-            packed, names = self._unread[0]
+            packed, names, batches = self._unread[0]
             reports = Report.unpack(packed)
             self._unread.popleft()  # Only now, in case the wait is interrupted.
-            for report in reports:
+            for index, report in enumerate(reports):
                 if not report.reason or (cause := GUARDS[report.guard].explain(report)) is None:
                     continue
                 skip = f"step {report.step} ({SkipReason(report.reason).name}): {cause}."
                 if report.harmless:
                     self.warn_once(cause, f"Skipped {skip}")
                     continue
-                skip += f" Most to blame: {names[report.culprit]}."
+                with jax.set_mesh(None):
+                    self.last_skipped = (
+                        batches.at(index) if batches and batches.stacked else batches
+                    )
+                is_nonfinite = report.reason == SkipReason.NONFINITE
+                source = is_nonfinite and cause_of_skip(engine, self.last_skipped)
+                skip += f" {source}" if source else f" Most to blame: {names[report.culprit]}."
                 warn(f"Skipped {skip}")
                 if stall is None and max_skips is not None and report.streak >= max_skips:
                     stall = TrainingStalled(
@@ -82,7 +104,7 @@ class Reporter:
     def drain(self) -> None:
         """Logs the unread reports where nothing should be raised, as when Python exits."""
         try:
-            self.deliver(max_skips=None)
+            self.deliver(None)
         except Exception:
             self.forget()
             logger.exception("One of the last steps failed on the device.")

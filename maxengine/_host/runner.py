@@ -148,7 +148,7 @@ class Runner:
                 self._buffers = kept or self._buffers
                 self.pending, self.pending_aux = None, []
                 self.latest = arg if isinstance(arg, Batch) else self._last_added, report
-                self.reporter.expect(report, self.structure)
+                self.reporter.expect(report, self.structure, self.latest[0])
         return metrics
 
     def accumulate(self, batch: Batch, donate: bool) -> EvalMetrics:

@@ -53,6 +53,7 @@ class Cursor:
         self._start(0, iter(source))
         # The last known state of the loader: its position, and the state in each process.
         self._anchor: tuple[int, list[PyTree]] | None = None
+        self._first_state: PyTree = None
         self._rewind: PyTree = None
 
     def _start(self, position: int, iterator: Iterator[PyTree]) -> None:
@@ -137,6 +138,7 @@ class Cursor:
     def starts_like(self, saved: dict[str, PyTree]) -> bool:
         """Returns False if the first batch is known to differ from that of a saved position."""
         if self._held[-1][0] < 0 and saved["position"]:
+            self._first_state = self._get_state() if "states" in saved else None
             self.get(0)
         return self._agrees(saved, 0, self.first)
 
@@ -158,8 +160,7 @@ class Cursor:
                 self._set_state(states[jax.process_index()])
                 self._start(self._anchor[0], self._iterator)
             else:  # A loader takes its state first, and then makes an iterator.
-                self._iterator = iter(self.source)
-                self._rewind = self._get_state()
+                self._rewind = self._first_state
                 self._set_state(states[jax.process_index()])
                 self._start(self._anchor[0], iter(self.source))
         self.position = position

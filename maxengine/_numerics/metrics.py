@@ -70,6 +70,20 @@ class Mean:
         # Select before multiplying, so that a NaN under the mask stays out of the total.
         return cls(jnp.sum(jnp.where(weights != 0, values, 0) * weights), weights.sum())
 
+    __array_ufunc__ = None  # Or a NumPy number would take a Mean for an array.
+
+    def __mul__(self, factor: ArrayLike) -> "Mean":
+        """Scales the mean and keeps its weight.
+
+        >>> float((0.5 * Mean(6.0, 2.0)).value)
+        1.5
+        """
+        return (
+            NotImplemented if isinstance(factor, Mean) else Mean(self.total * factor, self.weight)
+        )
+
+    __rmul__ = __mul__
+
     @property
     def value(self) -> Array:
         """`total / weight`. With no weight it is 0, unless the total is not finite."""

@@ -1,12 +1,24 @@
-"""Engines for tuning language models. They use only maxengine's public API.
+"""Engines for tuning language models. They import only maxengine's public API.
 
 Everything per token has the shape of `tokens`: entry `t` is about token `t` given those before
 it, and entry 0 is ignored.
 """
 
+from maxengine.post_training._batching import pack, pad
 from maxengine.post_training._dpo import DPOEngine
+from maxengine.post_training._engine import TokenEngine
 from maxengine.post_training._grpo import GRPOEngine, group_advantages
 from maxengine.post_training._sft import SFTEngine
-from maxengine.post_training._tokens import token_logprobs
+from maxengine.post_training._tokens import TokenScores, token_logprobs
 
-__all__ = ["DPOEngine", "GRPOEngine", "SFTEngine", "group_advantages", "token_logprobs"]
+__all__ = [
+    "DPOEngine",
+    "GRPOEngine",
+    "SFTEngine",
+    "TokenEngine",
+    "TokenScores",
+    "group_advantages",
+    "pack",
+    "pad",
+    "token_logprobs",
+]

@@ -1,60 +1,88 @@
 """Direct preference optimization (Rafailov et al., 2023)."""
 
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import optax
 from jax import Array
 
 from maxengine import Mean
-from maxengine.post_training._tokens import TokenEngine, coefficient, field, loss_mask
+from maxengine.post_training._engine import (
+    M,
+    TokenEngine,
+    coefficient,
+    nan_if_packed,
+    token_batches,
+)
+from maxengine.post_training._tokens import Batch, field, is_packed
 
 
-class DPOEngine(TokenEngine):
+class DPOEngine(TokenEngine[M]):
     """Raises the likelihood of chosen answers over rejected ones, relative to a reference.
 
     With `reward = beta * log(model / reference)` summed over an answer's tokens, the loss is
     `-log(sigmoid(reward_chosen - reward_rejected))`, averaged over pairs. A batch has `chosen`
-    and `rejected`, each an SFT batch. A pair in which either answer has no token is padding.
-    The metrics report `reward_margin` and `reward_accuracy`.
+    and `rejected`, each an SFT batch that is not packed, and that may hold `reference_logprobs`.
+    A pair in which either answer has no token is padding. The metrics report `reward_chosen`,
+    `reward_rejected`, `reward_margin` and `reward_accuracy`.
+
+    >>> engine = DPOEngine(nnx.Embed(8, 8, rngs=nnx.Rngs(0)), optax.adam(0.1))
+    >>> def answer(*tokens):
+    ...     return {"tokens": jnp.array([tokens]), "loss_mask": jnp.array([[0, 1]])}
+    >>> print(f"{engine.train_step({'chosen': answer(1, 2), 'rejected': answer(1, 3)}).loss:.3f}")
+    0.693
 
     Args:
       beta: How strongly the model is held to the reference.
       label_smoothing: The probability that a preference is the wrong way round.
-      reference: By default the model as it is now. It runs in eval mode.
+      reference: By default the model as it is now. It runs in eval mode. False keeps none.
+      dropout: Whether the model trains in its own mode. By default it is scored as the reference
+        is, or the noise of dropout would count as a reward.
       **options: As for `Engine`.
     """
 
     def __init__(
         self,
-        model: Any,
+        model: M,
         tx: optax.GradientTransformation,
         *,
         beta: float = 0.1,
         label_smoothing: float = 0.0,
-        reference: Any = None,
+        reference: M | Literal[False] | None = None,
+        dropout: bool = False,
         **options: Any,
     ) -> None:
         self.beta = coefficient("beta", beta)
         self.label_smoothing = coefficient("label_smoothing", label_smoothing, below=0.5)
         super().__init__(model, tx, **options)
-        self._keep_reference(reference)
+        self._keep_reference(reference, dropout)
 
-    def _reward(self, model: Any, answers: Any) -> tuple[Array, Array]:
-        mask = loss_mask(answers)
-        ratios = self._score(model, answers, mask)[1] - self._reference_logprobs(answers, mask)
-        return self.beta[...] * (ratios * mask).sum(axis=-1), mask.any(axis=-1)
+    def _refuse_unfit_batch(self, batch: Batch) -> None:
+        if any(map(is_packed, token_batches(batch))):
+            raise ValueError(
+                "DPO compares one answer in each row, so it cannot take a packed batch. Use pad."
+            )
 
-    def loss(self, model: Any, batch: Any) -> tuple[Mean, dict[str, Mean]]:
-        chosen, has_chosen = self._reward(model, field(batch, "chosen"))
-        rejected, has_rejected = self._reward(model, field(batch, "rejected"))
-        margin, real, flipped = (
-            chosen - rejected,
-            has_chosen & has_rejected,
-            self.label_smoothing[...],
-        )
+    def _reward(self, model: M, answers: Batch) -> tuple[Array, Array]:
+        field(answers, "loss_mask")
+        logprobs, mask, _, _ = self.score_tokens(model, answers)
+        if (reference := self._reference_scores(answers, mask)) is None:
+            raise ValueError(
+                'With reference=False, both answers need "reference_logprobs". Compute them with '
+                "logprobs() before training, or pass zeros for DPO without a reference."
+            )
+        rewards = self.beta[...] * ((logprobs - reference) * mask).sum(axis=-1)
+        return rewards + nan_if_packed(answers, rewards), mask.any(axis=-1)
+
+    def loss(self, model: M, batch: Any) -> tuple[Mean, dict[str, Mean]]:
+        chosen, has_chosen = self._reward(model, field(batch, "chosen"))  # type: ignore[arg-type]
+        rejected, has_rejected = self._reward(model, field(batch, "rejected"))  # type: ignore[arg-type]
+        margin, real = chosen - rejected, has_chosen & has_rejected
+        flipped = self.label_smoothing[...]
         losses = (1 - flipped) * jax.nn.softplus(-margin) + flipped * jax.nn.softplus(margin)
         return Mean.of(losses, where=real), {
+            "reward_chosen": Mean.of(chosen, where=real),
+            "reward_rejected": Mean.of(rejected, where=real),
             "reward_margin": Mean.of(margin, where=real),
             "reward_accuracy": Mean.of(margin > 0, where=real),
         }

@@ -1,6 +1,8 @@
-"""Group relative policy optimization (Shao et al., 2024)."""
+"""Group relative policy optimization (Shao et al., 2024), and its later variants."""
 
-from typing import Any
+import math
+import numbers
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,17 +11,23 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from maxengine import Mean
-from maxengine.post_training._tokens import TokenEngine, coefficient, field, loss_mask
+from maxengine.post_training._engine import M, TokenEngine, coefficient
+from maxengine.post_training._tokens import Batch, document_sums, field
+
+# Bounds that keep one token from making the step's loss infinite. No sound token is near them.
+_LARGEST_LOG_RATIO = 20.0
+_SMALLEST_LOGPROB = -1e4
 
 
 def group_advantages(rewards: ArrayLike, group_size: int | None = None) -> Array:
     """Returns `(reward - mean) / std` within each group, in the shape of `rewards`.
 
     A group is the last axis of `rewards`, or each run of `group_size` consecutive rewards. The
-    standard deviation is the sample's. A group of equal rewards gets exactly 0.
+    standard deviation is the sample's. Rewards that are equal but for rounding get exactly 0, and
+    so does one that is not finite, which is left out of its group.
 
-    >>> group_advantages(jnp.array([[0.0, 1.0, 2.0], [0.1, 0.1, 0.1]])).tolist()
-    [[-1.0, 0.0, 1.0], [0.0, 0.0, 0.0]]
+    >>> group_advantages(jnp.array([[0.0, jnp.nan, 1.0, 2.0], [0.1, 0.1, 0.1, 0.1]])).tolist()
+    [[-1.0, 0.0, 0.0, 1.0], [0.0, 0.0, 0.0, 0.0]]
     """
     rewards = jnp.asarray(rewards, jnp.float32)
     length = rewards.shape[-1] if rewards.ndim else 0
@@ -30,65 +38,146 @@ def group_advantages(rewards: ArrayLike, group_size: int | None = None) -> Array
             "Pass the same number of rewards for each prompt, next to each other."
         )
     groups = rewards.reshape(-1, size)
-    groups = groups - groups[:, :1]  # Equal rewards then cancel exactly, as their mean may not.
-    centered = groups - groups.mean(axis=1, keepdims=True)
-    std = jnp.sqrt((centered**2).sum(axis=1, keepdims=True) / max(size - 1, 1))
-    # The floor keeps rounding errors in the rewards from becoming full-sized advantages.
+    known = jnp.isfinite(groups)
+    groups, count = jnp.where(known, groups, 0), known.sum(axis=1, keepdims=True)
+    # Measured from one of them, equal rewards cancel exactly, as they may not from their mean.
+    first = jnp.take_along_axis(groups, known.argmax(axis=1, keepdims=True), axis=1)
+    offsets = jnp.where(known, groups - first, 0)
+    differ = (abs(offsets) > 4 * jnp.finfo(jnp.float32).eps * abs(first)).any(axis=1, keepdims=True)
+    mean = offsets.sum(axis=1, keepdims=True) / jnp.maximum(count, 1)
+    centered = jnp.where(known & differ, offsets - mean, 0)
+    std = jnp.sqrt((centered**2).sum(axis=1, keepdims=True) / jnp.maximum(count - 1, 1))
+    # The floor keeps tiny differences around a reward of 0 from becoming full-sized advantages.
     return (centered / jnp.maximum(std, 1e-4)).reshape(rewards.shape)
 
 
-class GRPOEngine(TokenEngine):
-    """Maximises PPO's clipped objective, less `beta` times a KL estimate, averaged over tokens.
+class GRPOEngine(TokenEngine[M]):
+    """Maximises PPO's clipped objective, less `beta` times the k3 estimate of the KL divergence.
 
-    A batch is an SFT batch with `advantages`, one per row. To take several steps on one rollout,
-    add `old_logprobs` from `logprobs`. The metrics report `kl`, the k3 estimate of the divergence
-    from the reference, and `clip_fraction`, the share of tokens whose gradient clipping removed.
+    A batch is an SFT batch, packed or not, with `advantages`: one per row or per token. It may have
+    `old_logprobs` from `logprobs`, to take several steps on one rollout, `reference_logprobs`, and
+    `importance_weights`, which multiply each row's or token's objective. The metrics report `kl`,
+    `entropy` and `clip_fraction`, the share of tokens whose gradient clipping removed.
+
+    >>> engine = GRPOEngine(nnx.Embed(8, 8, rngs=nnx.Rngs(0)), optax.adam(0.1), reference=False)
+    >>> batch = {"tokens": jnp.array([[1, 2], [1, 3]]), "loss_mask": jnp.array([[0, 1], [0, 1]])}
+    >>> sorted(engine.train_step(batch | {"advantages": group_advantages([1.0, 0.0])}).aux)
+    ['clip_fraction', 'entropy']
 
     Args:
       beta: The weight of the KL penalty.
       clip_low: The probability ratio is clipped from `1 - clip_low`...
       clip_high: ...to `1 + clip_high`.
-      reference: By default the model as it is now. It runs in eval mode.
+      reference: By default the model as it is now. It runs in eval mode. False keeps none.
+      dropout: Whether the model trains in its own mode. By default it is scored as `logprobs`
+        scores it, or the noise of dropout would count as a change of policy.
+      temperature: That of the sampler. All logits are divided by it, in `logprobs` too.
+      dual_clip: Under a negative advantage, the largest ratio that counts (Ye et al., 2020).
+      ratio: "token", or "sequence" for the geometric mean over each document, as in GSPO.
+      average: "token" weighs all tokens alike, and "sequence" all documents. A number divides each
+        document's sum by that fixed length, as in Dr. GRPO.
       **options: As for `Engine`.
     """
 
     def __init__(
         self,
-        model: Any,
+        model: M,
         tx: optax.GradientTransformation,
         *,
         beta: float = 0.0,
         clip_low: float = 0.2,
         clip_high: float = 0.2,
-        reference: Any = None,
+        reference: M | Literal[False] | None = None,
+        dropout: bool = False,
+        temperature: float = 1.0,
+        dual_clip: float | None = None,
+        ratio: Literal["token", "sequence"] = "token",
+        average: Literal["token", "sequence"] | int = "token",
         **options: Any,
     ) -> None:
+        if not 0 < temperature < math.inf:
+            raise ValueError(f"temperature={temperature} is out of range. Pass one above 0.")
+        if dual_clip is not None and not dual_clip > 1:
+            raise ValueError(f"dual_clip={dual_clip} is out of range. Pass one above 1, such as 3.")
+        if ratio not in ("token", "sequence"):
+            raise ValueError(f"ratio={ratio!r} is unknown. Pass 'token' or 'sequence'.")
+        is_length = isinstance(average, numbers.Integral) and average is not True and average > 0
+        if not (is_length or average in ("token", "sequence")):
+            raise ValueError(
+                f"average={average!r} is unknown. Pass 'token', 'sequence' or a length."
+            )
         self.beta = coefficient("beta", beta)
         self.clip_low = coefficient("clip_low", clip_low)
         self.clip_high = coefficient("clip_high", clip_high)
+        # Private and plain, so that a subclass's attributes and older checkpoints are unaffected.
+        self._sampling_temperature = float(temperature)
+        self._objective = None if dual_clip is None else float(dual_clip), ratio, average
         super().__init__(model, tx, **options)
-        self._keep_reference(reference)
+        self._keep_reference(reference, dropout)
 
-    def loss(self, model: Any, batch: Any) -> tuple[Mean, dict[str, Mean]]:
-        mask = loss_mask(batch)
-        advantages = jnp.where(mask, field(batch, "advantages", mask.shape[:1])[:, None], 0)
-        logprobs = self._score(model, batch, mask)[1]
-        old = jax.lax.stop_gradient(logprobs)
+    def _refuse_unfit_batch(self, batch: Batch) -> None:
+        super()._refuse_unfit_batch(batch)
+        lacks_reference = self.reference is None and "reference_logprobs" not in batch
+        if lacks_reference and "advantages" in batch and self.beta.get_value() != 0:
+            raise ValueError(
+                'The KL penalty needs a reference. Put "reference_logprobs" in the batch, leave '
+                "reference=False out, or set beta to 0."
+            )
+
+    def loss(self, model: M, batch: Batch) -> tuple[Mean, dict[str, Mean]]:
+        field(batch, "loss_mask")
+        logprobs, mask, _, entropy = self.score_tokens(model, batch)
+        logprobs = jnp.maximum(logprobs, _SMALLEST_LOGPROB)
+        lengths = document_sums(mask.astype(logprobs.dtype), batch)
+        shares = mask / jnp.where(mask, lengths, 1)  # Each document's add up to 1.
+
+        objective, is_clipped = self._clipped_objective(batch, logprobs, mask, shares)
+        if batch.get("importance_weights") is not None:
+            objective *= _per_token(batch, "importance_weights", mask)
+        aux = {"clip_fraction": is_clipped, "entropy": entropy}
+        beta = self.beta[...]
+        if (reference := self._reference_scores(batch, mask)) is not None:
+            drift = jnp.maximum(reference, _SMALLEST_LOGPROB) - logprobs
+            objective -= beta * _k3(jnp.minimum(drift, _LARGEST_LOG_RATIO))
+            aux["kl"] = _k3(drift)
+        else:  # Under the user's own transform, nothing has been able to refuse this.
+            objective += jnp.where(beta == 0, 0, jnp.nan)
+
+        average = self._objective[2]
+        loss = Mean.of(-objective, where=shares if average == "sequence" else mask)
+        if not isinstance(average, str):
+            loss = Mean(loss.total / average, shares.sum())
+        return loss, {name: Mean.of(x, where=mask) for name, x in aux.items()}
+
+    def _clipped_objective(
+        self, batch: Batch, logprobs: Array, mask: Array, shares: Array
+    ) -> tuple[Array, Array]:
+        """Returns PPO's objective for each token, and whether clipping removed its gradient."""
+        (dual_clip, level, _), now = self._objective, jax.lax.stop_gradient(logprobs)
+        advantages, old = _per_token(batch, "advantages", mask), now
         if batch.get("old_logprobs") is not None:
             old = jnp.where(mask, field(batch, "old_logprobs", mask.shape), 0)
-
-        ratio = jnp.exp(logprobs - old)
+        log_ratio = jnp.clip(logprobs - old, -_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO)
+        if level == "sequence":
+            # The document's ratio with each token's own gradient. That is GSPO's gradient, and
+            # also serves advantages that differ within a document.
+            log_ratio = jax.lax.stop_gradient(document_sums(log_ratio * shares, batch))
+            log_ratio += logprobs - now
+        ratio = jnp.exp(log_ratio)
         plain = ratio * advantages
-        clipped = jnp.clip(ratio, 1 - self.clip_low[...], 1 + self.clip_high[...]) * advantages
-        is_clipped = clipped < plain
+        bound = jnp.clip(ratio, 1 - self.clip_low[...], 1 + self.clip_high[...]) * advantages
+        is_clipped = bound < plain
+        if dual_clip is not None:
+            too_large = (advantages < 0) & (ratio > dual_clip)
+            bound = jnp.where(too_large, dual_clip * advantages, bound)
+            is_clipped |= too_large
+        return jnp.where(is_clipped, bound, plain), is_clipped
 
-        def k3(log_ratio: Array) -> Array:
-            return jnp.expm1(log_ratio) - log_ratio
 
-        drift = self._reference_logprobs(batch, mask) - logprobs
-        # With beta at 0, an estimate that overflows must not reach the loss as 0 * inf.
-        penalty = self.beta[...] * k3(jnp.where(self.beta[...] == 0, 0, drift))
-        return Mean.of(penalty - jnp.where(is_clipped, clipped, plain), where=mask), {
-            "kl": Mean.of(k3(drift), where=mask),
-            "clip_fraction": Mean.of(is_clipped, where=mask),
-        }
+def _k3(log_ratio: Array) -> Array:
+    return jnp.expm1(log_ratio) - log_ratio
+
+
+def _per_token(batch: Batch, name: str, mask: Array) -> Array:
+    values = field(batch, name, mask.shape[:1], mask.shape)
+    return jnp.where(mask, values.reshape(len(mask), -1), 0)

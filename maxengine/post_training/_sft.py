@@ -1,21 +1,22 @@
 """Supervised fine-tuning."""
 
-from typing import Any
-
-import jax.numpy as jnp
-
 from maxengine import Mean
-from maxengine.post_training._tokens import TokenEngine, loss_mask
+from maxengine.post_training._engine import M, TokenEngine
+from maxengine.post_training._tokens import Batch, field
 
 
-class SFTEngine(TokenEngine):
+class SFTEngine(TokenEngine[M]):
     """Minimises the cross-entropy of the tokens in `loss_mask`, averaged over tokens.
 
-    A batch has `tokens` and `loss_mask`. The metrics report the tokens' `accuracy`.
+    A batch has `tokens` and `loss_mask`, and may be packed. The metrics report the `accuracy`.
+
+    >>> engine = SFTEngine(nnx.Embed(8, 8, rngs=nnx.Rngs(0)), optax.adam(0.1))
+    >>> batch = {"tokens": jnp.array([[1, 2, 3]]), "loss_mask": jnp.array([[0, 1, 1]])}
+    >>> float(engine.train_step(batch).weight)
+    2.0
     """
 
-    def loss(self, model: Any, batch: Any) -> tuple[Mean, dict[str, Mean]]:
-        mask = loss_mask(batch)
-        logits, logprobs = self._score(model, batch, mask)
-        correct = jnp.roll(logits.argmax(axis=-1), 1, axis=-1) == batch["tokens"]
+    def loss(self, model: M, batch: Batch) -> tuple[Mean, dict[str, Mean]]:
+        field(batch, "loss_mask")  # Without one, the prompts would be learned too.
+        logprobs, mask, correct, _ = self.score_tokens(model, batch)
         return Mean.of(-logprobs, where=mask), {"accuracy": Mean.of(correct, where=mask)}

@@ -1,17 +1,67 @@
-"""What all engines for language models share."""
+"""Which tokens of a batch count, and what a vector of logits says of one."""
 
-import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
-import optax
-from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from maxengine import Engine
+Batch: TypeAlias = Mapping[str, Any]  # The user's own fields, whatever they are.
+
+
+class TokenScores(NamedTuple):
+    """What a model makes of each token. All have the shape of `tokens`, and are 0 outside `mask`.
+
+    Attributes:
+      logprobs: The log-probability of the token given those before it, in at least float32.
+      mask: `loss_mask`, less padding and the first token of each document.
+      correct: Whether it was the model's first choice.
+      entropy: Of the distribution that it was drawn from.
+    """
+
+    logprobs: Array
+    mask: Array
+    correct: Array
+    entropy: Array
+
+
+def score_logits(logits: Array, targets: Array) -> tuple[Array, Array, Array]:
+    """Returns each target's log-probability, the entropy, and whether the target is the first."""
+    logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+    # Only sums and maxima over the vocabulary: they work in place on a head that is sharded there.
+    ids, size = jax.lax.broadcasted_iota(jnp.int32, logits.shape, logits.ndim - 1), logits.shape[-1]
+    shifted = logits - jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True))
+    weights = jnp.exp(shifted)
+    total = weights.sum(axis=-1)
+    picked = jnp.where(ids == targets[..., None], shifted, 0).sum(axis=-1)
+    # A forbidden token has a logit of -inf, and 0 * -inf would be NaN.
+    expected = (weights * jnp.where(weights > 0, shifted, 0)).sum(axis=-1) / total
+    first = jnp.where(shifted == 0, ids, size).min(axis=-1)
+    logprobs = picked - jnp.log(total) + jnp.where(targets < size, 0, jnp.nan)
+    return logprobs, jnp.log(total) - expected, first == targets
+
+
+def score_all(logits: Array, targets: Array) -> tuple[Array, Array, Array]:
+    """As `score_logits`, with zeros where a target is negative."""
+    scored = targets >= 0
+    logits = jnp.where(scored[..., None], logits, 0)  # Padding may have any logits, even -inf.
+    logprobs, entropy, correct = score_logits(logits, targets)
+    return jnp.where(scored, logprobs, 0), jnp.where(scored, entropy, 0), correct & scored
+
+
+def next_tokens(tokens: Array) -> Array:
+    """Moves the ids to the logits that predict them, which saves a copy of the logits."""
+    return jnp.roll(tokens, -1, axis=-1).astype(jnp.int32).at[..., -1].set(-1)
+
+
+def check_logits(logits: Array, tokens: Array) -> None:
+    if logits.shape[:-1] != tokens.shape or not jnp.issubdtype(tokens.dtype, jnp.integer):
+        raise ValueError(
+            f"The logits have shape {logits.shape}, and the tokens {tokens.dtype}{tokens.shape}. "
+            "Pass integer tokens, and one vector of logits per token, unshifted."
+        )
 
 
 def token_logprobs(logits: ArrayLike, tokens: ArrayLike) -> Array:
@@ -25,80 +75,58 @@ def token_logprobs(logits: ArrayLike, tokens: ArrayLike) -> Array:
     [[1.0, 0.25, 1.0]]
     """
     logits, tokens = jnp.asarray(logits), jnp.asarray(tokens)
-    if logits.shape[:-1] != tokens.shape or not jnp.issubdtype(tokens.dtype, jnp.integer):
-        raise ValueError(
-            f"The logits have shape {logits.shape}, and the tokens {tokens.dtype}{tokens.shape}. "
-            "Pass integer tokens, and one vector of logits per token, unshifted."
-        )
-    logits = logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
-    # The ids move and the logits stay, which saves a copy of the largest array of the step.
-    targets = jnp.roll(tokens, -1, axis=-1).astype(jnp.int32).at[..., -1].set(-1)
-    scored = targets >= 0
-    logits = jnp.where(scored[..., None], logits, 0)  # Padding may have any logits, even -inf.
-    picked = jnp.take_along_axis(logits, jnp.maximum(targets, 0)[..., None], axis=-1)[..., 0]
-    return jnp.roll(jnp.where(scored, picked - jax.nn.logsumexp(logits, axis=-1), 0), 1, axis=-1)
+    check_logits(logits, tokens)
+    return jnp.roll(score_all(logits, next_tokens(tokens))[0], 1, axis=-1)
 
 
-def field(batch: Any, name: str, like: Any = None) -> Any:
-    """Returns `batch[name]`, or raises if it is missing or does not have the shape `like`."""
+def field(batch: Batch, name: str, *shapes: tuple[int, ...]) -> Array:
+    """Returns `batch[name]`, or raises if it is missing or has none of the given shapes."""
     if not isinstance(batch, Mapping) or name not in batch:
         found = list(batch) if isinstance(batch, Mapping) else type(batch).__name__
         raise ValueError(f'The batch has no "{name}" (it is {found}). Pass a dict that has one.')
-    if like is not None and jnp.shape(batch[name]) != like:
+    if shapes and jnp.shape(batch[name]) not in shapes:
         raise ValueError(
-            f'batch["{name}"] has shape {jnp.shape(batch[name])}. Give it the shape {like}.'
+            f'batch["{name}"] has shape {jnp.shape(batch[name])}. '
+            f"Give it the shape {' or '.join(map(str, shapes))}."
         )
     return batch[name]
 
 
-def loss_mask(batch: Any) -> Array:
-    """Returns which tokens count: those with a true mask and a real id, but never the first."""
+def document_starts(batch: Batch) -> Array:
+    """Returns where each document has its first token, which nothing comes before."""
+    tokens = jnp.asarray(field(batch, "tokens"))
+    starts = jnp.arange(tokens.shape[-1]) == (tokens >= 0).argmax(axis=-1, keepdims=True)
+    if batch.get("segment_ids") is not None:
+        segments = field(batch, "segment_ids", tokens.shape)
+        starts |= (segments != jnp.roll(segments, 1, axis=-1)).at[..., 0].set(False)
+    return starts
+
+
+def is_packed(batch: Batch) -> Array | bool:
+    """Returns whether any row has several documents. Segment 0 is padding unless it is scored."""
+    if batch.get("segment_ids") is None:
+        return False
+    segments = field(batch, "segment_ids", batch["tokens"].shape)
+    real = (batch["tokens"] >= 0) & ((segments != 0) | (batch.get("loss_mask", 0) != 0))
+    # Array methods alone, so that on NumPy's arrays this compiles nothing.
+    largest = (segments * real).max(axis=-1, keepdims=True)
+    return (real & (segments != largest)).any()
+
+
+def loss_mask(batch: Batch) -> Array:
+    """Returns which tokens count: those with a true mask and a real id that start no document."""
     tokens = field(batch, "tokens")
-    mask = jnp.asarray(field(batch, "loss_mask", tokens.shape))
-    return jnp.where(tokens >= 0, mask, jnp.zeros_like(mask)).at[..., 0].set(False)
+    given = batch.get("loss_mask") is not None
+    mask = jnp.asarray(field(batch, "loss_mask", tokens.shape)) if given else tokens >= 0
+    return jnp.where((tokens >= 0) & ~document_starts(batch), mask, jnp.zeros_like(mask))
 
 
-def coefficient(name: str, value: float, *, below: float = math.inf) -> nnx.Variable:
-    """Returns a Variable, so that the value can change between steps without compiling."""
-    if not isinstance(value, jax.core.Tracer) and not 0 <= value < below:
-        raise ValueError(f"{name}={value} is out of range. Pass a number in [0, {below}).")
-    return nnx.Variable(jnp.asarray(value, jnp.float32))
+def document_sums(values: Array, batch: Batch) -> Array:
+    """Returns, at each token, the sum of `values` over that token's document."""
+    if batch.get("segment_ids") is None:
+        return jnp.broadcast_to(values.sum(axis=-1, keepdims=True), values.shape)
 
+    def along_row(values: Array, document: Array) -> Array:
+        return jax.ops.segment_sum(values, document, len(values) + 1)[document]
 
-class TokenEngine(Engine):
-    """An engine for a causal language model."""
-
-    def __init__(self, model: Any, tx: optax.GradientTransformation, **options: Any) -> None:
-        super().__init__(model, tx, None, **options)
-
-    def logits(self, model: Any, batch: Any) -> Array:
-        """Returns the logits for `batch["tokens"]`. Override it for a model with other inputs."""
-        return model(batch["tokens"])
-
-    def logprobs(self, batch: Any) -> Array:
-        """Returns the model's `token_logprobs` for the batch, in eval mode. Changes nothing."""
-        return self.predict(_all_logprobs, batch)
-
-    def _score(self, model: Any, batch: Any, where: Array) -> tuple[Array, Array]:
-        """Returns the logits, and the log-probabilities of the tokens in `where`, else 0."""
-        tokens = batch["tokens"]
-        # As an index, an id of -100 would wrap around or give NaN.
-        logits = self.logits(model, {**batch, "tokens": jnp.maximum(tokens, 0)})
-        return logits, token_logprobs(logits, jnp.where(where, tokens.astype(jnp.int32), -1))
-
-    def _keep_reference(self, reference: Any) -> None:
-        """Keeps a copy of `reference`, or of the model, in eval mode."""
-        if reference is self.model:
-            raise ValueError("reference is the model itself, so it would move. Leave it out.")
-        self.reference = self.copy_model() if reference is None else nnx.clone(reference)
-        self.reference.eval()
-
-    def _reference_logprobs(self, batch: Any, where: Array) -> Array:
-        # A clone, since even in eval mode a layer may advance an RNG stream or write a weight.
-        reference = nnx.clone(self.reference)
-        reference.eval()
-        return jax.lax.stop_gradient(self._score(reference, batch, where)[1])
-
-
-def _all_logprobs(engine: TokenEngine, batch: Any) -> Array:
-    return engine._score(engine.model, batch, field(batch, "tokens") >= 0)[1]
+    return jax.vmap(along_row)(values, jnp.cumsum(document_starts(batch), axis=-1))
