@@ -1,17 +1,20 @@
-"""The memory of a 7B-parameter transformer on simulated devices: compiled, and not run."""
+"""The memory of a 7B-parameter transformer on TPU v5e slices: compiled, and not run."""
 
 import functools
+import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from llama import Config, Llama
+import llama
 from maxengine.post_training import SFTEngine
 from timing import print_row
+from topology import devices_of
 
-CONFIG = Config(
+CONFIG = llama.Config(
     vocab_size=32_000,
     hidden_size=4096,
     intermediate_size=11_008,
@@ -21,26 +24,40 @@ CONFIG = Config(
 )
 
 
-def build(mesh: jax.sharding.Mesh, strategy: str) -> SFTEngine:
-    model, tx = Llama(CONFIG, remat=True), optax.adamw(3e-4)
-    return SFTEngine(model, tx, clip_norm=1.0, skip_spikes=True, mesh=mesh, strategy=strategy)
+def build(mesh: jax.sharding.Mesh) -> SFTEngine:
+    model, tx = llama.Llama(CONFIG, remat=True, dtype="bfloat16"), optax.adamw(3e-4)
+    return SFTEngine(model, tx, clip_norm=1.0, skip_spikes=True, mesh=mesh, strategy="fsdp")
+
+
+def cells(topology: str) -> list[str]:
+    devices = devices_of(topology)
+    mesh, shape = jax.make_mesh((len(devices),), ("data",), devices=devices), (len(devices), 2048)
+    batch = {
+        "tokens": jax.ShapeDtypeStruct(shape, jnp.int32),
+        "loss_mask": jax.ShapeDtypeStruct(shape, bool),
+    }
+    try:
+        report = nnx.eval_shape(functools.partial(build, mesh)).memory_report(batch)
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        needs = re.search(r"[\d.]+[GT]", str(error))
+        return ["", "", "", f"Does not fit: {needs and needs[0]}"]
+    return [
+        f"{report[key] / 2**30:.2f}"
+        for key in ("parameters", "optimizer_state", "temporaries", "total")
+    ]
 
 
 def main() -> None:
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", 256)
-    print(f"GiB per device, compiled for CPU by jax {jax.__version__} and not run.\n")
-    print_row("Devices", "Strategy", "Parameters", "Optimizer", "Temporaries", "Total", header=True)
-    for devices in 8, 64, 256:
-        mesh = jax.make_mesh((devices,), ("data",), devices=jax.devices()[:devices])
-        batch = {
-            "tokens": jax.ShapeDtypeStruct((devices, 2048), jnp.int32),
-            "loss_mask": jax.ShapeDtypeStruct((devices, 2048), bool),
-        }
-        for strategy in "ddp", "zero1", "fsdp":
-            report = nnx.eval_shape(functools.partial(build, mesh, strategy)).memory_report(batch)
-            keys = "parameters", "optimizer_state", "temporaries", "total"
-            print_row(devices, strategy, *(f"{report[key] / 2**30:.2f}" for key in keys))
+    print(f"GiB per chip under fsdp, compiled by jax {jax.__version__} and not run.\n")
+    print_row(
+        "Slice", "Activations", "Parameters", "Optimizer", "Temporaries", "Total", header=True
+    )
+    for topology in "v5e:4x4", "v5e:8x8", "v5e:16x16":
+        print_row(topology, "Constrained", *cells(topology))
+        with mock.patch.object(llama, "by_rows", lambda x: x):
+            print_row(topology, "Left to XLA", *cells(topology))
 
 
 if __name__ == "__main__":

@@ -42,8 +42,10 @@ class Config:
 
 def by_rows(x: Array) -> Array:
     """On a mesh, keeps `x` split by rows. XLA may otherwise gather them, and not the weights."""
-    axes = jax.sharding.get_abstract_mesh().auto_axes
-    return jax.lax.with_sharding_constraint(x, jax.P(axes[0])) if axes else x
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.empty or mesh.axis_names[0] not in mesh.auto_axes:  # As under reduce_once.
+        return x
+    return jax.lax.with_sharding_constraint(x, jax.P(mesh.axis_names[0]))
 
 
 class Linear(nnx.Module):

@@ -3,6 +3,7 @@
 from maxengine._checkpoint.errors import CheckpointError
 from maxengine._checkpoint.nodes import restore, save
 from maxengine._checkpoint.restoring import restore_model
+from maxengine._diagnosis.diagnosis import Diagnosis
 from maxengine._engine import Engine
 from maxengine._host.reporting import TrainingStalled
 from maxengine._loop.history import History
@@ -15,6 +16,7 @@ from maxengine._numerics.transforms import clip_by_grad_norm, skip_step_on_spike
 __all__ = [
     "CheckpointError",
     "Checkpoints",
+    "Diagnosis",
     "Engine",
     "EvalMetrics",
     "History",

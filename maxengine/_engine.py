@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Generic, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 from jax.sharding import Mesh, PartitionSpec
@@ -18,6 +19,8 @@ from maxengine._device import step
 from maxengine._device.graph import under_transform
 from maxengine._device.guards.skip_state import SkipState
 from maxengine._device.mesh import Placement
+from maxengine._device.options import FixedOptions
+from maxengine._diagnosis.diagnosis import Diagnosis, diagnose
 from maxengine._host import calls, inspection, setup
 from maxengine._host.runner import Runner
 from maxengine._loop.fit import Loop
@@ -29,6 +32,17 @@ from maxengine._numerics.norm import PyTree
 from maxengine._numerics.spikes import SpikeRule
 
 M = TypeVar("M", bound=nnx.Pytree)
+T = TypeVar("T")
+
+
+class _Computed(Generic[T]):
+    """A property that a subclass may overwrite, as one written before it existed might."""
+
+    def __init__(self, compute: Callable[[PyTree], T]) -> None:
+        self._compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, engine: object, owner: type | None = None) -> T:
+        return self if engine is None else self._compute(engine)  # type: ignore[return-value]
 
 
 class _Hosted:
@@ -70,7 +84,8 @@ class Engine(nnx.Pytree, _Hosted, Generic[M]):
       loss_fn: A function of `(model, batch)`; see `loss`. A subclass may override that instead.
       wrt: An NNX filter for the model's variables to train.
       clip_norm: The global gradient norm to clip to.
-      skip_spikes: True or a `SpikeRule`, to skip spikes in the loss and the gradient norm.
+      skip_spikes: True or a `SpikeRule`, to skip spikes in the loss, the gradient norm and the
+        batch statistics.
       max_consecutive_skips: After this many skips in a row, `TrainingStalled` is raised.
       num_microbatches: How many parts each batch is split into, to save memory.
       grad_dtype: The dtype in which gradients are summed. By default at least float32.
@@ -79,6 +94,14 @@ class Engine(nnx.Pytree, _Hosted, Generic[M]):
       batch_spec: How batches are split over the mesh. By default rows over its first axis.
       strategy: For state with no layout of its own: "ddp" replicates it, "zero1" shards the
         optimizer's, and "fsdp" shards the weights too.
+      check_updates: Whether to skip a step that would leave a weight or a moment non-finite.
+      average_weights: The decay of an exponential average of the weights, such as 0.999.
+      stochastic_rounding: Whether half-precision weights and moments round up or down at random,
+        so that small updates add up.
+      loss_scaling: Whether to scale the loss dynamically, so that float16 gradients survive.
+      reduce_once: Whether gradients cross devices once a step, and not once a microbatch. Each
+        batch shard is then a microbatch of its own.
+      offload_optimizer: Whether the optimizer's state lives in the host's memory between steps.
     """
 
     __slots__ = ()
@@ -100,6 +123,12 @@ class Engine(nnx.Pytree, _Hosted, Generic[M]):
         mesh: Mesh | None = None,
         batch_spec: PartitionSpec | None = None,
         strategy: str = "ddp",
+        check_updates: bool = False,
+        average_weights: float | None = None,
+        stochastic_rounding: bool = False,
+        loss_scaling: bool = False,
+        reduce_once: bool = False,
+        offload_optimizer: bool = False,
     ) -> None:
         setup.check_arguments(model, tx, loss_fn, type(self).loss is not Engine.loss)
         self.model, self.loss_fn = model, loss_fn
@@ -107,7 +136,16 @@ class Engine(nnx.Pytree, _Hosted, Generic[M]):
         self.num_microbatches, self.grad_dtype, self.donate = num_microbatches, grad_dtype, donate
         self._placement = Placement.create(mesh, batch_spec, strategy)
         self.step = nnx.Variable(jnp.zeros((), jnp.int32))
-        self.skip_state = SkipState(setup.spike_rule(skip_spikes))
+        self._fixed_options = FixedOptions(
+            check_updates=check_updates,
+            average_weights=average_weights,
+            stochastic_rounding=stochastic_rounding,
+            loss_scaling=loss_scaling,
+            reduce_once=reduce_once,
+            offload_optimizer=offload_optimizer,
+        )
+        rule, has_batch_stats = setup.spike_rule(skip_spikes), setup.has_batch_stats(model)
+        self.skip_state = SkipState(rule, scales_loss=loss_scaling, has_batch_stats=has_batch_stats)
         setup.attach_optimizer(self, tx, wrt)
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -134,6 +172,19 @@ class Engine(nnx.Pytree, _Hosted, Generic[M]):
     def mesh(self) -> Mesh | None:
         """The mesh that the engine trains on, or None for one device."""
         return self._placement.mesh
+
+    @_Computed
+    def data_shard(self) -> tuple[int, int]:
+        """Which part of the data this process loads, as `(index, count)`.
+
+        Processes whose devices are replicas of each other's rows get the same index.
+        """
+        return self._placement.data_shard
+
+    @_Computed
+    def averaged_model(self) -> M:
+        """A copy of the model with the averaged weights. In `loss` it is a target network."""
+        return inspection.copy_model(self, averaged=True)
 
     def loss(self, model: M, batch: PyTree) -> PyTree:
         """Computes the loss of a batch. It calls `loss_fn`, unless a subclass overrides it.
@@ -230,35 +281,40 @@ class Engine(nnx.Pytree, _Hosted, Generic[M]):
         """
         self._host.discard_gradients()
 
-    def eval_step(self, batch: PyTree) -> EvalMetrics:
+    def eval_step(self, batch: PyTree, *, averaged: bool = False) -> EvalMetrics:
         """Computes the loss of a batch in eval mode. Changes nothing.
 
         >>> float(engine.eval_step(0 * batch).loss)
         0.0
 
         Args:
-          batch: As for `train_step`. Its rows need not divide by `num_microbatches`.
+          batch: As for `train_step`. Its rows need not divide by anything.
+          averaged: Whether to use the average that `average_weights` keeps.
 
         Returns:
           The loss, its weight and its aux.
         """
-        return calls.forward(self, step.eval_step, batch)[0]
+        return calls.forward(self, step.eval_step, batch, np.uint32(0), averaged=averaged)[0]
 
-    def evaluate(self, batches: Iterable[PyTree]) -> dict[str, float]:
+    def evaluate(self, batches: Iterable[PyTree], *, averaged: bool = False) -> dict[str, PyTree]:
         """Computes the loss over many batches in eval mode. Changes nothing.
 
         >>> engine.evaluate([0 * batch, 0 * batch[:1]])
         {'loss': 0.0}
 
         Args:
-          batches: Any iterable of batches.
+          batches: Any iterable of batches. Each gets its own noise, and the same every time.
+          averaged: As for `eval_step`.
 
         Returns:
-          The exactly weighted mean of the loss, and of each averaged aux value.
+          The exactly weighted mean of the loss, and of each averaged aux value: floats, or
+          NumPy arrays for Means that are arrays.
         """
-        return calls.evaluate(self, batches)
+        return calls.evaluate(self, batches, averaged)
 
-    def predict(self, fn: Callable[[Self, PyTree], PyTree], batch: PyTree) -> PyTree:
+    def predict(
+        self, fn: Callable[[Self, PyTree], PyTree], batch: PyTree, *, averaged: bool = False
+    ) -> PyTree:
         """Runs a function as `eval_step` runs the loss: compiled, sharded and in eval mode.
 
         >>> def outputs(engine, x):
@@ -270,13 +326,32 @@ class Engine(nnx.Pytree, _Hosted, Generic[M]):
           fn: A function of `(engine, batch)` that returns arrays with one row per row of the
             batch. Each is compiled once, so pass the same function every time, not a new lambda.
           batch: As for `eval_step`.
+          averaged: As for `eval_step`.
 
         Returns:
           What `fn` returned, for all the rows.
         """
-        return calls.forward(self, step.Predict(fn), batch)  # type: ignore[arg-type]
+        return calls.forward(self, step.Predict(fn), batch, averaged=averaged)  # type: ignore[arg-type]
 
-    def copy_model(self) -> M:
+    def diagnose(self, batch: PyTree = None) -> Diagnosis:
+        """Finds the rows, the weights and the operation behind a bad batch. Changes nothing.
+
+        It uses the weights as they are now, and takes about as long as a step for each row.
+
+        >>> _ = engine.train_step(batch.at[2, 0].set(jnp.nan))
+        >>> engine.diagnose().rows
+        [2]
+
+        Args:
+          batch: By default the batch of the last skipped step. A healthy one gives the gradient
+            norm of each parameter.
+
+        Returns:
+          What was found, which prints well.
+        """
+        return diagnose(self, batch)
+
+    def copy_model(self, *, averaged: bool = False) -> M:
         """Copies the model, so that it outlives later steps.
 
         >>> before = engine.copy_model()
@@ -284,10 +359,13 @@ class Engine(nnx.Pytree, _Hosted, Generic[M]):
         >>> bool(before(batch)[0, 0] == engine.model(batch)[0, 0])
         False
 
+        Args:
+          averaged: Whether it gets the average that `average_weights` keeps.
+
         Returns:
           A model in the same mode, which shares only frozen arrays with the engine's.
         """
-        return inspection.copy_model(self)
+        return inspection.copy_model(self, averaged)
 
     def lower(self, batch: PyTree) -> jax.stages.Lowered:
         """Lowers `train_step`, as `jax.jit(...).lower` does.
@@ -316,6 +394,7 @@ class Engine(nnx.Pytree, _Hosted, Generic[M]):
 
         Returns:
           The bytes of "parameters", "optimizer_state", "other_state", "temporaries" and "total".
+          With `offload_optimizer`, "host" has those in the host's memory, which are in no other.
         """
         lowered, buffers = calls.lower(self, batch)
         return inspection.memory_report(self._host, lowered.compile(), buffers)

@@ -20,7 +20,7 @@ from maxengine._numerics.norm import PyTree
 if TYPE_CHECKING:
     from maxengine._engine import Engine
 
-__all__ = ["EarlyStopping", "KeepBest", "StopTraining", "TensorBoard", "every"]
+__all__ = ["EarlyStopping", "KeepBest", "Profile", "StopTraining", "TensorBoard", "every"]
 
 
 def every(
@@ -74,6 +74,8 @@ class TensorBoard:
     def _write(self, row: dict[str, PyTree]) -> None:
         self._writer = self._writer or self._open()
         step = row.pop("step")
+        if not row["weight"]:  # The means of a fully masked batch are 0, and would show as dips.
+            row = {key: x for key, x in row.items() if key.startswith(("eval/", "skip", "weight"))}
         for name, value in row.items():
             if isinstance(value, int | float) and math.isfinite(value):
                 self._writer.add_scalar(name, value, step)
@@ -85,3 +87,40 @@ class TensorBoard:
         if self._writer is not None:
             self._writer.close()  # Its own flush leaves events in a queue.
             self._writer = None
+
+
+class Profile:
+    """Writes a JAX trace of a window of steps, for XProf, TensorBoard or Perfetto.
+
+    >>> _ = engine.fit([batch] * 6, callbacks=[Profile("trace", start=2, steps=3)], progress=False)
+
+    Args:
+      logdir: Where the trace goes. Each process writes its own.
+      start: The step after which it begins. It is at least 1, so compiling stays out of it.
+      steps: How many steps it covers. With `steps_per_call`, that is rounded up to whole calls.
+    """
+
+    def __init__(self, logdir: str | os.PathLike[str], *, start: int, steps: int) -> None:
+        self.logdir = os.path.expanduser(logdir)
+        self.start, self.steps = (
+            whole_number("start", start, minimum=0),
+            whole_number("steps", steps),
+        )
+        self._end: int | None = None  # The last step of the trace under way.
+        self._done = False
+
+    def __call__(self, engine: "Engine", metrics: StepMetrics) -> None:
+        step = int(metrics.step)
+        if not self._done and self.start <= step < self.start + self.steps + (not self.start):
+            # Reading the step waits for it, so that no earlier work is in the trace.
+            self._end, self._done = int(engine.step[...]) + self.steps, True
+            jax.profiler.start_trace(self.logdir)
+        elif self._end is not None and step >= self._end:
+            jax.block_until_ready(metrics)
+            self.flush()
+
+    def flush(self) -> None:
+        """Ends the trace, if the run ends inside the window."""
+        if self._end is not None:
+            self._end = None
+            jax.profiler.stop_trace()

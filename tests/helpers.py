@@ -20,6 +20,11 @@ from flax import nnx
 from maxengine import Engine, Mean, SpikeRule
 
 TESTS = Path(__file__).parent
+# The host of each device, as jax.make_mesh orders a v5e:4x4 slice.
+V5E_4X4 = {
+    "data": [0, 0, 1, 1, 1, 1, 0, 2, 3, 3, 3, 3, 2, 2, 2, 0],
+    "data, model": [[0, 0, 1, 1], [0, 0, 1, 1], [2, 2, 3, 3], [2, 2, 3, 3]],
+}
 
 
 def configure_jax(devices):
@@ -251,12 +256,14 @@ def reference_reasons(rule, losses, norms, *, record_zero_norms=False):
         reason, borderline = "NONE", False
         if len(recorded) + 1 >= max(2, rule.interval // 2):
             for column, name in [(1, "GRAD_SPIKE"), (0, "LOSS_SPIKE")]:
-                window = np.sort([pair[column] for pair in recorded[-rule.interval :]])
-                window = np.minimum(window, window[-1 - int(rule.winsorize * len(window))])
+                values = np.sort([pair[column] for pair in recorded[-rule.interval :]])
+                window = np.minimum(values, values[-1 - int(rule.winsorize * len(values))])
                 std = window.std(ddof=1) if len(window) > 1 else 0.0
                 limit = window.mean() + rule.scaling_factor * std
                 if column == 1:
                     limit = max(limit, rule.min_norm_ratio * window.mean())
+                if rule.winsorize and np.median(values) > 0:
+                    limit = max(limit, window.max() ** 2 / np.median(values))
                 reason = name if observed[column] > limit else reason
                 borderline |= abs(observed[column] - limit) <= 1e-5 * np.abs(window).max()
         results.append((reason, borderline))

@@ -527,7 +527,7 @@ def test_a_full_checkpoint_loads_into_a_half_precision_lora_model(tmp_path, warn
     assert (model.last.kernel[...] == engine.model.last.kernel[...].astype(jnp.bfloat16)).all()
     [warning] = warnings_of()
     assert "as they were: model.last.lora.lora_a" in warning and "Cast: model.last.bias" in warning
-    with pytest.raises(CheckpointError, match="No array in .* fits"):
+    with pytest.raises(CheckpointError, match=r"No array in .* fits"):
         restore_model(tmp_path, nnx.Dict(inner=MLP()), strict=False)
     with pytest.raises(CheckpointError, match="only a shape"):
         restore_model(tmp_path, nnx.eval_shape(lora), strict=False)
@@ -558,7 +558,7 @@ def test_an_agent_of_engines_and_targets_is_one_checkpoint(tmp_path):
     assert guarded["engines"][0].train_step(BATCH).step == 2
     with pytest.raises(TypeError, match="bare array"):
         save(tmp_path, agent | {"key": jnp.ones(1)}, step=30)
-    with pytest.raises(CheckpointError, match="Use maxengine.restore"):
+    with pytest.raises(CheckpointError, match=r"Use maxengine\.restore"):
         restore_model(tmp_path, MLP())
     agent["engines"][0].forward_backward(BATCH)
     with pytest.raises(RuntimeError, match="pending"):

@@ -121,7 +121,7 @@ def test_a_line_is_learned_as_it_says(tmp_path, template, line, text, learned):
 )
 def test_tools_that_the_template_would_drop_are_refused(tmp_path, line):
     [example] = sft.read(write_lines(tmp_path / "data.jsonl", [line]))
-    with pytest.raises(SystemExit, match='line 1: .* ignores "tool'):
+    with pytest.raises(SystemExit, match=r'line 1: .* ignores "tool'):
         chat_with(tmp_path, PLAIN).rows(*example, max_length=512)
 
 

@@ -353,3 +353,31 @@ def test_the_learning_rate_and_the_throughput_are_shown(capsys, monkeypatch, ste
     assert history["throughput"][-1] == 16 * history["steps_per_second"][-1] == 32 * steps_per_call
     [line] = capsys.readouterr().err.splitlines()  # Not a terminal, so no frames of a bar.
     assert "lr=0.00833" in line and "items/s=" in line and "\r" not in line
+
+
+def test_histories_join_and_overlay_any_key_without_their_empty_steps():
+    def run(*losses, **options):
+        batches = [dictated(x or 1) | {"mask": np.array([x > 0])} for x in losses]
+        return engine.fit(batches, **options)
+
+    engine = make_engine(
+        Weights(), loss_fn=lambda m, b: (dot(m, b), {"twice": 2 * dot(m, b), "rows": b["loss"]})
+    )
+    first, second = run(5, 4), run(3, 0, eval_batches=[dictated(7)])
+    joined = first + second
+    assert joined["step"].tolist() == [1, 2, 3, 4] and joined["rows"].ravel().tolist() == [
+        5,
+        4,
+        3,
+        1,
+    ]
+    np.testing.assert_array_equal(joined["eval/loss"], [np.nan, np.nan, np.nan, 7])
+    assert "loss: 5 to 3" in repr(joined) and len(first) == 2
+    figure = joined.plot("twice", "eval/loss", label="all")
+    assert first.plot("twice", axes=figure.axes[0], label="first") is figure
+    curves = {line.get_label(): line.get_ydata().tolist() for line in figure.axes[0].lines}
+    assert curves == {"all": [10, 8, 6], "first": [10, 8]}
+    assert figure.axes[1].lines[0].get_xydata().tolist() == [[4, 7]]
+    with pytest.raises(ValueError, match="an array at each step"):
+        joined.plot("rows")
+    plt.close(figure)

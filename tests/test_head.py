@@ -36,6 +36,7 @@ class Causal(nnx.Module):
         self.head = nnx.Linear(8, vocabulary, rngs=rngs)
         if head == "sharded":
             self.head.kernel.set_metadata(out_sharding=(None, "model"))
+            self.head.bias.set_metadata(out_sharding=("model",))
         if head == "normalised":
             self.head = nnx.WeightNorm(self.head, rngs=rngs)
 

@@ -311,6 +311,7 @@ def test_under_vmap_a_nan_skips_its_own_seed_alone():
     batches = stacked([BATCH, poisoned(BATCH), BATCH])
     metrics = nnx.vmap(lambda engine, batch: engine.train_step(batch))(engines, batches)
     assert metrics.skipped.tolist() == [False, True, False]
+    assert "steps[1]: 0 applied, 1 skipped (1 NONFINITE)" in repr(engines)
     after, alone = learned(engines), make_engine(MLP(2))
     alone.train_step(BATCH)
     assert_same_bits({k: x[1] for k, x in after.items()}, {k: x[1] for k, x in before.items()})

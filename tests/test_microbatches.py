@@ -22,6 +22,7 @@ from helpers import (
     make_batch,
     make_batches,
     make_engine,
+    make_mesh,
     mse,
     poisoned,
     snapshot,
@@ -231,3 +232,44 @@ def test_grad_dtype_leaves_complex_gradients_whole():
 
     engine = make_engine(Weights([3 + 4j], jnp.complex64), loss_fn=loss, grad_dtype=jnp.float32)
     assert engine.train_step(make_batch()).grad_norm == pytest.approx(10)
+
+
+def test_each_evaluated_batch_has_its_own_noise_and_every_evaluation_the_same():
+    def loss(model, batch):
+        noise = model.rngs.normal(batch["y"].shape)
+        return 0 * mse(model, batch) + noise.mean(), {"noise": noise}
+
+    model = MLP()
+    model.rngs = nnx.Rngs(0)
+    engine, batches = make_engine(model, loss_fn=loss, num_microbatches=2), [make_batch()] * 200
+    first, single = engine.evaluate(batches), engine.eval_step(batches[0])
+    assert len(np.unique(single.aux["noise"])) == 16
+    assert abs(first["loss"]) < 3 / np.sqrt(200 * 16) < abs(single.loss)
+    engine.train_step(batches[0])
+    assert engine.evaluate(batches) == first
+
+
+@pytest.mark.parametrize("mesh", [None, make_mesh], ids=["one", "mesh"])
+def test_means_that_are_arrays_combine(mesh):
+    def loss(model, batch):
+        classes = jax.nn.one_hot(batch["x"][:, :2].argmax(axis=1), 3)
+        counts = Mean(classes.T @ classes, len(classes))
+        return mse(model, batch), {
+            "counts": counts,
+            "y": Mean(batch["y"] @ classes, classes.sum(0)),
+        }
+
+    batch, engine = (
+        make_batch(),
+        make_engine(loss_fn=loss, num_microbatches=2, mesh=mesh and mesh(data=2)),
+    )
+    labels, halves = batch["x"][:, :2].argmax(axis=1), [slice(4), slice(4, None)]
+    parts = [{key: x[rows] for key, x in batch.items()} for rows in halves]
+    stepped, evaluated = engine.train_step(batch).aux, engine.evaluate(parts)
+    list(map(engine.forward_backward, parts))
+    for aux in stepped, evaluated, engine.update().aux:
+        np.testing.assert_allclose(aux["counts"], np.diag(np.bincount(labels, minlength=3)) / 16)
+        np.testing.assert_allclose(
+            aux["y"][:2], [batch["y"][labels == c].mean() for c in (0, 1)], 1e-5
+        )
+    assert np.isnan(evaluated["y"][2])

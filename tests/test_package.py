@@ -14,6 +14,7 @@ LAYERS = [
     "_numerics",
     "_device",
     "_host",
+    "_diagnosis",
     "_checkpoint",
     "_loop",
     "callbacks",

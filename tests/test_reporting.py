@@ -46,7 +46,7 @@ def test_call_n_reports_step_n_minus_2(warnings_of):
 
 @pytest.mark.parametrize(
     ("size", "expected"),
-    [(100.0, "the gradient norm 100 is over its limit of 3.4641"), (np.inf, "norm inf")],
+    [(100.0, "the gradient norm 100 is over its limit of 3.4641"), (1e30, "norm inf")],
 )
 def test_the_warning_names_the_value_its_limit_and_the_culprit(size, expected, warnings_of):
     def loss(model, sizes):

@@ -169,8 +169,9 @@ def test_a_loaders_state_comes_back_as_it_was(tmp_path, names):
         start, given = 0, None
 
         def __iter__(self):
-            for self.next in range(self.start + 1, 7):
-                yield dictated(loss=1 - self.next)
+            for index in range(self.start, 6):
+                self.next = index + 1
+                yield dictated(loss=-index)
 
     def give(self, state):
         self.start, self.given = state.pop("next"), self.given or state

@@ -44,6 +44,7 @@ def _words(x: Array) -> list[Array]:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _fingerprint(x: Array, version: int = FORMAT_VERSION) -> Array:
+    x = jax.device_put(x, jax.memory.Space.Device)  # It may be offloaded.
     # These formulas are part of the format. They are elementwise and then a sum, so nothing is
     # gathered, and each step can be undone, so a change to any one word changes the result.
     offsets, terms = row_major_index(x.shape) * GOLDEN_STEP, jnp.uint32(0)

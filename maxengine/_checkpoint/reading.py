@@ -18,6 +18,7 @@ from maxengine._checkpoint.errors import (
 from maxengine._checkpoint.fingerprint import fingerprints
 from maxengine._checkpoint.saving import finish_writes
 from maxengine._checkpoint.store import Store
+from maxengine._device import averaging
 from maxengine._device.graph import Values
 from maxengine._host.arrays import is_concrete, place
 from maxengine._host.processes import gather
@@ -94,6 +95,18 @@ class Reader:
             )
             for owner, value in values.items()
         }
+
+    def use_average(self) -> Entries:
+        """Makes the weights' names stand for their average. Returns those entries."""
+        names = [name for name in self.entries if name.startswith(averaging.PREFIX)]
+        if not names:
+            raise CheckpointError(f"{self.path} was saved without average_weights. Drop averaged.")
+        renamed = {
+            "model" + name.removeprefix(averaging.PREFIX): self.entries[name] | {"averaged": True}
+            for name in names
+        }
+        self.entries = self.entries | renamed
+        return renamed
 
     def _check_fit(self, entries: Entries, arrays: Values, remedy: str) -> None:
         def spelled(entry: Values | None) -> str:

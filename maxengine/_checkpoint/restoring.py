@@ -21,7 +21,7 @@ from maxengine._host import calls
 from maxengine._host.arrays import default_sharding, shardings_of
 from maxengine._host.reporting import warn
 from maxengine._host.signals import HeldInterrupts
-from maxengine._numerics.norm import PyTree
+from maxengine._numerics.norm import PyTree, widen
 
 if TYPE_CHECKING:
     from maxengine._engine import Engine
@@ -30,7 +30,12 @@ Model = TypeVar("Model")
 
 
 def restore_model(
-    directory: PathLike, model: Model, *, step: int | None = None, strict: bool = True
+    directory: PathLike,
+    model: Model,
+    *,
+    step: int | None = None,
+    strict: bool = True,
+    averaged: bool = False,
 ) -> Model:
     """Loads the model of an engine's checkpoint. No optimizer is needed.
 
@@ -45,6 +50,7 @@ def restore_model(
       step: By default the latest that is undamaged.
       strict: False loads the arrays whose names and shapes match, casts floats, and logs the
         rest. That takes a model from one stage of tuning to the next.
+      averaged: Whether to load the average that `average_weights` kept, in place of the weights.
 
     Returns:
       `model`.
@@ -57,10 +63,18 @@ def restore_model(
         entries = {n: x for n, x in reader.entries.items() if n.startswith(("model.", "model["))}
         if not entries:
             raise CheckpointError(f"{reader.path} is not one engine's. Use maxengine.restore.")
+        if averaged:
+            entries |= reader.use_average()
         if not strict:
             return _load_what_matches(reader, entries, values, shardings)
         remedy = "Build the model as it was saved, or pass strict=False to load what matches."
-        return reader.load(entries, values, shardings, remedy)
+        if not averaged:
+            return reader.load(entries, values, shardings, remedy)
+        # The average is in float32 where the weights are in half precision.
+        is_wide = {name for name, entry in entries.items() if entry.get("averaged")}
+        likes = {n: jax.eval_shape(widen, x) if n in is_wide else x for n, x in values.items()}
+        loaded = reader.load(entries, likes, shardings, remedy)
+        return loaded | {n: loaded[n].astype(values[n].dtype) for n in is_wide & values.keys()}
 
     assign(graph, first_that_loads(open_store(directory), step, load))
     return model

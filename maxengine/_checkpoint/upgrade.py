@@ -1,7 +1,7 @@
 """Fits a checkpoint to an engine whose own state has changed since it was written.
 
-The user's state must match a checkpoint exactly. The guards' memory need not: a later release has
-more guards, and turning one on or off is a usual way to resume a run.
+The user's state must match a checkpoint exactly. The engine's own need not: a later release has
+more guards, and turning one of them or averaging on or off is a usual way to resume a run.
 """
 
 from collections.abc import Mapping
@@ -11,8 +11,10 @@ import jax
 import numpy as np
 
 from maxengine._checkpoint.reading import Reader
+from maxengine._device import averaging
 from maxengine._device.graph import Values
 from maxengine._host.reporting import warn
+from maxengine._numerics.norm import widen
 
 if TYPE_CHECKING:
     from maxengine._engine import Engine
@@ -29,6 +31,8 @@ def load_upgraded(
     """Returns the restored `values`. `engines` holds those among them, by their names' prefix."""
     entries, wanted, fresh, padding = dict(reader.entries), dict(values), {}, {}
 
+    starts: dict[str, str] = {}
+
     def saved_shape(name: str) -> tuple[int, ...] | None:
         return tuple(entries[name]["shape"]) if name in entries else None
 
@@ -43,6 +47,16 @@ def load_upgraded(
             if name not in wanted:
                 del entries[name]
 
+        average = prefix + averaging.PREFIX
+        kept = [name for name in wanted if name.startswith(average)]
+        saved = [name for name in entries if name.startswith(average)]
+        if not saved:  # It starts from the restored weights.
+            starts |= {name: f"{prefix}model{name.removeprefix(average)}" for name in kept}
+            wanted = {name: x for name, x in wanted.items() if name not in starts}
+        elif not kept:
+            warn(f"{reader.path} has averaged weights, which this engine does not keep.")
+            entries = {name: x for name, x in entries.items() if not name.startswith(average)}
+
         # Reasons are only ever appended, so older counts are a prefix of today's.
         counts = values[name := f"{prefix}skip_state.counts"]
         if (shape := saved_shape(name)) and shape[-1] < counts.shape[-1]:
@@ -50,6 +64,7 @@ def load_upgraded(
             padding[name] = [(0, 0)] * (counts.ndim - 1) + [(0, counts.shape[-1] - shape[-1])]
 
     loaded = reader.load(entries, wanted, shardings, _REMEDY)
+    loaded |= {name: widen(loaded[weight]) for name, weight in starts.items()}
     if fresh.keys() & reader.entries.keys():
         warn(f"{reader.path} was saved with another spike interval, so the window starts empty.")
     return loaded | fresh | {name: np.pad(loaded[name], pad) for name, pad in padding.items()}

@@ -11,11 +11,13 @@ from jax.typing import DTypeLike
 from maxengine._device.batch import Batch
 from maxengine._device.graph import Values
 from maxengine._device.loss import Aux, training_loss
+from maxengine._device.mesh import restrict
 from maxengine._device.microbatches import scan_microbatches
+from maxengine._device.per_shard import scan_on_each_shard
 from maxengine._device.state import State
 from maxengine._device.structure import Structure
 from maxengine._numerics.metrics import Mean, add_means, nonzero
-from maxengine._numerics.norm import wide_dtype, widen
+from maxengine._numerics.norm import rescale, wide_dtype, widen
 from maxengine._numerics.rounding import GOLDEN_STEP, hashed_bits, round_stochastically
 
 
@@ -23,6 +25,8 @@ from maxengine._numerics.rounding import GOLDEN_STEP, hashed_bits, round_stochas
 @dataclasses.dataclass(frozen=True)
 class Accumulator:
     """What the microbatches since the last update add up to.
+
+    Under `reduce_once`, the first four fields have a leading axis of batch shards.
 
     Attributes:
       loss: Their loss.
@@ -42,12 +46,15 @@ class Accumulator:
 
     @classmethod
     def zeros(cls, structure: Structure, state: State) -> "Accumulator":
-        zero = jnp.zeros((), jnp.result_type(float))
+        shards = (structure.placement.row_shards,) if _is_per_shard(structure) else ()
+        zero = jnp.zeros(shards, jnp.result_type(float))
         return cls(
             Mean(zero, zero),
-            jax.tree.map(lambda x: jnp.zeros(x.shape, _sum_dtype(structure, x)), state.weights),
-            jax.tree.map(lambda x: jnp.zeros(x.shape, wide_dtype(x.dtype)), state.fp8),
-            jnp.uint32(0),
+            jax.tree.map(
+                lambda x: jnp.zeros(shards + x.shape, _sum_dtype(structure, x)), state.weights
+            ),
+            jax.tree.map(lambda x: jnp.zeros(shards + x.shape, wide_dtype(x.dtype)), state.fp8),
+            jnp.zeros(shards, jnp.uint32),
         )
 
     def add(self, structure: Structure, loss: Mean, grads: Values, fp8: Values) -> "Accumulator":
@@ -64,26 +71,54 @@ class Accumulator:
             noise = hashed_bits(x.shape, 0) + self.count * GOLDEN_STEP
             return round_stochastically(merged, mean.dtype, noise)
 
-        merged = structure.pin(jax.tree.map(merge, self.grads, grads))
+        merged = structure.pin_gradients(jax.tree.map(merge, self.grads, grads))
         return Accumulator(total, merged, jax.tree.map(jnp.maximum, self.fp8, fp8), self.count + 1)
 
-    def finish(self, state: State) -> tuple[Values, Values]:
-        """Returns the gradients, and all else that an update would write."""
+    def finish(self, structure: Structure, state: State) -> tuple[Mean, Values, Values]:
+        """Returns the loss, its true gradients, and all else that an update would write."""
+        loss, grads, fp8 = self.loss, self.grads, self.fp8
+        if self.count.ndim:  # The one place where gradients then cross devices.
+            loss = Mean(loss.total.sum(), loss.weight.sum())
+            shares = self.loss.weight / nonzero(loss.weight)
+
+            def reduce(x: Array) -> Array:
+                weighed = x * jnp.expand_dims(shares, range(1, x.ndim)).astype(x.dtype)
+                return weighed.sum(axis=0)
+
+            grads = structure.pin_gradients(jax.tree.map(reduce, grads))
+            fp8 = jax.tree.map(lambda x: x.max(axis=0), fp8)
+        if structure.fixed.loss_scaling:
+            grads = rescale(grads, 1 / _loss_scale(state))
         # An fp8 layer that the loss did not use has a zero gradient, which is not a new scale.
-        scales = {name: jnp.where(x.any(), x, state.fp8[name]) for name, x in self.fp8.items()}
-        return self.grads, self.writes | scales
+        scales = {name: jnp.where(x.any(), x, state.fp8[name]) for name, x in fp8.items()}
+        return loss, grads, self.writes | scales
 
     def specs(self, structure: Structure) -> "Accumulator":
         """Returns the layout of each field on a mesh."""
-        whole = PartitionSpec()
-        grads, fp8, writes = map(structure.specs_of, (self.grads, self.fp8, self.writes))
-        aux = jax.tree.map(structure.placement.spec_of_output, self.aux)
+        grads, whole = structure.gradient_specs, PartitionSpec()
+        if self.count.ndim:
+            axes = structure.placement.batch_axes
+            whole, others = (
+                PartitionSpec(axes),
+                set(structure.placement.mesh.axis_names) - set(axes),
+            )
+            grads = jax.tree.map(lambda spec: PartitionSpec(axes, *restrict(spec, others)), grads)
         return jax.tree.map(lambda _: whole, self).with_(
-            grads=grads, fp8=fp8, writes=writes, aux=aux
+            grads={name: grads.get(name) for name in self.grads},
+            writes=structure.specs_of(self.writes),
+            aux=structure.placement.specs_of_outputs(self.aux),
         )
 
     def with_(self, **fields: Values) -> "Accumulator":
         return dataclasses.replace(self, **fields)  # type: ignore[arg-type]
+
+
+def _is_per_shard(structure: Structure) -> bool:
+    return structure.fixed.reduce_once and structure.placement.row_shards > 1
+
+
+def _loss_scale(state: State) -> Array:
+    return state.guards["skip_state.loss_scale"]
 
 
 def _sum_dtype(structure: Structure, weight: Array) -> DTypeLike:
@@ -102,31 +137,38 @@ def accumulate(
     structure: Structure, state: State, batch: Batch, total: Accumulator | None = None
 ) -> tuple[Accumulator, Mean, State]:
     """Adds a batch to `total`. Also returns its own loss, and the state with RNGs advanced."""
-
-    def add_microbatch(
-        values: Values, total: Accumulator | None, batch: Batch
-    ) -> tuple[Values, Accumulator, tuple[Mean, Aux]]:
-        def mean_loss(weights: Values, fp8: Values) -> tuple[Array, tuple[Mean, Aux, Values]]:
-            loss, aux, written = training_loss(structure, values | weights | fp8, batch)
-            # The mean and not the total, so that a half-precision backward pass has its usual
-            # scale.
-            return loss.total / nonzero(loss.weight), (loss, aux, written)
-
-        inputs = [{name: values[name] for name in group} for group in (state.weights, state.fp8)]
-        with jax.named_scope("forward_backward"):
-            (grads, fp8), (loss, aux, written) = jax.grad(mean_loss, (0, 1), has_aux=True)(*inputs)
-        if total is not None:
-            with jax.named_scope("accumulate"):
-                return written, total.add(structure, loss, grads, fp8), (loss, aux)
-        grads = jax.tree.map(lambda x: x.astype(gradient_dtype(structure, x)), grads)
-        return written, Accumulator(loss, structure.pin(grads), fp8, jnp.uint32(1)), (loss, aux)
-
-    earlier = {} if total is None else total.writes
+    values = state.flat() | ({} if total is None else total.writes)
     if total is not None:
         total = total.with_(writes={}, aux={})
-    elif structure.num_microbatches > 1:
+    elif structure.num_microbatches > 1 or _is_per_shard(structure):
         total = Accumulator.zeros(structure, state)
-    values = state.flat() | earlier
-    written, added, (loss, aux) = scan_microbatches(structure, add_microbatch, values, total, batch)
+    scan = scan_on_each_shard if _is_per_shard(structure) else scan_microbatches
+    written, added, (loss, aux) = scan(structure, _add_microbatch, values, total, batch)
     rngs = {name: written.pop(name) for name in state.rngs if name in written}
     return added.with_(writes=written, aux=aux), loss, state.replace(rngs)
+
+
+def _add_microbatch(
+    structure: Structure, values: Values, total: Accumulator | None, batch: Batch
+) -> tuple[Values, Accumulator, tuple[Mean, Aux]]:
+    state = structure.names.replace(values)
+
+    def mean_loss(weights: Values, fp8: Values) -> tuple[Array, tuple[Mean, Aux, Values]]:
+        loss, aux, written = training_loss(structure, values | weights | fp8, batch)
+        # The mean and not the total, so that a half-precision backward pass has its usual scale.
+        mean = loss.total / nonzero(loss.weight)
+        return mean * _loss_scale(state) if structure.fixed.loss_scaling else mean, (
+            loss,
+            aux,
+            written,
+        )
+
+    with jax.named_scope("forward_backward"):
+        differentiate = jax.grad(mean_loss, (0, 1), has_aux=True)
+        (grads, fp8), (loss, aux, written) = differentiate(state.weights, state.fp8)
+    with jax.named_scope("accumulate"):
+        if total is not None:
+            return written, total.add(structure, loss, grads, fp8), (loss, aux)
+        grads = jax.tree.map(lambda x: x.astype(gradient_dtype(structure, x)), grads)
+        first = Accumulator(loss, structure.pin_gradients(grads), fp8, jnp.uint32(1))
+        return written, first, (loss, aux)

@@ -1,5 +1,6 @@
 """Decides how each piece of state is split over the mesh."""
 
+import functools
 import math
 
 import jax
@@ -140,3 +141,15 @@ def as_written(placement: Placement, graph: Graph, state: State, specs: Values) 
         and name not in placement.recorded
     ]
     return specs | {n: jax.tree.map(lambda s: restrict(s, others), specs[n]) for n in added}
+
+
+def gradient_layouts(placement: Placement, state: State, specs: Values) -> Values:
+    """Under "zero1" a device needs only its own part of each gradient, so it is sent no more."""
+    if placement.strategy != "zero1":
+        return {name: specs[name] for name in state.weights if name in specs}
+
+    def split(name: str, x: Array, spec: PartitionSpec) -> PartitionSpec:
+        return _fitted(placement, name, _spread(placement, spec, x.shape), x)
+
+    weights = state.weights.items()
+    return {n: jax.tree.map(functools.partial(split, n), x, specs[n]) for n, x in weights}

@@ -33,7 +33,9 @@ def training_loss(structure: Structure, values: Values, batch: Batch) -> tuple[M
         loss, aux = checked(engine.loss(engine.model, batch.unpack()), batch.rows)
         written = changes(values, Graph.of(engine).values())
         # A frozen layer's normalised weight is worked out again on each call, so none is kept.
-        kept = (name for name in written if name not in structure.normalised)
+        kept = (
+            n for n in written if not (n in structure.normalised and n in structure.names.frozen)
+        )
         return loss, aux, {n: _checked_write(structure, n, values[n], written[n]) for n in kept}
 
     return on_model_axes(structure, call)(values, batch)
@@ -48,7 +50,7 @@ def on_model_axes(
     def specs(values: Values, batch: Batch) -> tuple[Values, Batch]:
         graph = Graph.of(structure.build(values))
         written = as_written(placement, graph, structure.names, structure.specs)
-        return written, jax.tree.map(placement.spec_of_field, batch)
+        return written, jax.tree.map(placement.spec_of_input, batch)
 
     return placement.with_explicit_fallback(fn, specs)
 
@@ -76,6 +78,9 @@ def checked(result: object, rows: int) -> tuple[Mean, Aux]:
 
 def _as_aux(key: str, x: object, rows: int) -> Mean | Array:
     x = x.get_value() if isinstance(x, nnx.Variable) else x
+    if isinstance(x, Mean) and isinstance(x.total, _NUMBERS) and jnp.ndim(x.total):
+        total = widen(jnp.asarray(x.total) * 1.0)
+        return Mean(total, jnp.broadcast_to(jnp.asarray(x.weight, total.dtype), total.shape))
     if isinstance(x, _NUMBERS) and jnp.ndim(x):
         return per_row(f'aux["{key}"]', x, rows)
     return _as_mean(f'aux["{key}"]', x, rows)
@@ -87,7 +92,7 @@ def per_row(name: str, x: object, rows: int) -> Array:
         found = f"shape {jnp.shape(x)}" if isinstance(x, _NUMBERS) else f"type {type(x).__name__}"
         raise ValueError(
             f"{name} has {found}, but the batch has {rows} rows here. Return an array with one "
-            "row per row of the batch. In aux, a scalar or a Mean also works."
+            "row per row of the batch. In aux, a scalar also works, and so does a Mean of any shape."
         )
     return jnp.asarray(x)
 

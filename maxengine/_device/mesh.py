@@ -8,9 +8,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TypeVar
 
 import jax
+import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from maxengine._device.batch import Batch
+from maxengine._device.hosts import data_shards
+from maxengine._numerics.metrics import Mean
 from maxengine._numerics.norm import PyTree
 
 Result = TypeVar("Result")
@@ -59,7 +62,7 @@ class Placement:
             if strategy != "ddp" or batch_spec is not None:
                 option = "batch_spec" if strategy == "ddp" else f"strategy={strategy!r}"
                 raise ValueError(f"{option} needs a mesh. Pass mesh=, or call jax.set_mesh first.")
-            return cls(None, PartitionSpec(), strategy)  # type: ignore[arg-type]
+            return cls.none()
         batch_spec = PartitionSpec(mesh.axis_names[0]) if batch_spec is None else batch_spec
         if not isinstance(batch_spec, PartitionSpec):
             raise TypeError(
@@ -74,6 +77,10 @@ class Placement:
                 f"batch_spec={batch_spec} has none. Name one first in batch_spec, or use 'ddp'."
             )
         return placement
+
+    @classmethod
+    def none(cls) -> "Placement":
+        return cls(None, PartitionSpec(), "ddp")  # type: ignore[arg-type]
 
     def check_axes(self, owner: str, spec: PartitionSpec) -> None:
         axes = axes_of(spec)
@@ -95,6 +102,19 @@ class Placement:
         return math.prod(self.mesh.shape[axis] for axis in self.batch_axes)
 
     @functools.cached_property
+    def spans_processes(self) -> bool:
+        return self.mesh is not None and jax.process_count() > 1 and self.mesh.is_multi_process
+
+    @functools.cached_property
+    def data_shard(self) -> tuple[int, int]:
+        """Which part of the data this process loads, and how many parts there are."""
+        if not self.spans_processes:
+            return 0, 1
+        processes = np.vectorize(lambda device: device.process_index)(self.mesh.devices)
+        axes = [self.mesh.axis_names.index(axis) for axis in self.batch_axes]
+        return data_shards(processes, axes)[jax.process_index()]
+
+    @functools.cached_property
     def recorded(self) -> dict[str, PartitionSpec]:
         return dict(self.chosen)
 
@@ -106,17 +126,28 @@ class Placement:
         """Returns `batch_spec` cut to the rank of a batch's field."""
         return PartitionSpec(*tuple(self.batch_spec)[: getattr(x, "ndim", 0)])
 
-    def spec_of_output(self, x: PyTree) -> PartitionSpec:
-        """Scalars are replicated, and per-row results stay with their rows."""
-        return PartitionSpec(*tuple(self.batch_spec)[: min(x.ndim, 1)])
+    def spec_of_input(self, x: PyTree) -> PartitionSpec:
+        """Rows that the mesh does not divide enter whole. Inside a step they split unevenly."""
+        spec = self.spec_of_field(x)
+        return PartitionSpec(None, *spec[1:]) if spec and x.shape[0] % self.row_shards else spec
 
-    def check_batch(self, batch: Batch) -> None:
-        """Raises unless the mesh divides every field. Host arrays hold one process's part."""
+    def specs_of_outputs(self, tree: PyTree) -> PyTree:
+        """Scalars and Means are replicated, and per-row results stay with their rows."""
+
+        def spec(x: PyTree) -> PyTree:
+            if isinstance(x, Mean):
+                return jax.tree.map(lambda _: PartitionSpec(), x)
+            return PartitionSpec(*self.spec_of_input(x)[:1])
+
+        return jax.tree.map(spec, tree, is_leaf=lambda x: isinstance(x, Mean))
+
+    def check_batch(self, batch: Batch, ragged: bool = False) -> None:
+        """Raises unless the mesh divides every field. Host arrays hold this process's rows."""
         for index, (x, shape) in enumerate(zip(batch.leaves, batch.shapes, strict=True)):
-            sizes = (self.mesh if is_global(x) else self.mesh.local_mesh).shape
             for dim, (length, entry) in enumerate(zip(shape, self.batch_spec, strict=False)):
-                shards = math.prod(sizes[axis] for axis in axes_of([entry]))
-                if length % shards:
+                shards = math.prod(self.mesh.shape[axis] for axis in axes_of([entry]))
+                parts = 1 if dim or is_global(x) else self.data_shard[1]
+                if length % (shards := shards // parts) and not (ragged and not dim and parts == 1):
                     unit = f"entries on axis {dim}" if dim else "rows"
                     raise ValueError(
                         f"{batch.name(index)} has {length} {unit}, which the mesh's {shards} "

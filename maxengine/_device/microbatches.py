@@ -1,5 +1,6 @@
 """Splits a batch, loops over its parts, and puts their outputs back together."""
 
+import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -14,22 +15,22 @@ from maxengine._device.structure import Structure
 from maxengine._numerics.metrics import Mean
 from maxengine._numerics.norm import PyTree
 
-# Takes the engine's values, a carry and a batch. Returns the values that it wrote, the next carry
-# and its outputs.
-Body: TypeAlias = Callable[[Values, PyTree, Batch], tuple[Values, PyTree, PyTree]]
+# Takes the engine's structure and values, a carry and a batch. Returns the values that it wrote,
+# the next carry and its outputs.
+Body: TypeAlias = Callable[[Structure, Values, PyTree, Batch], tuple[Values, PyTree, PyTree]]
 
 
 def scan_batches(
-    body: Body, values: Values, carry: PyTree, batches: Batch
+    structure: Structure, body: Body, values: Values, carry: PyTree, batches: Batch
 ) -> tuple[Values, PyTree, PyTree]:
     """Scans `body` over stacked batches. Each sees what those before it wrote."""
     # Only what is written may be carried, or frozen weights would be copied out. Under jit,
     # finding out what that is costs no second trace of the loss.
-    body = jax.jit(body, inline=True)
-    written = {name: values[name] for name in body.eval_shape(values, carry, batches.at(0))[0]}
+    once = jax.jit(functools.partial(body, structure), inline=True)
+    written = {name: values[name] for name in once.eval_shape(values, carry, batches.at(0))[0]}
 
     def advance(before: tuple[Values, PyTree], leaves: list[Array | None]) -> tuple[PyTree, PyTree]:
-        written, carry, outputs = body(values | before[0], before[1], batches.filled(leaves))
+        written, carry, outputs = once(values | before[0], before[1], batches.filled(leaves))
         return (written, carry), outputs
 
     stacks = [x if jnp.ndim(x) else None for x in batches.leaves]
@@ -44,7 +45,7 @@ def scan_microbatches(
     placement, count = structure.placement, count_microbatches(structure, batch)
     if count == 1:
         batch = placement.pin(batch, jax.tree.map(placement.spec_of_field, batch))
-        return body(values, carry, batch)
+        return body(structure, values, carry, batch)
 
     def split(x: Array) -> Array:
         if not jnp.ndim(x):  # One key for all would give each microbatch the same noise.
@@ -55,14 +56,16 @@ def scan_microbatches(
         return placement.pin(stacked, PartitionSpec(None, *placement.spec_of_field(x)))
 
     stacked = Batch([split(x) for x in batch.leaves], batch.treedef, stacked=True)
-    written, carry, outputs = scan_batches(body, values, carry, stacked)
+    written, carry, outputs = scan_batches(structure, body, values, carry, stacked)
     return written, carry, jax.tree.map(_join, outputs, is_leaf=lambda x: isinstance(x, Mean))
 
 
 def count_microbatches(structure: Structure, batch: Batch) -> int:
-    """Returns the largest number of microbatches, up to the engine's, that splits the batch."""
-    rows = max(1, batch.rows // structure.placement.row_shards)
-    return max(count for count in range(1, structure.num_microbatches + 1) if rows % count == 0)
+    """Returns the largest number of microbatches, up to the engine's, that splits the batch.
+
+    It does not depend on the mesh, since a loss that compares rows depends on the split.
+    """
+    return max(n for n in range(1, structure.num_microbatches + 1) if batch.rows % n == 0)
 
 
 def _join(x: Mean | Array) -> Mean | Array:

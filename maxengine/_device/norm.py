@@ -19,7 +19,10 @@ def measure(structure: Structure, grads: Values) -> tuple[Array, Callable[[Array
     That is the one with the largest gradient, or the first whose gradient is not finite.
     """
     names = list(structure.names.weights)
-    trees, specs = [grads[name] for name in names], [structure.specs.get(name) for name in names]
+    trees, specs = (
+        [grads[name] for name in names],
+        [structure.gradient_specs.get(name) for name in names],
+    )
     number = {name: index for index, name in enumerate(structure.order)}
 
     def largest(squares: Array) -> Array:
@@ -37,7 +40,12 @@ def measure(structure: Structure, grads: Values) -> tuple[Array, Callable[[Array
     # Left to itself, the partitioner makes a collective for each weight. Only a skip needs that.
     @jax.shard_map(in_specs=(specs,), out_specs=PartitionSpec())
     def over_devices(shards: PyTree) -> Array:
-        return jax.lax.psum(squared_norms(jax.tree.map(first_copy, shards, specs)).sum(), axes)
+        squares = squared_norms(jax.tree.map(first_copy, shards, specs))
+        return jax.lax.psum(squares.sum() if structure.branches else squares, axes)
+
+    if not structure.branches:  # One collective of a number per weight, in place of a branch.
+        squares = over_devices(trees)
+        return squares.sum(), lambda skip: largest(squares)
 
     def blame(skip: Array) -> Array:
         def by_weight() -> Array:  # One at a time: stacking sharded gradients would move them.

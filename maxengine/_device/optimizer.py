@@ -1,16 +1,20 @@
 """Calls an optax transformation, whatever extra arguments it wants, and explains its failures."""
 
+import functools
+import zlib
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 from jax import Array
 
 from maxengine._device.graph import Path, Values, name_of, read, shapes
 from maxengine._device.structure import Structure, as_params, from_params
-from maxengine._numerics.norm import PyTree, widen
+from maxengine._numerics.norm import PyTree, wide_dtype, widen
+from maxengine._numerics.rounding import GOLDEN_STEP, hashed_bits, round_stochastically
 
 _UNSUPPORTED = {
     optax.contrib.DifferentiallyPrivateAggregateState: (
@@ -52,7 +56,7 @@ def optimize(
     loss: Array,
     loss_at: Callable[[Values], Array],
 ) -> Values:
-    """Returns the weights and optax's state after one update, in at least float32.
+    """Returns the weights and optax's state after one update.
 
     Args:
       values: Holds the weights and optax's state before it.
@@ -74,8 +78,13 @@ def optimize(
         "grad_fn": lambda params, _: clipped(jax.grad(value_fn)(params)),
     }
     opt_state = structure.moments_treedef.unflatten([values[name] for name in structure.moments])
+    stochastic = structure.fixed.stochastic_rounding
+
+    def run(opt_state: optax.OptState) -> tuple[PyTree, optax.OptState]:
+        return _update(structure.tx, clipped(gradient), opt_state, params, extras)
+
     try:
-        updates, opt_state = _update(structure.tx, clipped(gradient), opt_state, params, extras)
+        updates, opt_state = _unrounded(run, widen(opt_state)) if stochastic else run(opt_state)
         new = from_params(paths, optax.apply_updates(params, updates), names)
         moments = structure.moments_treedef.flatten_up_to(opt_state)
         new |= zip(structure.moments, moments, strict=True)
@@ -85,7 +94,33 @@ def optimize(
     except Exception:
         _check_state_fits(structure, values)
         raise
-    return new
+    seed = values["optimizer.step"].astype(jnp.uint32) * GOLDEN_STEP
+
+    def stored(name: str, old: Array, x: Array) -> Array:
+        if stochastic and wide_dtype(old.dtype) != old.dtype:
+            noise = hashed_bits(old.shape, seed + np.uint32(zlib.crc32(name.encode())))
+            return round_stochastically(x, old.dtype, noise)
+        return x if getattr(x, "dtype", None) == old.dtype else jnp.asarray(x, old.dtype)
+
+    return {n: jax.tree.map(functools.partial(stored, n), values[n], x) for n, x in new.items()}
+
+
+def _unrounded(fn: Callable[[PyTree], PyTree], state: PyTree) -> PyTree:
+    """Returns `fn(state)`, with each result as it was before a last cast to half precision.
+
+    optax rounds a moment to its `mu_dtype` itself, to the nearest, and has no option not to.
+    """
+    traced, like = jax.make_jaxpr(fn, return_shape=True)(state)
+    casts = {
+        id(equation.outvars[0]): equation.invars[0]
+        for equation in traced.jaxpr.eqns
+        if equation.primitive.name == "convert_element_type"
+        and wide_dtype(equation.params["new_dtype"]) != equation.params["new_dtype"]
+    }
+    outputs = [casts.get(id(x), x) for x in traced.jaxpr.outvars]
+    jaxpr = traced.jaxpr.replace(outvars=outputs)
+    results = jax.core.eval_jaxpr(jaxpr, traced.consts, *jax.tree.leaves(state))
+    return jax.tree.structure(like).unflatten(results)
 
 
 def _update(

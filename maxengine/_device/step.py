@@ -6,25 +6,26 @@ from typing import TYPE_CHECKING, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.sharding import PartitionSpec
 
 from maxengine._device.accumulator import Accumulator, accumulate
 from maxengine._device.batch import Batch
-from maxengine._device.graph import Values, changes, shapes
-from maxengine._device.guards.guard import Report
+from maxengine._device.graph import Values, changes, is_key, shapes
 from maxengine._device.loss import Aux, checked, in_eval_mode, on_model_axes, per_row, training_loss
 from maxengine._device.microbatches import scan_batches, scan_microbatches
 from maxengine._device.state import State
 from maxengine._device.structure import Structure
 from maxengine._device.update import Taken, update
-from maxengine._numerics.metrics import EvalMetrics, Mean, StepMetrics, resolve
+from maxengine._numerics.metrics import EvalMetrics, Mean
 from maxengine._numerics.norm import PyTree
 
 if TYPE_CHECKING:
     from maxengine._engine import Engine
 
 StepFunction: TypeAlias = Callable[..., tuple[State, PyTree]]
+
+_DRAWS = 4096  # The stretch of each RNG stream that a microbatch has to itself in eval mode.
 
 
 def train_step(structure: Structure, state: State, batch: Batch) -> tuple[State, Taken]:
@@ -33,18 +34,22 @@ def train_step(structure: Structure, state: State, batch: Batch) -> tuple[State,
 
 
 def train_steps(structure: Structure, state: State, batches: Batch) -> tuple[State, Taken]:
-    def body(values: Values, _: None, batch: Batch) -> tuple[Values, None, Taken]:
+    def body(
+        structure: Structure, values: Values, _: None, batch: Batch
+    ) -> tuple[Values, None, Taken]:
         after, (metrics, report, _gradients) = train_step(structure, state.replace(values), batch)
         return changes(values, after.flat()), None, (metrics, report, None)
 
-    written, _, taken = scan_batches(body, state.flat(), None, batches)
+    written, _, taken = scan_batches(structure, body, state.flat(), None, batches)
     return state.replace(written), taken
 
 
 def loss_at(structure: Structure, state: State, batch: Batch, weights: Values) -> Array:
     """Returns the training loss of a batch at other weights, and keeps none of its writes."""
 
-    def body(values: Values, _: None, batch: Batch) -> tuple[Values, None, Mean]:
+    def body(
+        structure: Structure, values: Values, _: None, batch: Batch
+    ) -> tuple[Values, None, Mean]:
         loss, _aux, written = training_loss(structure, values, batch)
         return written, None, loss
 
@@ -94,14 +99,20 @@ def _checked_pending(state: State, total: Accumulator) -> Accumulator:
 
 
 def eval_step(
-    structure: Structure, state: State, batch: Batch
+    structure: Structure, state: State, batch: Batch, index: Array
 ) -> tuple[State, tuple[EvalMetrics, dict[str, Mean]]]:
-    """Also returns the Means behind the metrics, for `evaluate` to add up."""
+    """Also returns the Means behind the metrics, for `evaluate` to add up.
+
+    Noise depends on the batch's `index` and not on how far training has advanced the streams, so
+    that evaluations compare. Training never counts as far as the upper half, which this uses.
+    """
+    start = np.uint32(2**31) + index * np.uint32(structure.num_microbatches * _DRAWS)
+    counts = {n: jnp.full_like(x, start) for n, x in state.rngs.items() if not is_key(x)}
 
     def loss_and_aux(engine: "Engine", batch: Batch) -> tuple[Mean, Aux]:
         return checked(engine.loss(engine.model, batch.unpack()), batch.rows)
 
-    loss, aux = _forward(structure, state, loss_and_aux, batch)
+    loss, aux = forward(structure, state.replace(counts), loss_and_aux, batch)
     means = {"aux/loss" if k == "loss" else k: x for k, x in aux.items() if isinstance(x, Mean)}
     return state, (EvalMetrics(loss.value, loss.weight, aux), {"loss": loss} | means)
 
@@ -126,44 +137,19 @@ class Predict:
                 result,
             )
 
-        return state, _forward(structure, state, rows, batch)
+        return state, forward(structure, state, rows, batch)
 
 
-def _forward(
+def forward(
     structure: Structure, state: State, fn: Callable[["Engine", Batch], PyTree], batch: Batch
 ) -> PyTree:
+    """Runs `fn` on an engine in eval mode, for each microbatch, and keeps none of its writes."""
     call = on_model_axes(structure, lambda v, batch: fn(in_eval_mode(structure.build(v)), batch))
 
-    def body(values: Values, _: None, batch: Batch) -> tuple[Values, None, PyTree]:
-        return {}, None, call(values, batch)
+    def body(
+        _: Structure, values: Values, carry: None, batch: Batch
+    ) -> tuple[Values, None, PyTree]:
+        advanced = {n: values[n] + _DRAWS for n, x in state.rngs.items() if not is_key(x)}
+        return advanced, None, call(values, batch)
 
     return scan_microbatches(structure, body, state.flat(), None, batch)[2]
-
-
-def run(fn: StepFunction, structure: Structure, values: Values, *args: PyTree) -> PyTree:
-    """Traces a step function on the engine's mesh. Returns what it changed, and its result."""
-    placement = structure.placement
-    with placement.on_auto_axes((values, args)) as (values, args):
-        state, result = fn(structure, structure.names.replace(values), *args)
-        outputs = changes(values, state.flat()), result
-    specs = structure.specs_of(outputs[0]), _specs_of_result(structure, result, fn is train_steps)
-    changed, result = placement.hand_back(outputs, specs)
-    parts = StepMetrics, EvalMetrics, Report
-    return changed, jax.tree.map(_finished, result, is_leaf=lambda x: isinstance(x, parts))
-
-
-def _specs_of_result(structure: Structure, result: PyTree, stacked: bool) -> PyTree:
-    def spec(x: Array | Accumulator) -> PyTree:
-        if isinstance(x, Accumulator):
-            return x.specs(structure)
-        one_step = jax.ShapeDtypeStruct(jnp.shape(x)[stacked:], jnp.float32)
-        return PartitionSpec(*[None] * stacked, *structure.placement.spec_of_output(one_step))
-
-    return jax.tree.map(spec, result, is_leaf=lambda x: isinstance(x, Accumulator))
-
-
-def _finished(x: PyTree) -> PyTree:
-    """Turns a part of a result into what the host is given."""
-    if isinstance(x, StepMetrics | EvalMetrics):
-        return dataclasses.replace(x, aux=resolve(x.aux))
-    return x.pack() if isinstance(x, Report) else x

@@ -1,5 +1,6 @@
 """The second half of a step: the norm, the guards, clipping and the conditional update."""
 
+import functools
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from maxengine._device.accumulator import Accumulator
+from maxengine._device.averaging import move_average
 from maxengine._device.graph import Values
 from maxengine._device.guards.guard import Evidence, Report
 from maxengine._device.guards.skip_state import judge
@@ -26,38 +28,42 @@ def update(
     structure: Structure, state: State, total: Accumulator, loss_at: Callable[[Values], Array]
 ) -> tuple[State, Taken]:
     """Applies `total`, unless a guard objects. Then only the clock and the guards move."""
-    grads, writes = total.finish(state)
     with jax.named_scope("norm"):
+        loss, grads, writes = total.finish(structure, state)
         squared_norm, largest_gradient = measure(structure, grads)
         norm = jnp.sqrt(squared_norm)
         scale = clip_scale(norm, structure.clip_norm)
+    values = state.flat()
+    before = state.weights | state.optimizer | {name: values[name] for name in writes}
 
     def clipped(grads: PyTree) -> PyTree:
         return grads if structure.clip_norm is None else rescale(grads, scale)
 
-    def apply(old: Values) -> Values:
-        new = writes | optimize(structure, old | writes, grads, clipped, total.loss.value, loss_at)
-        new["optimizer.step"] = old["optimizer.step"] + 1
-        # Both branches must agree on dtypes. Unpinned, ZeRO-1 would shard the weights too.
-        return structure.pin(jax.tree.map(_with_dtype_of, old, old | new))
+    def apply(old: Values, grads: Values = grads) -> Values:
+        new = old | writes | optimize(structure, old | writes, grads, clipped, loss.value, loss_at)
+        new |= move_average(structure, old, new) | {"optimizer.step": old["optimizer.step"] + 1}
+        return structure.pin(new)  # Unpinned, ZeRO-1 would shard the weights too.
+
+    @functools.cache
+    def dry_run() -> Values:
+        # Zeros stand in for gradients that are not finite, on which a search might never end.
+        finite = jnp.isfinite(squared_norm)
+        return apply(before, jax.tree.map(lambda x: jnp.where(finite, x, 0), grads))
 
     with jax.named_scope("guards"):
-        evidence = Evidence(structure, state, total.loss, squared_norm, writes)
+        evidence = Evidence(structure, state, loss, squared_norm, writes, dry_run)
         report, remembered = judge(evidence, largest_gradient)
         skip = jnp.not_equal(report.reason, 0)
     with jax.named_scope("update"):
-        values = state.flat()
-        old = state.weights | state.optimizer | {name: values[name] for name in writes}
-        # One cond around the whole update, with the old state passed through its false branch,
-        # lets XLA work in place. `where`, a cond around less, or swapped branches copy the state.
-        new = jax.lax.cond(~skip, apply, structure.pin, old)
+        if structure.branches:
+            # With the old state passed through the false branch, XLA's CPU compiler works in
+            # place. `where`, a cond around less, or swapped branches copy the state.
+            after = jax.lax.cond(~skip, apply, structure.pin, before)
+        else:
+            after = jax.tree.map(lambda old, x: jnp.where(skip, old, x), before, dry_run())
 
     if structure.learning_rate is not None:
-        report = report._replace(learning_rate=new[structure.learning_rate].mean())
-    step, loss, reason = remembered["step"], total.loss, jnp.asarray(report.reason, jnp.int32)
+        report = report._replace(learning_rate=after[structure.learning_rate].mean())
+    step, reason = remembered["step"], jnp.asarray(report.reason, jnp.int32)
     metrics = StepMetrics(step, loss.value, norm, scale, loss.weight, skip, reason, total.aux)
-    return state.replace(new | remembered), (metrics, report, total.with_(writes={}, aux={}))
-
-
-def _with_dtype_of(old: Array, new: Array) -> Array:
-    return new if getattr(new, "dtype", None) == old.dtype else jnp.asarray(new, old.dtype)
+    return state.replace(after | remembered), (metrics, report, total.with_(writes={}, aux={}))

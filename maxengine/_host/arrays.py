@@ -46,9 +46,13 @@ def single_device(graph: Graph, state: State) -> Sharding | None:
 def shardings_of(structure: Structure, graph: Graph) -> Values:
     """Returns the sharding that each array of the graph must have."""
     if (mesh := structure.placement.mesh) is not None:
-        return jax.tree.map(lambda spec: NamedSharding(mesh, spec), structure.specs)
-    device = single_device(graph, structure.names) or default_sharding()
-    return jax.tree.map(lambda _: device, graph.values())
+        shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), structure.specs)
+    else:
+        device = single_device(graph, structure.names) or default_sharding()
+        shardings = jax.tree.map(lambda _: device, graph.values())
+    return shardings | {
+        n: shardings[n].with_memory_kind("pinned_host") for n in structure.offloaded
+    }
 
 
 def place(x: PyTree, sharding: Sharding) -> PyTree:
@@ -69,6 +73,8 @@ def place(x: PyTree, sharding: Sharding) -> PyTree:
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
     if not is_global(x) and not (is_strong and sharding.is_fully_addressable):
         x = np.array(x, jnp.result_type(x))
+        if not sharding.is_fully_addressable:  # device_put would gather it whole, to compare it.
+            return jax.make_array_from_callback(x.shape, sharding, lambda index: x[index], x.dtype)
     return jax.device_put(x, sharding)
 
 
@@ -113,8 +119,11 @@ def place_leaves(
     return placed
 
 
-def place_batch(placement: Placement, batch: Batch, device: Sharding) -> Batch:
-    """Puts a batch on the mesh, or else on `device`. Each process passes its own rows."""
+def place_batch(placement: Placement, batch: Batch, device: Sharding, ragged: bool) -> Batch:
+    """Puts a batch on the mesh, or else on `device`. Each process passes its own rows.
+
+    A `ragged` batch need not divide among the devices.
+    """
     if placement.mesh is None:
         # jit moves any other leaf by itself, and faster.
         astray = [is_concrete(x) and x.committed and x.sharding != device for x in batch.leaves]
@@ -126,8 +135,11 @@ def place_batch(placement: Placement, batch: Batch, device: Sharding) -> Batch:
     def on_mesh(x: PyTree) -> PyTree:
         if not hasattr(x, "shape"):
             return x
-        spec = PartitionSpec(*[None] * batch.stacked, *placement.batch_spec)
-        sharding = NamedSharding(placement.mesh, PartitionSpec(*spec[: x.ndim]))
+        shape = list(x.shape[batch.stacked :])
+        if shape and not is_global(x):
+            shape[0] *= placement.data_shard[1]
+        spec = placement.spec_of_input(jax.ShapeDtypeStruct(shape, x.dtype))
+        sharding = NamedSharding(placement.mesh, PartitionSpec(*[None] * batch.stacked, *spec))
         is_number = isinstance(x, np.ndarray) or (batch.stacked and getattr(x, "weak_type", False))
         if is_number and sharding.is_fully_addressable:
             return jax.device_put(x, sharding)
@@ -135,9 +147,12 @@ def place_batch(placement: Placement, batch: Batch, device: Sharding) -> Batch:
             return place(x, sharding)
         if is_key(x):
             with jax.set_mesh(None):
-                data = on_mesh(jax.random.key_data(x))
+                local = np.asarray(jax.random.key_data(x))
+                whole = *x.shape[: batch.stacked], *shape, *local.shape[x.ndim :]
+                data = jax.make_array_from_process_local_data(sharding, local, whole)
                 return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
-        return jax.make_array_from_process_local_data(sharding, np.asarray(x))
+        whole = *x.shape[: batch.stacked], *shape
+        return jax.make_array_from_process_local_data(sharding, np.asarray(x), whole)
 
-    placement.check_batch(batch)
+    placement.check_batch(batch, ragged)
     return batch.replace([on_mesh(x) for x in batch.leaves])

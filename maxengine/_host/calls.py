@@ -3,21 +3,24 @@
 import collections
 import dataclasses
 import functools
-import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import flax.errors
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from maxengine._device import step
+from maxengine._device import staging, step
+from maxengine._device.averaging import OnAverage
 from maxengine._device.batch import Batch, check_iterable
 from maxengine._device.graph import Graph, Values, under_transform
 from maxengine._device.loss import Aux
 from maxengine._device.structure import Structure
 from maxengine._host.arrays import place_batch
+from maxengine._host.processes import awaiting
+from maxengine._host.replicas import check_same_batch, evened
 from maxengine._numerics.metrics import EvalMetrics, Mean, StepMetrics, add_means, resolve
 from maxengine._numerics.norm import PyTree
 
@@ -28,9 +31,9 @@ if TYPE_CHECKING:
 def train(engine: "Engine", batch: PyTree, *, stacked: bool) -> StepMetrics:
     fn = step.train_steps if stacked else step.train_step
     if under_transform():
-        return _inline(engine, fn, Batch.of(batch, stacked), engine.num_microbatches)[0]
+        return _inline(engine, fn, Batch.of(batch, stacked), count=engine.num_microbatches)[0]
     refuse_pending(engine, fn.__name__)
-    flat = _prepare(engine, batch, engine.num_microbatches, stacked)
+    flat = prepare(engine, batch, engine.num_microbatches, stacked)
     deliver(engine, leave=1)
     engine._host.reporter.note_shapes(flat)
     return engine._host.train(fn, flat, may_donate(engine))
@@ -38,7 +41,7 @@ def train(engine: "Engine", batch: PyTree, *, stacked: bool) -> StepMetrics:
 
 def forward_backward(engine: "Engine", batch: PyTree) -> EvalMetrics:
     refuse_transform("forward_backward", "Use train_step with num_microbatches there.")
-    flat = _prepare(engine, batch)
+    flat = prepare(engine, batch, 1)
     engine._host.reporter.note_shapes(flat)
     return engine._host.accumulate(flat, may_donate(engine))
 
@@ -68,27 +71,36 @@ def _combine(auxes: list[Aux]) -> dict[str, Array]:
     return resolve(combined)
 
 
-def forward(engine: "Engine", fn: step.StepFunction, batch: PyTree) -> PyTree:
+def forward(
+    engine: "Engine", fn: step.StepFunction, batch: PyTree, *args: PyTree, averaged: bool = False
+) -> PyTree:
     """Runs a step function that changes nothing."""
+    fn = OnAverage(fn) if averaged else fn
     if under_transform():
-        return _inline(engine, fn, Batch.of(batch))
-    return engine._host.forward(fn, _prepare(engine, batch))
+        return _inline(engine, fn, Batch.of(batch), *args)
+    return engine._host.forward(fn, prepare(engine, batch), *args)
 
 
-def evaluate(engine: "Engine", batches: Iterable[PyTree]) -> dict[str, float]:
+def evaluate(engine: "Engine", batches: Iterable[PyTree], averaged: bool) -> dict[str, PyTree]:
     refuse_transform("evaluate", "Use eval_step there.")
     check_iterable("batches", batches)
-    totals: dict[str, float] = collections.defaultdict(float)
-    weights: dict[str, float] = collections.defaultdict(float)
+    totals: dict[str, PyTree] = collections.defaultdict(float)
+    weights: dict[str, PyTree] = collections.defaultdict(float)
 
     def add(means: dict[str, Mean]) -> None:
-        for key in sorted(means, key="loss".__ne__):  # In float64, which stays exact for longer.
-            totals[key] += float(means[key].total)
-            weights[key] += float(means[key].weight)
+        with awaiting("an evaluation step"):
+            for key in sorted(
+                means, key="loss".__ne__
+            ):  # In float64, which stays exact for longer.
+                totals[key] += np.asarray(means[key].total, np.float64)
+                weights[key] += np.asarray(means[key].weight, np.float64)
 
     previous: dict[str, Mean] = {}
-    for batch in batches:
-        _, means = forward(engine, step.eval_step, batch)
+    placement = engine._placement
+    for index, batch in enumerate(
+        evened(placement, batches) if placement.spans_processes else batches
+    ):
+        _, means = forward(engine, step.eval_step, batch, np.uint32(index), averaged=averaged)
         add(previous)  # One batch late, so that the device always has work.
         previous = means
     add(previous)
@@ -98,18 +110,20 @@ def evaluate(engine: "Engine", batches: Iterable[PyTree]) -> dict[str, float]:
             "up: pass a list, or something else that can be iterated again."
         )
     # A mean of nothing is NaN here. A loss of 0 would look like the best result of all.
-    return {key: totals[key] / weights[key] if weights[key] else math.nan for key in totals}
+    results = {key: x / np.where(weights[key], weights[key], np.nan) for key, x in totals.items()}
+    return {key: x if x.ndim else float(x) for key, x in results.items()}
 
 
 def lower(engine: "Engine", batch: PyTree) -> tuple[jax.stages.Lowered, Values]:
-    flat = _prepare(engine, batch, engine.num_microbatches)
+    flat = prepare(engine, batch, engine.num_microbatches)
     return engine._host.lower(flat, may_donate(engine))
 
 
 def deliver(engine: "Engine", *, leave: int = 0) -> None:
     """Logs the reports of all but the last `leave` calls, and raises if training stalled."""
     try:
-        engine._host.reporter.wait(leave)
+        with awaiting("a training step"):
+            engine._host.reporter.wait(leave)
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         engine._host.lose(error)
         raise
@@ -146,30 +160,35 @@ def refuse_pending(engine: "Engine", method: str) -> None:
         )
 
 
-def _prepare(
-    engine: "Engine", batch: PyTree, num_microbatches: int = 1, stacked: bool = False
+def prepare(
+    engine: "Engine", batch: PyTree, count: int | None = None, stacked: bool = False
 ) -> Batch:
-    """Brings the runner up to date with the engine. Returns the batch, checked and placed."""
+    """Brings the runner up to date with the engine. Returns the batch, checked and placed.
+
+    To train, its rows must divide among the devices and into `count` microbatches.
+    """
     runner, placement = engine._host, engine._placement
     runner.bind(engine)
     flat = Batch.of(batch, stacked)
+    runner.reporter.note_overflow(flat)
     if not any(isinstance(x, jax.ShapeDtypeStruct) for x in flat.leaves):
         engine._refuse_unfit_batch(flat.unpack())
-    runner.reporter.note_overflow(flat)
-    flat = place_batch(placement, flat, runner.shardings["step"])
-    flat.check_rows(num_microbatches, placement.row_shards)
+        if placement.spans_processes and runner.latest[1] is None and not runner.pending:
+            check_same_batch(placement, flat)
+    flat = place_batch(placement, flat, runner.shardings["step"], ragged=count is None)
+    flat.check_rows(count or 1, placement.row_shards if count else 1)
     return flat
 
 
 def _inline(
-    engine: "Engine", fn: step.StepFunction, batch: Batch, num_microbatches: int = 1
+    engine: "Engine", fn: step.StepFunction, batch: Batch, *args: PyTree, count: int | None = None
 ) -> PyTree:
     """Runs a step function as part of the caller's own transform."""
     graph, placement = Graph.of(engine), engine._placement
     if placement.mesh is not None:
-        placement.check_batch(batch)
-    batch.check_rows(num_microbatches, placement.row_shards)
-    changed, result = step.run(fn, Structure.of(engine, graph), graph.values(), batch)
+        placement.check_batch(batch, ragged=count is None)
+    batch.check_rows(count or 1, placement.row_shards if count else 1)
+    changed, result = staging.run(fn, Structure.of(engine, graph), graph.values(), batch, *args)
     try:
         graph.assign(changed)
     except flax.errors.TraceContextError as error:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from maxengine._device.graph import Graph, Values, read
+from maxengine._device.averaging import averaged_weights, read_average
+from maxengine._device.graph import Graph, Values, read, under_transform
 from maxengine._device.state import State
 from maxengine._host.arrays import duplicate, is_concrete
 from maxengine._host.runner import Runner
@@ -19,9 +20,15 @@ if TYPE_CHECKING:
     from maxengine._engine import Engine, M
 
 
-def copy_model(engine: "Engine[M]") -> "M":
+def copy_model(engine: "Engine[M]", averaged: bool) -> "M":
     state = State.of(Graph.of(engine), engine.optimizer.wrt)
     copy = Graph(model := nnx.clone(engine.model, graph=True))
+    if averaged:
+        if under_transform():
+            copy.assign(averaged_weights(state))
+        else:
+            engine._host.bind(engine)
+            copy.assign(engine._host.forward(read_average).weights)
     # A weight that is frozen here may be one that another engine trains.
     donated_soon = Runner.donated_soon()
     for name, value in copy.values().items():
@@ -55,11 +62,13 @@ def summary(engine: "Engine") -> dict[str, str]:
         axes = ", ".join(f"{axis}={size}" for axis, size in mesh.shape.items())
         lines["sharding"] = f"{placement.strategy} on a mesh of {axes}"
     counts = read(engine.skip_state.counts)
-    if is_concrete(counts) and counts.ndim == 1 and not counts.is_deleted():
-        applied, *skipped = counts.tolist()
-        reasons = [f"{n} {r.name}" for n, r in zip(skipped, list(SkipReason)[1:], strict=True) if n]
-        lines["steps"] = f"{applied:,} applied, {sum(skipped):,} skipped"
-        lines["steps"] += f" ({', '.join(reasons)})" if reasons else ""
+    if is_concrete(counts) and not counts.is_deleted():
+        for index in np.ndindex(counts.shape[:-1]):  # Under vmap, a line for each seed.
+            applied, *skipped = np.asarray(counts)[index].tolist()
+            reasons = [f"{n} {SkipReason(i).name}" for i, n in enumerate(skipped, 1) if n]
+            text = f"{applied:,} applied, {sum(skipped):,} skipped"
+            name = f"steps{list(index)}" if index else "steps"
+            lines[name] = text + (f" ({', '.join(reasons)})" if reasons else "")
     return lines
 
 
@@ -80,4 +89,6 @@ def memory_report(runner: Runner, compiled: jax.stages.Compiled, buffers: Values
         "other_state": size(state.guards, state.statistics, state.fp8, state.rngs, state.clock),
         "temporaries": stats.temp_size_in_bytes + new_outputs + size(buffers),
     }
-    return report | {"total": sum(report.values())}
+    on_host = size({name: state.optimizer[name] for name in runner.structure.offloaded})
+    report["optimizer_state"] -= on_host
+    return report | {"total": sum(report.values())} | ({"host": on_host} if on_host else {})

@@ -7,7 +7,7 @@ from typing import Protocol
 import jax
 from flax import nnx
 
-from maxengine._device import step
+from maxengine._device import staging, step
 from maxengine._device.accumulator import gradient_dtype
 from maxengine._device.graph import Values
 from maxengine._device.structure import Structure
@@ -16,7 +16,7 @@ from maxengine._numerics.norm import PyTree
 
 class Jitted(Protocol):
     def __call__(self, *args: PyTree) -> None: ...
-    def lower(self, *args: PyTree) -> PyTree: ...
+    def trace(self, *args: PyTree) -> PyTree: ...
 
 
 def donated_names(structure: Structure) -> list[str]:
@@ -54,7 +54,7 @@ def jit(
     def program(carrier: nnx.Variable, others: list[PyTree], args: PyTree, last: PyTree) -> None:
         held, buffers = carrier.get_raw_value()
         values = dict(zip([*inside, *outside], [*held, *others], strict=True))
-        changed, result = step.run(fn, structure, values, *args, *last)
+        changed, result = staging.run(fn, structure, values, *args, *last)
         if trains:
             *result, total = result
             held = [changed.pop(name, values[name]) for name in inside]

@@ -57,6 +57,7 @@ class Reporter:
         self._warned: set[str] = set()
         self._shapes: dict[tuple[tuple[int, ...], ...], None] = {}
         self._recompilations = 0
+        self._stall: TrainingStalled | None = None
 
     def expect(self, packed: Array, structure: Structure, batch: Batch | None) -> None:
         self._unread.append((packed, structure.order, batch))
@@ -71,7 +72,8 @@ class Reporter:
 
     def deliver(self, engine: "Engine | None", *, leave: int = 0) -> TrainingStalled | None:
         """Logs all but the newest `leave` calls' reports, or all of them if one shows a stall."""
-        stall, max_skips = None, None if engine is None else engine.max_consecutive_skips
+        stall, self._stall = self._stall, None
+        max_skips = None if engine is None else engine.max_consecutive_skips
         while len(self._unread) > (0 if stall else leave):
             packed, names, batches = self._unread[0]
             reports = Report.unpack(packed)
@@ -100,6 +102,10 @@ class Reporter:
                         last_update=report.last_update,
                     )
         return stall
+
+    def catch_up(self, engine: "Engine") -> None:
+        """Logs all reports. A stall among them is kept for the next delivery."""
+        self._stall = self.deliver(engine)
 
     def drain(self) -> None:
         """Logs the unread reports where nothing should be raised, as when Python exits."""

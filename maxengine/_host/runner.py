@@ -13,8 +13,9 @@ from maxengine._device.batch import Batch
 from maxengine._device.graph import Graph, Values, read, signature
 from maxengine._device.loss import Aux
 from maxengine._device.structure import Structure
-from maxengine._host import program
+from maxengine._host import precision, program
 from maxengine._host.arrays import duplicate, fits, place_leaves, shardings_of
+from maxengine._host.processes import awaiting
 from maxengine._host.reporting import Reporter
 from maxengine._host.signals import HeldInterrupts
 from maxengine._host.user_code import warn_of_captured_state
@@ -31,6 +32,7 @@ _LOST = (
     "The engine's state was lost when a step failed on the device. "
     "Call restore() with a checkpoint, or build a new engine."
 )
+_DIFFERENTIATING = step.train_step, step.train_steps, step.forward_backward
 _get = nnx.Variable.get_raw_value
 
 # For each step function and way of donating: its jitted form, and what it has been compiled for.
@@ -111,7 +113,7 @@ class Runner:
         self.abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(values))
         # A Variable that holds a dict or a list can change without being assigned.
         self._nested = {name for name in self._names if not hasattr(values[name], "shape")}
-        key = self._signatures, self.shardings, new.names, new.graphdef
+        key = self._signatures, self.shardings, new.names, new.branches, new.graphdef
         for index, (old_key, settings, _, _) in enumerate(self._known):
             if changed_setting(settings, watch.settings) is None and old_key == key:
                 self._known.append(self._known.pop(index))
@@ -179,7 +181,7 @@ class Runner:
         buffers = self._buffer_shapes if donate else {}
         with self.structure.placement.context():
             jitted, _ = self._jit(step.train_step, trains=True, donate=donate)
-            return self._lower(jitted, (batch,), buffers), buffers
+            return self._trace(jitted, (batch,), buffers).lower(), buffers
 
     def _jit(
         self, fn: step.StepFunction, *, trains: bool, donate: bool
@@ -193,10 +195,10 @@ class Runner:
         self._programs[fn, donate] = found  # The least recently used one is first.
         return found
 
-    def _lower(self, jitted: program.Jitted, args: PyTree, buffers: PyTree) -> jax.stages.Lowered:
+    def _trace(self, jitted: program.Jitted, args: PyTree, buffers: PyTree) -> PyTree:
         program.write_back([self._carrier], [(self._seen[: self._donated], buffers)])
         try:
-            return jitted.lower(list(self._others.values()), args[:-1], args[-1:])
+            return jitted.trace(list(self._others.values()), args[:-1], args[-1:])
         finally:
             program.write_back([self._carrier], [None])
 
@@ -212,7 +214,11 @@ class Runner:
         jitted, compiled_for = self._jit(fn, trains=trains, donate=donate)
         if (types := signature(args)) not in compiled_for:
             if not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-                self._lower(jitted, args, buffers).compile()
+                traced = self._trace(jitted, args, buffers)
+                traced.lower().compile()
+                is_unscaled = fn in _DIFFERENTIATING and not self.structure.fixed.loss_scaling
+                if is_unscaled and precision.computes_in_float16(traced.traced.jaxpr):
+                    self.reporter.warn_once("float16", precision.UNSCALED_FLOAT16)
             compiled_for.add(types)
             assert self._watch is not None
             self._watch.reset()  # Tracing ran the user's code, which may keep a log.
@@ -223,7 +229,8 @@ class Runner:
         held = self._seen[: self._donated]
         program.write_back([self._carrier], [(held, buffers)])
         try:
-            jitted(list(self._others.values()), args[:-1], args[-1:])
+            with awaiting("a step to start"):
+                jitted(list(self._others.values()), args[:-1], args[-1:])
             carried, changed, result = _get(self._carrier)
         except Exception as error:
             if any(x.is_deleted() for x in jax.tree.leaves((held, buffers))):

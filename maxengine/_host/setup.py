@@ -9,16 +9,18 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
+from maxengine._device.averaging import name_of_average
 from maxengine._device.graph import Graph, Values, read, under_transform
 from maxengine._device.layout import chosen_spec
 from maxengine._device.optimizer import init_optimizer
 from maxengine._device.state import State
-from maxengine._device.structure import Structure
+from maxengine._device.structure import Structure, as_params
 from maxengine._host.arrays import duplicate, place_leaves, shardings_of, single_device
-from maxengine._host.reporting import warn
+from maxengine._host.precision import warn_of_half_precision_weights
+from maxengine._host.replicas import check_same_weights
 from maxengine._host.runner import Runner
 from maxengine._numerics.checks import flag, real_number, whole_number
-from maxengine._numerics.norm import PyTree, wide_dtype
+from maxengine._numerics.norm import PyTree, widen
 from maxengine._numerics.spikes import SpikeRule
 
 if TYPE_CHECKING:
@@ -61,6 +63,10 @@ def checked_option(engine: "Engine", name: str, value: object) -> object:
     return _OPTIONS[name](value) if name in _OPTIONS else value
 
 
+def has_batch_stats(model: nnx.Pytree) -> bool:
+    return any(isinstance(leaf, nnx.BatchStat) for leaf in Graph(model).leaves.values())
+
+
 def check_arguments(model: object, tx: object, loss_fn: object, overrides_loss: bool) -> None:
     if not isinstance(model, nnx.Pytree):
         raise TypeError(
@@ -87,15 +93,27 @@ def attach_optimizer(
     graph = Graph.of(engine)
     state = State.of(graph, wrt)
     weights = state.weights
-    _warn_of_half_precision(weights)
+    fixed = engine._fixed_options
+    if not fixed.stochastic_rounding:
+        warn_of_half_precision_weights(weights)
+    if fixed.reduce_once and engine._placement.strategy == "fsdp":
+        raise ValueError(
+            "reduce_once keeps whole gradients on each device, which strategy='fsdp' is there to "
+            "avoid. Use 'ddp' or 'zero1', or leave it out."
+        )
 
-    def init(weights: Values) -> optax.OptState:
-        return init_optimizer(tx, graph.paths, weights)
+    def init(weights: Values) -> tuple[optax.OptState, Values]:
+        average = {} if fixed.average_weights is None else widen(weights)
+        return init_optimizer(tx, graph.paths, weights), average
 
-    def attach(opt_state: optax.OptState) -> None:
+    def attach(first: tuple[optax.OptState, Values]) -> None:
+        opt_state, average = first
         ready = optax.GradientTransformation(lambda _: opt_state, tx.update)
         engine.optimizer = nnx.Optimizer(engine.model, ready, wrt=wrt)
         engine.optimizer.tx = tx
+        if average:
+            variables = {name: nnx.OptState(x) for name, x in average.items()}
+            engine.optimizer.average = nnx.data(as_params(graph.paths, variables))  # type: ignore[attr-defined]
 
     abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(weights))
     if engine._placement.mesh is None:
@@ -104,6 +122,9 @@ def attach_optimizer(
         first = jax.eval_shape(init, weights) if abstract else init(weights)
         donated_soon = Runner.donated_soon()
         attach(jax.tree.map(lambda x: duplicate(x) if id(x) in donated_soon else x, first))
+        if fixed.offload_optimizer and not (abstract or under_transform()):
+            structure = Structure.of(engine, graph := Graph.of(engine))
+            place_leaves(structure, graph, shardings_of(structure, graph), structure.offloaded)
         return
     _record_layouts(engine, graph)
     bare = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), weights)
@@ -122,17 +143,22 @@ def _record_layouts(engine: "Engine", graph: Graph) -> None:
     engine._placement = dataclasses.replace(engine._placement, chosen=known)
 
 
-def _fill_on_mesh(engine: "Engine", init: Callable[[Values], optax.OptState]) -> None:
+def _fill_on_mesh(
+    engine: "Engine", init: Callable[[Values], tuple[optax.OptState, Values]]
+) -> None:
     """Lays out the state that exists, then creates the optimizer's directly in its shards."""
     graph, placement = Graph.of(engine), engine._placement
     structure = Structure.of(engine, graph)
-    moments = dict.fromkeys(structure.moments)
-    existing = [name for name in graph.leaves if name not in moments]
+    new = structure.names.optimizer.keys() - {"optimizer.step"}
+    existing = [name for name in graph.leaves if name not in new]
 
     def create(weights: Values) -> Values:
         with placement.on_auto_axes(weights) as weights:
-            leaves = structure.moments_treedef.flatten_up_to(init(weights))
-        created = dict(zip(moments, leaves, strict=True))
+            opt_state, average = init(weights)
+        created = dict(
+            zip(structure.moments, structure.moments_treedef.flatten_up_to(opt_state), strict=True)
+        )
+        created |= {name_of_average(name): x for name, x in average.items()}
         return placement.hand_back(created, structure.specs_of(created))
 
     def weights() -> Values:
@@ -144,9 +170,11 @@ def _fill_on_mesh(engine: "Engine", init: Callable[[Values], optax.OptState]) ->
         graph.assign(create(weights()))
         return
     shardings = shardings_of(structure, graph)
+    if placement.spans_processes:
+        check_same_weights({name: read(graph.leaves[name]) for name in existing})
     place_leaves(structure, graph, shardings, existing)
     with placement.context():
-        layouts = {name: shardings[name] for name in moments}
+        layouts = {name: shardings[name] for name in new}
         graph.assign(jax.jit(create, out_shardings=layouts)(weights()))
 
 
@@ -157,15 +185,3 @@ def note_shared_arrays(engine: "Engine") -> None:
     ids = {name: list(map(id, jax.tree.leaves(value))) for name, value in frozen.items()}
     again = [name for name, own in ids.items() if own and first.setdefault(own[0], name) != name]
     engine._placement = dataclasses.replace(engine._placement, repeated=tuple(again))
-
-
-def _warn_of_half_precision(weights: Values) -> None:
-    for name, value in weights.items():
-        for dtype in map(jnp.result_type, jax.tree.leaves(value)):
-            if wide_dtype(dtype) != dtype:
-                warn(
-                    f"{name} is stored in {dtype}, which rounds small updates away. To compute "
-                    f"in half precision, build layers with dtype=jnp.{dtype}, "
-                    "param_dtype=jnp.float32."
-                )
-                return

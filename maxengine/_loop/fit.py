@@ -10,7 +10,7 @@ import jax
 
 from maxengine._checkpoint.errors import in_every_process
 from maxengine._device.batch import Batch, stack
-from maxengine._host.processes import gather
+from maxengine._host.processes import awaiting, gather
 from maxengine._host.reporting import TrainingStalled, warn
 from maxengine._host.signals import watching_for_sigterm
 from maxengine._loop.data import END, Cursor
@@ -174,7 +174,8 @@ class Loop:
 
     def _next_row(self, leave: int, until: float) -> tuple[Row, Callable[[], Batch] | None] | None:
         if not self._rows and len(self._launched) > leave:
-            self._rows.extend(self._launched[0].rows())
+            with awaiting("a training step"):
+                self._rows.extend(self._launched[0].rows())
             self._launched.popleft()  # Only now, in case the wait is interrupted.
         if not self._rows or self._rows[0][0]["step"] > until:
             return None
@@ -225,11 +226,12 @@ class Loop:
         self._settle(is_last)
         if is_last:  # First, in case the evaluation fails.
             self.recovery.save(self._step, last=True)
-        results: dict[str, PyTree] = {
-            prefix + name: value
-            for prefix, batches in self.plan.eval_sets.items()
-            for name, value in self.engine.evaluate(batches).items()
-        }
+        results: dict[str, PyTree] = {}
+        for prefix, batches in self.plan.eval_sets.items():
+            results |= {prefix + name: x for name, x in self.engine.evaluate(batches).items()}
+            if self.engine._fixed_options.average_weights is not None:
+                averaged = self.engine.evaluate(batches, averaged=True)
+                results |= {f"{prefix}averaged/{name}": x for name, x in averaged.items()}
         call.each[-1].aux.update(results)
         self.history._amend(results)
         self._bar.show_evaluation(results)

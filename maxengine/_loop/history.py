@@ -2,7 +2,7 @@
 
 import array
 import collections
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 import jax
@@ -12,6 +12,7 @@ from maxengine._numerics.metrics import SkipReason, StepMetrics, html_table, to_
 from maxengine._numerics.norm import PyTree
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 Row: TypeAlias = dict[str, PyTree]  # One step, as `StepMetrics.to_dict` gives it.
@@ -31,6 +32,12 @@ class History:
     """The metrics of a run, by name. `history["loss"]` is an array with one entry per step.
 
     A key that only some steps have, such as "eval/loss", is NaN at the others.
+
+    It is what `fit` returns, or is made from the results of `train_step` or `train_steps`.
+
+    >>> history = History(engine.train_steps(jnp.stack([batch] * 2)))
+    >>> (history + History([engine.train_step(batch)]))["step"].tolist()
+    [1, 2, 3]
 
     Attributes:
       clip_norm: The threshold that `plot` draws. If None, it is read off the clipped steps.
@@ -78,12 +85,15 @@ class History:
     def __iter__(self) -> Iterator[str]:
         return iter(dict.fromkeys([*self._scalars, *self._arrays]))
 
+    def _padded(self, name: str) -> np.ndarray:
+        values = np.full(self._length, np.nan)
+        known = self._scalars.get(name, ())[: self._length]
+        values[: len(known)] = known
+        return values
+
     def __getitem__(self, name: str) -> np.ndarray:
         if name in self._scalars:
-            values = np.full(self._length, np.nan)
-            known = self._scalars[name][: self._length]
-            values[: len(known)] = known
-            return values.astype(_DTYPES.get(name, np.float64))
+            return self._padded(name).astype(_DTYPES.get(name, np.float64))
         if name not in self._arrays:
             raise KeyError(f"{name!r} is not in this history, which has {list(self)}.")
         rows = [self._arrays[name].get(index) for index in range(self._length)]
@@ -96,19 +106,58 @@ class History:
         columns = {name: self[name] for name in self}
         return {name: np.fromiter(x, object) if x.ndim > 1 else x for name, x in columns.items()}
 
-    def plot(self) -> "Figure":
-        """Draws the loss, the gradient norm and the clip threshold, and marks skipped steps."""
+    def __add__(self, later: "History") -> "History":
+        """Joins two histories, such as those of two calls of `fit`."""
+        if not isinstance(later, History):
+            return NotImplemented
+        joined = History(clip_norm=later.clip_norm if len(later) else self.clip_norm)
+        joined.preempted, joined._length = later.preempted, len(self) + len(later)
+        for name in self._scalars | later._scalars:
+            joined._scalars[name] = array.array(
+                "d", np.concatenate([self._padded(name), later._padded(name)])
+            )
+        for name in self._arrays | later._arrays:
+            moved = {len(self) + index: x for index, x in later._arrays.get(name, {}).items()}
+            joined._arrays[name] = self._arrays.get(name, {}) | moved
+        return joined
+
+    def plot(
+        self, *keys: str, axes: "Axes | Sequence[Axes] | None" = None, label: str | None = None
+    ) -> "Figure":
+        """Draws the run with matplotlib. Skipped steps are left out of the curves.
+
+        >>> first, second = (engine.fit([batch] * 5, progress=False) for _ in range(2))
+        >>> figure = first.plot("loss", label="first")
+        >>> len(second.plot("loss", axes=figure.axes, label="second").axes[0].lines)
+        2
+
+        Args:
+          *keys: What to draw. By default the losses, the gradient norm, its limit and the skips.
+          axes: Where to draw them: one for each key, or one for all. By default a new figure's.
+          label: The run's name in the legend.
+
+        Returns:
+          The figure.
+        """
         from maxengine._loop.plot import plot_run
 
-        return plot_run({name: self[name] for name in self._scalars}, self.clip_norm)
+        for key in keys:
+            if self[key].ndim > 1 or key not in self._scalars:
+                raise ValueError(
+                    f"{key!r} has an array at each step. Plot a key that has a number."
+                )
+        given = None if axes is None else list(np.ravel(axes))  # type: ignore[arg-type]
+        columns = {name: self[name] for name in self._scalars}
+        return plot_run(columns, keys, given, label, self.clip_norm)
 
     def _summary(self) -> dict[str, str]:
         reasons = collections.Counter(self["skip_reason"].tolist())
         skips = [f"{reasons[r]} {r.name}" for r in SkipReason if r and reasons[r]]
         lines = {"steps": f"{len(self):,}", "skipped": ", ".join(skips) or "none"}
         for name in self._scalars:
-            if name == "loss" or name not in _FIELDS:
-                finite = self[name][np.isfinite(self[name])]
+            if name == "loss" or name not in (*_FIELDS, "steps_per_second", "throughput"):
+                counts = name.startswith("eval/") or ~self["skipped"]
+                finite = self[name][np.isfinite(self[name]) & counts]
                 lines[name] = f"{finite[0]:.4g} to {finite[-1]:.4g}" if finite.size else "none"
         return lines
 

@@ -23,6 +23,8 @@ class SkipReason(enum.IntEnum):
     EMPTY = 2
     LOSS_SPIKE = 3
     GRAD_SPIKE = 4
+    STATE_SPIKE = 5
+    BAD_UPDATE = 6
 
 
 def nonzero(weight: ArrayLike) -> Array:
@@ -35,7 +37,8 @@ def nonzero(weight: ArrayLike) -> Array:
 class Mean:
     """A mean kept as `total / weight`, so that it combines exactly across batches.
 
-    The weight counts as a constant: no gradient flows through it.
+    The weight counts as a constant: no gradient flows through it. In aux, the total may be an
+    array, such as a confusion matrix, and the weight anything that broadcasts to it.
     """
 
     total: Array

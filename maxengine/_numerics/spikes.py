@@ -23,7 +23,8 @@ class SpikeRule:
       interval: How many recorded steps the mean and the standard deviation cover.
       scaling_factor: How many standard deviations over the mean make a spike.
       winsorize: The share of the largest values that are capped at the next largest, so that
-        one spike does not hide those after it.
+        one spike does not hide those after it. Unless it is 0, a spike must also exceed
+        `cap * cap / median`, which spares the ordinary steps of a heavy-tailed loss.
       min_norm_ratio: A norm must also exceed this multiple of its mean.
 
     `SpikeRule(winsorize=0, min_norm_ratio=0)` is the rule that OLMo-core published.
@@ -85,7 +86,8 @@ def find_spikes(rule: SpikeRule, window: Window, observed: Array) -> tuple[Array
     filled = np.arange(rule.interval) < n
     # A table made in float64, because float32 rounds some products across a whole number.
     capped = np.floor(rule.winsorize * np.arange(rule.interval + 1)).astype(np.int32)
-    largest, _ = jax.lax.top_k(jnp.where(filled, window.values, -jnp.inf), int(capped[-1]) + 1)
+    needed = max(int(capped[-1]), rule.interval // 2 if rule.winsorize else 0) + 1
+    largest, _ = jax.lax.top_k(jnp.where(filled, window.values, -jnp.inf), needed)
     cap = largest[:, jnp.asarray(capped)[n]]
     # Measured from the cap, a window of equal values has a mean and a spread of exactly 0.
     offsets = jnp.where(filled, jnp.minimum(window.values - cap[:, None], 0), 0)
@@ -94,6 +96,12 @@ def find_spikes(rule: SpikeRule, window: Window, observed: Array) -> tuple[Array
     margin = rule.scaling_factor * jnp.sqrt(jnp.sum(deviations**2, axis=1) / jnp.maximum(n - 1, 1))
     mean = cap + shift
     floor = jnp.where(np.array([False, True]), rule.min_norm_ratio * mean, -jnp.inf)
+    if rule.winsorize:
+        # Where the top of the window is many times its median, as for a classifier that is nearly
+        # always right, a value must stand as many times over the top. The rest is its usual tail.
+        median = largest[:, (n - 1) // 2] / 2 + largest[:, n // 2] / 2
+        tail = cap * (cap / jnp.where(median > 0, median, 1))
+        floor = jnp.where(median > 0, jnp.maximum(floor, tail), floor)
     warm = window.recorded + 1 >= max(2, rule.interval // 2)
     spikes = warm & (observed - cap - shift > margin) & (observed > floor)
     return spikes, jnp.maximum(mean + margin, floor)

@@ -34,7 +34,7 @@ def pad(examples: Iterable[Mapping[str, Any]], *, length: int, rows: int) -> Ite
 
 
 def pack(examples: Iterable[Mapping[str, Any]], *, length: int, rows: int) -> Iterator[Example]:
-    """Puts as many whole examples in each row as fit. Each moves by at most a few batches.
+    """Puts as many whole examples in each row as fit. It reads two batches' worth ahead.
 
     >>> examples = [{"tokens": t, "loss_mask": [True] * len(t)} for t in ([5, 6], [7, 8, 9])]
     >>> [batch] = pack(examples, length=6, rows=1)
@@ -65,14 +65,17 @@ def _packed(stream: Iterator[Example], length: int, rows: int) -> Iterator[Examp
             return
         filled: list[list[Example]] = [[] for _ in range(rows)]
         room, left = np.full(rows, length), []
-        for example in waiting:  # Oldest first, so that a long one is not passed over for ever.
+        # Long ones first fills best. The oldest come before them, so that none waits for ever.
+        later = sorted(range(rows, len(waiting)), key=lambda i: -len(waiting[i]["tokens"]))
+        for index in [*range(len(waiting))[:rows], *later]:
+            example = waiting[index]
             spare = np.where(room >= len(example["tokens"]), room, length + 1)
             if spare[row := spare.argmin()] <= length:
                 filled[row].append(example)
                 room[row] -= len(example["tokens"])
             else:
-                left.append(example)
-        waiting = left
+                left.append(index)
+        waiting = [waiting[index] for index in sorted(left)]
         yield _assemble(filled, length, rows, packed=True)
 
 

@@ -14,7 +14,7 @@ from maxengine import Mean
 from maxengine.post_training._engine import M, TokenEngine, coefficient
 from maxengine.post_training._tokens import Batch, document_sums, field
 
-# Bounds that keep one token from making the step's loss infinite. No sound token is near them.
+# A token beyond these gives no gradient, where it would swamp the step or make it infinite.
 _LARGEST_LOG_RATIO = 20.0
 _SMALLEST_LOGPROB = -1e4
 
@@ -138,7 +138,7 @@ class GRPOEngine(TokenEngine[M]):
         beta = self.beta[...]
         if (reference := self._reference_scores(batch, mask)) is not None:
             drift = jnp.maximum(reference, _SMALLEST_LOGPROB) - logprobs
-            objective -= beta * _k3(jnp.minimum(drift, _LARGEST_LOG_RATIO))
+            objective -= beta * _k3(jnp.where(drift > _LARGEST_LOG_RATIO, 0, drift))
             aux["kl"] = _k3(drift)
         else:  # Under the user's own transform, nothing has been able to refuse this.
             objective += jnp.where(beta == 0, 0, jnp.nan)
@@ -157,7 +157,8 @@ class GRPOEngine(TokenEngine[M]):
         advantages, old = _per_token(batch, "advantages", mask), now
         if batch.get("old_logprobs") is not None:
             old = jnp.where(mask, field(batch, "old_logprobs", mask.shape), 0)
-        log_ratio = jnp.clip(logprobs - old, -_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO)
+        is_wild = abs(now - old) > _LARGEST_LOG_RATIO
+        log_ratio = jnp.where(is_wild, 0, logprobs - old)
         if level == "sequence":
             # The document's ratio with each token's own gradient. That is GSPO's gradient, and
             # also serves advantages that differ within a document.
@@ -166,12 +167,12 @@ class GRPOEngine(TokenEngine[M]):
         ratio = jnp.exp(log_ratio)
         plain = ratio * advantages
         bound = jnp.clip(ratio, 1 - self.clip_low[...], 1 + self.clip_high[...]) * advantages
-        is_clipped = bound < plain
+        is_clipped = (bound < plain) | is_wild
         if dual_clip is not None:
             too_large = (advantages < 0) & (ratio > dual_clip)
             bound = jnp.where(too_large, dual_clip * advantages, bound)
             is_clipped |= too_large
-        return jnp.where(is_clipped, bound, plain), is_clipped
+        return jnp.where(is_clipped, jax.lax.stop_gradient(bound), plain), is_clipped
 
 
 def _k3(log_ratio: Array) -> Array:

@@ -25,6 +25,7 @@ class Evidence(NamedTuple):
       squared_norm: Of the gradients. Test this and not its root for overflow: XLA may turn
         `sqrt(x * x)` into `|x|`, and a square that overflowed would then pass as finite.
       writes: What an update would write besides the optimizer's work, such as batch statistics.
+      dry_run: Returns the weights and the optimizer's state as the update would leave them.
       cleared: Whether every guard before this one has let the step pass.
     """
 
@@ -33,6 +34,7 @@ class Evidence(NamedTuple):
     loss: Mean
     squared_norm: Array
     writes: Values
+    dry_run: Callable[[], Values]
     cleared: ArrayLike = True
 
     def first(self, flags: dict[str, Array]) -> tuple[Array, Array]:

@@ -27,9 +27,12 @@ class SkipState(nnx.Pytree):
       last_update: The `engine.step` of the last update.
       window: The last recorded losses (row 0) and norms (row 1), as a ring.
       recorded: How many steps were ever recorded in the window.
+      state_window: The sizes of the last changes to the batch statistics, if the model has any.
+      loss_scale: The factor on the loss, with `loss_scaling`.
     """
 
-    def __init__(self, rule: SpikeRule | None) -> None:
+    def __init__(self, rule: SpikeRule | None, *, scales_loss: bool, has_batch_stats: bool) -> None:
+        self.scales_loss, self.has_batch_stats = scales_loss, has_batch_stats
         self.counts = nnx.Variable(jnp.zeros(len(SkipReason), jnp.int32))
         self.streak = nnx.Variable(jnp.zeros((), jnp.int32))
         self.last_update = nnx.Variable(jnp.zeros((), jnp.int32))

@@ -1,0 +1,89 @@
+"""`reduce_once`: each group of devices adds up its own rows' gradients, and they cross at the end.
+
+A batch shard is then a microbatch of its own, so BatchNorm sees only that shard's rows.
+"""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import PartitionSpec
+
+from maxengine._device.batch import Batch
+from maxengine._device.graph import Values, is_key
+from maxengine._device.mesh import Placement
+from maxengine._device.microbatches import Body, scan_microbatches
+from maxengine._device.structure import Structure
+from maxengine._numerics.metrics import Mean
+from maxengine._numerics.norm import PyTree
+
+
+def scan_on_each_shard(
+    structure: Structure,
+    body: Body,
+    values: Values,
+    carry: PyTree,
+    batch: Batch,
+) -> tuple[Values, PyTree, PyTree]:
+    """As `scan_microbatches`, with no collective inside. `carry` has a leading axis of shards."""
+    axes = structure.placement.batch_axes
+    by_shard, whole = PartitionSpec(axes), PartitionSpec()
+    local = dataclasses.replace(structure, placement=Placement.none(), specs={}, gradient_specs={})
+
+    def own_key(x: PyTree) -> PyTree:  # Or every shard would draw the same dropout mask.
+        return _fold(x, jax.lax.axis_index(axes)) if is_key(x) else x
+
+    def on_one_shard(values: Values, carry: PyTree, batch: Batch) -> PyTree:
+        values |= jax.tree.map(own_key, {name: values[name] for name in structure.names.rngs})
+        batch = jax.tree.map(lambda x: x if jnp.ndim(x) else own_key(x), batch)
+        carry = jax.tree.map(lambda x: x[0], carry)
+        results = scan_microbatches(local, body, values, carry, batch)
+        return jax.tree.map(lambda x: x[None], results)
+
+    specs = whole, by_shard, jax.tree.map(lambda x: by_shard if jnp.ndim(x) else whole, batch)
+    # Unchecked, or JAX would all-reduce the gradient of each replicated weight on the spot.
+    run = functools.partial(jax.shard_map, axis_names=set(axes), check_vma=False)
+    try:
+        written, carry, outputs = run(on_one_shard, in_specs=specs, out_specs=by_shard)(
+            values, carry, batch
+        )
+    except ValueError as error:
+        if "Manual" in str(error) or "manual" in str(error):
+            error.add_note(f"Under reduce_once the model sees one shard, and may not name {axes}.")
+        raise
+    written = {name: _merged(structure, name, values[name], x) for name, x in written.items()}
+    return written, carry, jax.tree.map(_join, outputs, is_leaf=lambda x: isinstance(x, Mean))
+
+
+def _fold(keys: Array, number: Array) -> Array:
+    return (
+        jax.vmap(_fold, (0, None))(keys, number) if keys.ndim else jax.random.fold_in(keys, number)
+    )
+
+
+def _merged(structure: Structure, name: str, old: PyTree, by_shard: PyTree) -> PyTree:
+    """Makes one value of what each shard wrote: counters add up, and statistics are averaged."""
+    is_averaged = name in structure.batch_stats or name in structure.normalised
+    is_averaged |= name in structure.names.weights
+
+    def merge(old: Array, new: Array) -> Array:
+        if name in structure.names.rngs:
+            return new[0]
+        if jnp.issubdtype(old.dtype, jnp.integer):
+            return old + (new - old).sum(axis=0, dtype=old.dtype)
+        if is_averaged:
+            return new.mean(axis=0)
+        raise ValueError(
+            f"The loss writes {name}, and under reduce_once each shard writes its own. Make it an "
+            "nnx.BatchStat in the model to have them averaged, or return it in aux."
+        )
+
+    return jax.tree.map(merge, old, by_shard)
+
+
+def _join(x: Mean | Array) -> Mean | Array:
+    if isinstance(x, Mean):
+        return Mean(x.total.sum(axis=0), x.weight.sum(axis=0))
+    return x.reshape(-1, *x.shape[2:])

@@ -1,0 +1,58 @@
+"""Runs a step function on the engine's mesh, and readies its results for the host."""
+
+import dataclasses
+
+import jax
+from jax.sharding import PartitionSpec
+
+from maxengine._device.accumulator import Accumulator
+from maxengine._device.graph import Values, changes
+from maxengine._device.guards.guard import Report
+from maxengine._device.state import State
+from maxengine._device.step import StepFunction, train_steps
+from maxengine._device.structure import Structure
+from maxengine._numerics.metrics import EvalMetrics, Mean, StepMetrics, resolve
+from maxengine._numerics.norm import PyTree
+
+
+def run(fn: StepFunction, structure: Structure, values: Values, *args: PyTree) -> PyTree:
+    """Traces a step function. Returns the values that it changed, and its result."""
+    placement = structure.placement
+    values = _moved(structure, values, jax.memory.Space.Device)
+    with placement.on_auto_axes((values, args)) as (values, args):
+        state, result = fn(structure, structure.names.replace(values), *args)
+        outputs = changes(values, state.flat()), result
+    specs = structure.specs_of(outputs[0]), _specs(structure, result, stacked=fn is train_steps)
+    changed, result = placement.hand_back(outputs, specs)
+    parts = StepMetrics, EvalMetrics, Report
+    result = jax.tree.map(_finished, result, is_leaf=lambda x: isinstance(x, parts))
+    return _moved(structure, changed, jax.memory.Space.Host), result
+
+
+def _moved(structure: Structure, values: Values, space: jax.memory.Space) -> Values:
+    """XLA schedules each copy beside the update that needs it, and drops those that none does."""
+    return values | {
+        n: jax.device_put(values[n], space) for n in values if n in structure.offloaded
+    }
+
+
+def _specs(structure: Structure, result: PyTree, stacked: bool) -> PyTree:
+    if stacked:
+        one_step = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype), result)
+        return jax.tree.map(lambda s: PartitionSpec(None, *s), _specs(structure, one_step, False))
+
+    def of_part(x: PyTree) -> PyTree:
+        if isinstance(x, State):
+            return x.replace(structure.specs_of(x.flat()))
+        is_gradients = isinstance(x, Accumulator)
+        return x.specs(structure) if is_gradients else structure.placement.specs_of_outputs(x)
+
+    return jax.tree.map(
+        of_part, result, is_leaf=lambda x: isinstance(x, Accumulator | Mean | State)
+    )
+
+
+def _finished(x: PyTree) -> PyTree:
+    if isinstance(x, StepMetrics | EvalMetrics):
+        return dataclasses.replace(x, aux=resolve(x.aux))
+    return x.pack() if isinstance(x, Report) else x

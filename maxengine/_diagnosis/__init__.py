@@ -1,0 +1,1 @@
+"""`Engine.diagnose`: which rows, weights and operation are behind a bad step."""

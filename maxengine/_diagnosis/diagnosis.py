@@ -1,0 +1,150 @@
+"""Measures a batch, ranks its rows, and presents what was found."""
+
+import dataclasses
+import math
+from typing import TYPE_CHECKING
+
+import jax.numpy as jnp
+import numpy as np
+
+from maxengine._device.batch import Batch
+from maxengine._diagnosis import origin, probes
+from maxengine._host import calls, causes
+from maxengine._numerics.metrics import html_table, to_host
+from maxengine._numerics.norm import PyTree
+
+if TYPE_CHECKING:
+    from maxengine._engine import Engine
+
+_SHOWN = 5
+_TIMES_THE_USUAL_INPUT = 3.0
+_DEVIATIONS = 4.0
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Diagnosis:
+    """What `Engine.diagnose` found. Print it, or show it in Jupyter.
+
+    Attributes:
+      batch: The batch, as NumPy arrays. With several processes, all rows are this one's.
+      loss: Its loss, as a training step would have it now.
+      grad_norm: Its global gradient norm.
+      rows: The indices of the rows that stand out, worst first: by an input or a result that is
+        not finite, then by inputs of another scale, by their loss, and by their gradient norm.
+      row_losses: The loss of each row as a batch of its own, in eval mode.
+      row_grad_norms: The gradient norm of each.
+      grad_norms: The gradient norm of each parameter, by name, largest first.
+      cause: A sentence on an input or a weight that is already not finite, or None.
+      first_nonfinite: The operation that first gave a NaN or an Inf, and its layer, or None.
+    """
+
+    batch: PyTree
+    loss: float
+    grad_norm: float
+    rows: list[int]
+    row_losses: np.ndarray
+    row_grad_norms: np.ndarray
+    grad_norms: dict[str, float]
+    cause: str | None
+    first_nonfinite: str | None
+
+    def _lines(self) -> dict[str, str]:
+        def numbers(loss: float, norm: float) -> str:
+            return f"loss {loss:.4g}, gradient norm {norm:.4g}"
+
+        lines = {"batch": numbers(self.loss, self.grad_norm)}
+        lines |= {"cause": self.cause} if self.cause else {}
+        lines |= {"first not finite": self.first_nonfinite} if self.first_nonfinite else {}
+        lines["median row"] = numbers(*map(_median, (self.row_losses, self.row_grad_norms)))
+        for row in self.rows[:_SHOWN]:
+            lines[f"row {row}"] = numbers(self.row_losses[row], self.row_grad_norms[row])
+        if not 0 < len(self.rows) <= _SHOWN:
+            lines["rows"] = f"{len(self.rows) - _SHOWN} more" if self.rows else "none stands out"
+        for name, norm in list(self.grad_norms.items())[:_SHOWN]:
+            lines[name] = f"gradient norm {norm:.4g}"
+        if len(self.grad_norms) > _SHOWN:
+            lines["parameters"] = f"{len(self.grad_norms) - _SHOWN} more in grad_norms"
+        return lines
+
+    def __repr__(self) -> str:
+        lines = self._lines()
+        width = max(map(len, lines))
+        return "\n".join(["Diagnosis", *(f"  {key:{width}}  {x}" for key, x in lines.items())])
+
+    def _repr_html_(self) -> str:
+        return html_table("Diagnosis", self._lines())
+
+
+def diagnose(engine: "Engine", given: PyTree) -> Diagnosis:
+    calls.refuse_transform("diagnose", "Call it outside.")
+    runner = engine._host
+    if given is None:
+        # A stall is left for the next step to raise, or the skips behind it could not be examined.
+        runner.reporter.catch_up(engine)
+        if (skipped := runner.reporter.last_skipped) is None:
+            raise ValueError("No step has been skipped, so there is no batch to look at. Pass one.")
+        given = skipped.unpack()
+    batch = calls.prepare(engine, given, 1)
+    local = causes.on_host(batch)
+    assert local is not None
+    loss, by_weight = runner.forward(probes.whole_batch, batch)
+    norms = {name: float(x) for name, x in by_weight.items()}
+    norm = math.hypot(*norms.values())
+    losses, weights, row_norms = np.array([[float(loss)], [1], [norm]])
+    if any(batch.shapes):
+        losses, weights, row_norms = map(to_host, runner.forward(probes.row_by_row, batch))
+    cause = first = None
+    if not (math.isfinite(loss) and math.isfinite(norm)):
+        cause = causes.cause_of_skip(engine, batch)
+        operations, flags = runner.forward(origin.flag_values, batch)
+        first = operations.first_nonfinite(np.asarray(flags.total))
+    largest_first = sorted(norms.items(), key=lambda item: -np.nan_to_num(item[1], nan=math.inf))
+    rows = _suspects(local, losses, weights, row_norms)
+    return Diagnosis(
+        local.unpack(),
+        float(loss),
+        norm,
+        rows,
+        losses,
+        row_norms,
+        dict(largest_first),
+        cause,
+        first,
+    )
+
+
+def _median(x: np.ndarray) -> float:
+    return float(np.median(x[np.isfinite(x)])) if np.isfinite(x).any() else math.nan
+
+
+def _suspects(
+    batch: Batch, losses: np.ndarray, weights: np.ndarray, norms: np.ndarray
+) -> list[int]:
+    """Ranks rows by each kind of evidence in turn. In each, above 1 means that a row stands out."""
+    fields = [
+        np.abs(x).astype(np.float64).reshape(len(x), -1)
+        for x in batch.leaves
+        if isinstance(x, np.ndarray) and x.ndim and x.size and jnp.issubdtype(x.dtype, jnp.inexact)
+    ]
+    is_broken = ~(np.isfinite(losses) & np.isfinite(norms))
+    with np.errstate(all="ignore"):
+        bad_input = np.any([~np.isfinite(x).all(axis=1) for x in fields], axis=0)
+        # A scaled image can be classified rightly and surely, and then has no loss to show for it.
+        sizes = [x.mean(axis=1) for x in fields if x.shape[1] >= 8]
+        scales = [size / _median(size) for size in sizes if _median(size) > 0]
+        scale = np.max([np.zeros(len(losses)), *scales], axis=0) / _TIMES_THE_USUAL_INPUT
+        excess = [_excess(np.where(weights != 0, x, np.nan)) for x in (losses, norms)]
+    ranked: dict[int, None] = {}
+    for evidence in 2.0 * (is_broken & bad_input), 2.0 * is_broken, scale, *excess:
+        ranked |= {
+            int(row): None for row in np.argsort(-evidence, kind="stable") if evidence[row] > 1
+        }
+    return list(ranked)
+
+
+def _excess(x: np.ndarray) -> np.ndarray:
+    """Returns how far each value is over the median, in units of what would be remarkable."""
+    over = np.nan_to_num(x - _median(x), posinf=0)
+    deviation = 1.48 * _median(np.abs(x - _median(x)))
+    # Beside a large fault, a row that is merely harder than most is no suspect.
+    return over / max(_DEVIATIONS * deviation, over.max() / 10, 1e-3 * abs(_median(x)))

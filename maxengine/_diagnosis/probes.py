@@ -1,0 +1,52 @@
+"""Step functions that measure a batch, as a whole and row by row, and change nothing."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from maxengine._device.accumulator import accumulate
+from maxengine._device.batch import Batch
+from maxengine._device.graph import Values
+from maxengine._device.loss import checked, in_eval_mode, on_model_axes
+from maxengine._device.microbatches import scan_batches
+from maxengine._device.state import State
+from maxengine._device.structure import Structure
+from maxengine._numerics.metrics import Mean
+from maxengine._numerics.norm import squared_norm
+
+
+def whole_batch(
+    structure: Structure, state: State, batch: Batch
+) -> tuple[State, tuple[Array, dict[str, Array]]]:
+    """Returns the loss that a training step would have, and each weight's gradient norm."""
+    loss, grads, _ = accumulate(structure, state, batch)[0].finish(structure, state)
+    return state, (loss.value, {name: jnp.sqrt(squared_norm(x)) for name, x in grads.items()})
+
+
+def row_by_row(
+    structure: Structure, state: State, batch: Batch
+) -> tuple[State, tuple[Array, Array, Array]]:
+    """Returns the loss, its weight and the gradient norm of each row as a batch of its own.
+
+    The model is in eval mode. In training, BatchNorm would spread one row's fault over all rows.
+    """
+
+    def loss_of(values: Values, batch: Batch) -> Mean:
+        engine = in_eval_mode(structure.build(values))
+        return checked(engine.loss(engine.model, batch.unpack()), batch.rows)[0]
+
+    def body(_: Structure, values: Values, carry: None, row: Batch) -> tuple[Values, None, object]:
+        # A copy for each batch shard, since a model may insist on splitting its rows.
+        copies = structure.placement.row_shards
+        pairs = zip(row.leaves, batch.shapes, strict=True)
+        row = row.replace([jnp.broadcast_to(x, (copies, *s[1:])) if s else x for x, s in pairs])
+
+        def mean(weights: Values) -> tuple[Array, Array]:
+            loss = on_model_axes(structure, loss_of)(values | weights, row)
+            return loss.value, loss.weight
+
+        (loss, weight), grads = jax.value_and_grad(mean, has_aux=True)(state.weights)
+        return {}, None, (loss, weight, jnp.sqrt(squared_norm(grads)))
+
+    rows = Batch(batch.leaves, batch.treedef, stacked=True)
+    return state, scan_batches(structure, body, state.flat(), None, rows)[2]

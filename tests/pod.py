@@ -1,0 +1,120 @@
+"""One host of a simulated pod. It runs only where there is no network but loopback."""
+
+import json
+import os
+import signal
+import sys
+import time
+from unittest import mock
+
+import jax
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from jax.experimental import multihost_utils
+
+from helpers import (
+    MLP,
+    V5E_4X4,
+    assert_close,
+    at,
+    configure_jax,
+    endless,
+    make_batch,
+    make_batches,
+    make_engine,
+    mse,
+    poisoned,
+    snapshot,
+    stacked,
+    train,
+)
+from maxengine import Checkpoints
+from maxengine._host import processes
+
+
+def mesh_of(hosts):
+    """Returns a mesh with a device of the given process in each place."""
+    left = {p: [d for d in jax.devices() if d.process_index == p] for p in np.unique(hosts)}
+    devices = np.reshape([left[p].pop() for p in np.ravel(hosts)], np.shape(hosts))
+    return jax.sharding.Mesh(devices, ("data", "model")[: devices.ndim])
+
+
+def own(engine, batch):
+    index, count = engine.data_shard
+    return {key: np.array_split(x, count)[index] for key, x in batch.items()}
+
+
+def assert_trains_as_one_device(mesh):
+    engine, alone = make_engine(mesh=mesh), make_engine()
+    train(engine, [own(engine, batch) for batch in make_batches(2)])
+    train(alone, make_batches(2))
+    assert_close(snapshot(engine.model), snapshot(alone.model))
+    return engine, alone
+
+
+def v5e(directory, index):
+    return [assert_trains_as_one_device(mesh_of(x))[0].data_shard for x in V5E_4X4.values()]
+
+
+def faults(directory, index):
+    pod, across = mesh_of([0, 1, 1, 0]), mesh_of([[0, 1], [0, 1]])
+    engine, alone = assert_trains_as_one_device(pod)
+    assert engine.data_shard == (index, 2)
+    assert assert_trains_as_one_device(across)[0].data_shard == (0, 1)
+    with pytest.raises(ValueError, match=r"differs between processes 0 and 1.*data_shard"):
+        make_engine(mesh=across).train_step(make_batch(index))
+    with pytest.raises(ValueError, match=r"has shape \[8, 8\] in process 1, and \[4, 8\]"):
+        make_engine(mesh=pod).train_step(make_batch(rows=4 + 4 * index))
+    with pytest.raises(ValueError, match="same seed"):
+        make_engine(MLP(index), mesh=pod)
+    gather = mock.Mock(wraps=multihost_utils.process_allgather)
+    with mock.patch.object(multihost_utils, "process_allgather", gather):
+        make_engine(MLP(width=4096), mesh=pod, strategy="fsdp")
+    assert all(np.size(jax.tree.leaves(call.args[0])[0]) <= 1024 for call in gather.mock_calls)
+
+    held_out = [make_batch(0), make_batch(1, rows=5), make_batch(2, rows=1)]
+    parts = [part for part in (own(engine, batch) for batch in held_out) if len(part["y"])]
+    assert engine.evaluate(parts) == pytest.approx(alone.evaluate(held_out), rel=1e-5)
+
+    engine.save(run := f"{directory}/run")
+    engine.wait()
+    with mock.patch.object(ocp.v1, "load", wraps=ocp.v1.load) as load:
+        load.side_effect = [OSError("Stale file handle")] * index + [mock.DEFAULT] * 2
+        engine.restore(run)
+    result = {"restored": int(engine.step[...])}
+
+    train(engine, [own(engine, poisoned(make_batch(), row=11))])
+    assert engine.diagnose().rows[:1] == [3] or index == 0
+
+    def with_rows(model, batch):
+        return mse(model, batch), {"y": batch["y"]}
+
+    engine = make_engine(tx=optax.sgd(0.01), loss_fn=with_rows, mesh=pod)
+    batches = [own(engine, batch) for batch in make_batches(5 + 2 * index)]
+    history = engine.fit(
+        batches, steps_per_call=2, checkpoints=Checkpoints(f"{directory}/fit", every=4)
+    )
+    np.testing.assert_array_equal(history["y"], stacked(batches[:5])["y"])
+    result["steps"] = len(history)
+
+    callbacks = [
+        at(8, lambda: index and os.kill(os.getpid(), signal.SIGTERM)),
+        lambda *_: time.sleep(0.02),
+    ]
+    result["stopped"] = engine.fit(endless(), until_step=2000, callbacks=callbacks).preempted
+    result["next_fit"] = len(engine.fit(make_batches(7)[1:]))
+
+    processes.PATIENCE = 1
+    time.sleep(4 * index)
+    train(engine, make_batches(1))
+    return result
+
+
+if __name__ == "__main__":
+    role, directory, index = sys.argv[1:]
+    count, address = {"faults": 2, "v5e": 4}[role], "127.0.0.1:29500"
+    configure_jax(devices=count)
+    jax.distributed.initialize(address, count, int(index), coordinator_bind_address=address)
+    print("Result:", json.dumps({"faults": faults, "v5e": v5e}[role](directory, int(index))))

@@ -1,0 +1,105 @@
+"""`average_weights`, against an average kept in float64."""
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax.sharding import AxisType
+
+from helpers import (
+    MLP,
+    assert_close,
+    assert_same_bits,
+    make_batch,
+    make_batches,
+    make_engine,
+    make_mesh,
+    mse,
+    poisoned,
+    snapshot,
+    train,
+)
+from maxengine import CheckpointError, Engine, restore_model
+
+BATCH = make_batch()
+
+
+@pytest.mark.parametrize("way", ["plain", "bfloat16", "mesh"])
+def test_the_average_starts_from_the_weights_and_moves_on_updates_alone(tmp_path, way):
+    def model():
+        return MLP(param_dtype=jnp.bfloat16 if way == "bfloat16" else jnp.float32)
+
+    options = {"mesh": make_mesh(AxisType.Explicit), "strategy": "zero1"} if way == "mesh" else {}
+    engine = make_engine(model(), average_weights=0.9, **options)
+    engine.model.last.bias.set_value(np.ones(1, engine.model.last.bias.dtype))  # As if loaded.
+    expected = {path: np.float64(x) for path, x in snapshot(engine.model).items()}
+    assert_close(snapshot(engine.averaged_model), expected)
+    for batch in BATCH, poisoned(BATCH), BATCH, BATCH:
+        if not engine.train_step(batch).skipped:
+            now = snapshot(engine.model)
+            expected = {path: 0.9 * x + 0.1 * np.float64(now[path]) for path, x in expected.items()}
+    kept = engine.optimizer.average
+    assert_close(snapshot(kept), expected)
+    assert kept.first.kernel.sharding.shard_shape((8, 16)) == (8, 2 if way == "mesh" else 16)
+
+    copy = engine.copy_model(averaged=True)
+    engine.save(tmp_path)
+    restored = restore_model(tmp_path, model(), averaged=True)
+    assert_same_bits(snapshot(restored), snapshot(copy))
+    predicted = engine.predict(lambda engine, b: engine.model(b["x"]), BATCH, averaged=True)
+    np.testing.assert_allclose(predicted, restored(BATCH["x"]), atol=1e-5)
+    assert engine.eval_step(BATCH, averaged=True).loss == pytest.approx(mse(restored, BATCH), 1e-5)
+    history = engine.fit([BATCH], eval_batches=[BATCH])
+    assert_close(snapshot(copy), expected, 1e-2 if way == "bfloat16" else 1e-5)
+    assert history["eval/averaged/loss"] == engine.evaluate([BATCH], averaged=True)["loss"]
+    assert history["eval/averaged/loss"] > history["eval/loss"]
+
+
+def test_in_the_loss_the_average_is_a_target_without_a_gradient():
+    class Bootstrapping(Engine):
+        def loss(self, model, batch):
+            return mse(model, batch | {"y": batch["y"] + self.averaged_model(batch["x"])})
+
+    engine, plain = (
+        Bootstrapping(MLP(), optax.sgd(0.1), average_weights=0.5),
+        make_engine(tx=optax.sgd(0.1)),
+    )
+    for batch in make_batches(3):
+        plain.train_step(batch | {"y": batch["y"] + engine.averaged_model(batch["x"])})
+        engine.train_step(batch)
+    assert_close(snapshot(engine.model), snapshot(plain.model))
+
+
+def test_averaging_can_be_turned_on_and_off_at_a_resume(tmp_path, warnings_of):
+    plain, averaging = make_engine(), make_engine(MLP(1), average_weights=0.5)
+    train(plain, make_batches(2))
+    plain.save(tmp_path)
+    with pytest.raises(CheckpointError, match="without average_weights"):
+        restore_model(tmp_path, MLP(), averaged=True)
+    averaging.restore(tmp_path)
+    assert_same_bits(snapshot(averaging.averaged_model), snapshot(plain.model))
+    averaging.train_step(BATCH)
+    averaging.save(tmp_path)
+    (resumed := make_engine(average_weights=0.5)).restore(tmp_path)
+    assert_same_bits(snapshot(resumed), snapshot(averaging))
+    plain.restore(tmp_path)
+    assert "averaged weights, which this engine does not keep" in warnings_of()[0]
+    with pytest.raises(ValueError, match="keeps no average"):
+        plain.evaluate([BATCH], averaged=True)
+
+
+def test_a_subclass_keeps_the_names_that_it_had(tmp_path):
+    names = "ema head rngs options loss_scale averaged_model data_shard loss_scaling diagnose"
+
+    class Older(Engine):
+        def __init__(self, value):
+            super().__init__(MLP(), optax.sgd(0.1), mse)
+            for name in names.split():
+                setattr(self, name, nnx.Variable(jnp.float32(value)))
+
+    engine, other = Older(1), Older(2)
+    engine.fit([BATCH])
+    engine.save(tmp_path)
+    other.restore(tmp_path)
+    assert [getattr(other, name)[...] for name in names.split()] == [1] * 9
