@@ -20,7 +20,7 @@ def floor(work: Workload) -> Runner:
     graphdef, trainable, *rest = nnx.split(work.make_model(), work.wrt, ...)
     (params, treedef), (frozen, rest_treedef) = jax.tree.flatten(trainable), jax.tree.flatten(rest)
     tx, count, batch, layouts = optimizer(), work.num_microbatches, work.batch, None
-    state = params, tx.init(params)
+    state = params, tx.init(params), [jnp.copy(x) for x in params if work.decay]
     if (mesh := work.mesh) is not None:
 
         def largest_axis(x: jax.Array) -> jax.NamedSharding:
@@ -33,7 +33,7 @@ def floor(work: Workload) -> Runner:
 
     @functools.partial(jax.jit, donate_argnums=0, out_shardings=(layouts, None))
     def step(state: Any, frozen: list[jax.Array], batch: jax.Array) -> tuple[Any, jax.Array]:
-        params, opt_state = state
+        params, opt_state, average = state
 
         @jax.value_and_grad
         def loss_and_grads(params: Any, batch: jax.Array) -> jax.Array:
@@ -50,7 +50,10 @@ def floor(work: Workload) -> Runner:
             zeros = jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)
             (loss, grads), _ = jax.lax.scan(add, zeros, batch.reshape(count, -1, *batch.shape[1:]))
         updates, opt_state = tx.update(grads, opt_state, params)
-        return (optax.apply_updates(params, updates), opt_state), loss
+        params = optax.apply_updates(params, updates)
+        if work.decay:
+            average = optax.incremental_update(params, average, 1 - work.decay)
+        return (params, opt_state, average), loss
 
     def run(steps: int) -> None:
         nonlocal state

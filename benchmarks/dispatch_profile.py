@@ -1,13 +1,15 @@
-"""Splits the dispatch-bound step's time between the guards, Flax's jit and the engine's host."""
+"""Splits the dispatch-bound step's time between the guards, the runner and the watch."""
 
 import functools
 import statistics
 from typing import Any
+from unittest import mock
 
 import jax
 from flax import nnx
 
 import contenders
+from maxengine._host.watch import Watch
 from timing import Runner, interleave, machine, print_row, ratio
 from workloads import WORKLOADS, Workload
 
@@ -32,22 +34,15 @@ def on_flat_arrays(work: Workload) -> Runner:
     return run
 
 
-def under_jit_partial(work: Workload) -> Runner:
-    """The same, with its results written back to the Variables by Flax."""
-    step = nnx.jit_partial(
-        lambda engine, batch: engine.train_step(batch),
-        contenders.guarded_engine(work),
-        donate_argnums=0,
-        graph=True,
-        graph_updates=False,
-    )
+def unwatched(work: Workload) -> Runner:
+    """The engine, but blind to changed attributes and code."""
+    run = contenders.maxengine(work)
 
-    def run(steps: int) -> None:
-        for _ in range(steps):
-            metrics = step(work.batch)
-        jax.block_until_ready(metrics)
+    def blind(steps: int) -> None:
+        with mock.patch.object(Watch, "changed", lambda self: False):
+            run(steps)
 
-    return run
+    return blind
 
 
 def main() -> None:
@@ -55,8 +50,8 @@ def main() -> None:
     runners = {
         "The floor": contenders.floor(work),
         "With the guards and metrics, on flat arrays": on_flat_arrays(work),
-        "Also written back to Variables by `nnx.jit_partial`": under_jit_partial(work),
-        "The engine: also watching for changes, reports and Ctrl-C": contenders.maxengine(work),
+        "Also kept in Variables, with reports, checks of the batch and Ctrl-C": unwatched(work),
+        "The engine: also watching every attribute for changes": contenders.maxengine(work),
     }
     seconds = interleave(runners, rounds=21, burst=0.4)
     print(f"On {machine()}.\n")

@@ -10,7 +10,7 @@ import optax
 import quickstart
 from maxengine import Engine, SpikeRule
 from quickstart import Batch
-from timing import machine, print_row
+from timing import machine, print_row, spread
 
 RULES = {
     "Clipping and the published rule": SpikeRule(winsorize=0, min_norm_ratio=0),
@@ -60,11 +60,7 @@ def main() -> None:
             )
             for weights in FAULTS.values()
         ]
-        cells = [f"{x.mean():.3f} ({x.min():.3f} to {x.max():.3f})" for x in losses]
-        print_row(
-            guard,
-            *("NaN" if np.isnan(x).all() else cell for x, cell in zip(losses, cells, strict=True)),
-        )
+        print_row(guard, *map(spread, losses))
 
 
 if __name__ == "__main__":

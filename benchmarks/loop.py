@@ -1,12 +1,13 @@
 """What `fit` and `save` cost, and whether a long run's memory grows."""
 
+import io
 import itertools
-import os
 import resource
 import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
@@ -17,8 +18,8 @@ import orbax.checkpoint as ocp
 from flax import nnx
 
 from contenders import guarded_engine
-from maxengine import Engine
-from timing import interleave, machine, ratio, timed
+from maxengine import Checkpoints, Engine
+from timing import machine, ratio, timed
 from workloads import compute_bound, optimizer, update_bound
 
 
@@ -54,12 +55,27 @@ def fit_against_a_bare_loop() -> str:
             engine.train_step(work.batch)
         engine.wait()
 
-    def fit(steps: int) -> None:
-        with open(os.devnull, "w") as sink, redirect_stderr(sink):
-            engine.fit([work.batch] * steps)
+    def fit(steps: int) -> float:
+        """Returns the seconds per step between its first and its last save, which a run has once."""
+        marks = []
 
-    seconds = interleave({"bare": bare, "fit": fit}, rounds=15, burst=1.0)
-    return f"fit, with its bar, takes {ratio(seconds['fit'], seconds['bare'])} times a bare loop."
+        def batches() -> Iterator[Any]:
+            for index in range(steps + 5):
+                if index == 0:
+                    engine.wait()  # For the first save.
+                if index in (4, steps + 4):
+                    marks.append(time.perf_counter())
+                yield work.batch
+
+        with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
+            checkpoints = Checkpoints(folder, every=10**6, max_rollbacks=3)
+            engine.fit(batches(), checkpoints=checkpoints)
+        return (marks[1] - marks[0]) / steps
+
+    bare(3)
+    rounds = [(timed(lambda: bare(12)) / 12, fit(12)) for _ in range(21)]
+    bare_seconds, fit_seconds = map(list, zip(*rounds, strict=True))
+    return f"fit, ready to roll back, takes {ratio(fit_seconds, bare_seconds)} times a bare loop."
 
 
 def save_against_orbax(rounds: int = 11) -> str:

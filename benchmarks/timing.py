@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 
 import flax
 import jax
+import numpy as np
 
 Runner = Callable[[int], None]  # Takes that many steps, and waits for them.
 
@@ -42,6 +43,13 @@ def ratio(seconds: list[float], baseline: list[float]) -> str:
     ratios = [x / y for x, y in zip(seconds, baseline, strict=True)]
     low, median, high = statistics.quantiles(ratios, n=4, method="inclusive")
     return f"{median:.2f} ({low:.2f} to {high:.2f})"
+
+
+def spread(values: np.ndarray, digits: int = 3) -> str:
+    """Returns the mean of a few runs' results, with their range."""
+    if np.isnan(values).all():
+        return "NaN"
+    return f"{values.mean():.{digits}f} ({values.min():.{digits}f} to {values.max():.{digits}f})"
 
 
 def machine() -> str:

@@ -21,6 +21,7 @@ class Workload:
     wrt: Any = nnx.Param
     num_microbatches: int = 1
     mesh: jax.sharding.Mesh | None = None
+    decay: float | None = None  # Of an average of the weights that the floor keeps.
     steps_per_call: int = 1  # The engine's. The floor always takes one.
 
 

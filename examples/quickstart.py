@@ -1,4 +1,4 @@
-"""Trains a byte-level transformer through corrupted batches, with and without the guards."""
+"""Trains a byte-level transformer through corrupted batches, guarded, clipped and bare."""
 
 import argparse
 from collections.abc import Iterable, Iterator
@@ -79,15 +79,28 @@ def train_unguarded(
     return losses
 
 
-def plot(history: History, unguarded: dict[int, float], path: Path) -> None:
+def plot(history: History, others: dict[str, dict[int, float]], path: Path) -> None:
     figure = history.plot()
-    axes, steps, losses = figure.axes[0], list(unguarded), np.array(list(unguarded.values()))
-    axes.plot(steps, losses, "o-", ms=4, color="tab:red", label="held-out loss, unguarded")
+    axes = figure.axes[0]
+    axes.lines[1].set(label="held-out loss, guarded", color="tab:green", zorder=3)
+    for (name, curve), color in zip(others.items(), ["tab:orange", "tab:red"], strict=True):
+        steps, losses = list(curve), np.array(list(curve.values()))
+        axes.plot(
+            steps,
+            losses,
+            "o-",
+            ms=7 if color == "tab:orange" else 4,
+            color=color,
+            label=f"held-out loss, {name}",
+        )
     if 0 < (alive := int(np.isfinite(losses).sum())) < len(losses):
-        end = steps[alive - 1], losses[alive - 1]
-        axes.annotate("NaN from here on", end, (6, 6), textcoords="offset points", color="tab:red")
+        axes.axvline(steps[alive - 1], color="tab:red", ls=":", lw=1)
+        place = {"xycoords": ("data", "axes fraction"), "textcoords": "offset points"}
+        axes.annotate(
+            "both NaN\nfrom here on", (steps[alive - 1], 0.7), (6, 0), color="tab:red", **place
+        )
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
-    figure.suptitle("The same corrupted batches, with and without the guards")
+    figure.suptitle("The same corrupted batches: guarded, with clipping alone, and with neither")
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110)
 
@@ -111,13 +124,22 @@ def main() -> None:
         batches(text, steps, faults), until_step=steps, eval_batches=held_out, eval_every=eval_every
     )
 
-    print("Without them:")
-    data = tqdm(batches(text, steps, faults), total=steps, unit="step")
-    unguarded = train_unguarded(make_model(), make_optimizer(steps), data, held_out, eval_every)
+    others, bare = {}, make_optimizer(steps)
+    clipped = optax.chain(optax.clip_by_global_norm(1.0), bare)
+    for name, tx in {"clipping alone": clipped, "unguarded": bare}.items():
+        print(f"By hand, {name}:")
+        data = tqdm(batches(text, steps, faults), total=steps, unit="step", disable=None)
+        others[name] = train_unguarded(make_model(), tx, data, held_out, eval_every)
 
-    plot(history, unguarded, args.plot)
-    guarded = engine.evaluate(held_out)["loss"]
-    print(f"Held-out loss: {guarded:.3f} guarded, {unguarded[max(unguarded)]:.3f} unguarded.")
+    plot(history, others, args.plot)
+    curves = {"guarded": dict(enumerate(history["eval/loss"], 1)), **others}
+    before_nan = max(step for step, x in others["unguarded"].items() if np.isfinite(x))
+    for step in before_nan, max(others["unguarded"]):
+        losses = (
+            f"{curves[name][step]:.3f} {name}"
+            for name in ("clipping alone", "guarded", "unguarded")
+        )
+        print(f"Held-out loss at step {step}: {', '.join(losses)}.")
     print(f"The plot is in {args.plot}.")
 
 

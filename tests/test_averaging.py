@@ -49,7 +49,8 @@ def test_the_average_starts_from_the_weights_and_moves_on_updates_alone(tmp_path
     assert_same_bits(snapshot(restored), snapshot(copy))
     predicted = engine.predict(lambda engine, b: engine.model(b["x"]), BATCH, averaged=True)
     np.testing.assert_allclose(predicted, restored(BATCH["x"]), atol=1e-5)
-    assert engine.eval_step(BATCH, averaged=True).loss == pytest.approx(mse(restored, BATCH), 1e-5)
+    loss = engine.eval_step(BATCH, averaged=True).loss
+    np.testing.assert_allclose(loss, mse(restored, BATCH), rtol=1e-5)
     history = engine.fit([BATCH], eval_batches=[BATCH])
     assert_close(snapshot(copy), expected, 1e-2 if way == "bfloat16" else 1e-5)
     assert history["eval/averaged/loss"] == engine.evaluate([BATCH], averaged=True)["loss"]

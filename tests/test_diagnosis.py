@@ -1,5 +1,7 @@
 """Warnings that point at the cause, and `diagnose`."""
 
+import re
+
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -108,7 +110,7 @@ def test_wrong_labels_one_out_of_range_and_a_scaled_row_come_first():
 
 @pytest.mark.parametrize(
     ("fn", "expected"),
-    [(lambda y: jnp.log(y - 1), "log in model.inner"), (jnp.sqrt, "(Inner), in the backward pass")],
+    [(lambda y: jnp.log(y - 1), "log in model.inner"), (jnp.sqrt, r"inner \(Inner\).*taking the gradient")],
 )
 def test_the_first_operation_is_found_past_a_harmless_mask(fn, expected):
     class Inner(nnx.Module):
@@ -117,4 +119,4 @@ def test_the_first_operation_is_found_past_a_harmless_mask(fn, expected):
 
     model = nnx.Dict(net=MLP(), inner=Inner())
     engine = make_engine(model, loss_fn=lambda m, b: m.inner(m.net(b["x"])).mean())
-    assert expected in engine.diagnose(BATCH).first_nonfinite
+    assert re.search(expected, engine.diagnose(BATCH).first_nonfinite)

@@ -88,9 +88,8 @@ def apply_gradients(structure: Structure, state: State, total: Accumulator) -> t
 def _checked_pending(state: State, total: Accumulator) -> Accumulator:
     values = state.flat()
     written = {name: values[name] for name in total.writes if name in values}
-    if shapes(total.grads | total.fp8 | total.writes) != shapes(
-        state.weights | state.fp8 | written
-    ):
+    summed = jax.tree.map(lambda x: x.shape[total.count.ndim :], total.grads | total.fp8)
+    if summed | shapes(total.writes) != shapes(state.weights | state.fp8 | written):
         raise ValueError(
             "The model's variables changed while gradients were pending. "
             "Call discard_gradients(), and change the model after an update."

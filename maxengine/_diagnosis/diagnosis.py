@@ -98,6 +98,8 @@ def diagnose(engine: "Engine", given: PyTree) -> Diagnosis:
         cause = causes.cause_of_skip(engine, batch)
         operations, flags = runner.forward(origin.flag_values, batch)
         first = operations.first_nonfinite(np.asarray(flags.total))
+        if first and math.isfinite(loss):
+            first += ", while taking the gradient"
     largest_first = sorted(norms.items(), key=lambda item: -np.nan_to_num(item[1], nan=math.inf))
     rows = _suspects(local, losses, weights, row_norms)
     return Diagnosis(

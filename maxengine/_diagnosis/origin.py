@@ -105,7 +105,6 @@ def _describe(equation: jax.extend.core.JaxprEqn, layers: list[str]) -> str:
     text = str(equation.params.get("name", equation.primitive.name))
     if inside := re.findall(r"layer_(\d+)_", scopes):
         text += f" in {layers[int(inside[-1])]}"
-    text += ", in the backward pass" if "transpose(" in scopes else ""
     place = jax.extend.source_info_util.summarize(equation.source_info)
     return f"{text}, at {place}" if place else text
 
