@@ -1,9 +1,10 @@
-"""Compiles the step for a TPU v5e or a GPU, beside a hand-written one with clipping. Nothing runs."""
+"""Compiles the step for a TPU v5e or a GPU, beside a hand-written one. Nothing is run."""
 
 import argparse
 import functools
 import json
 import math
+import operator
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -146,22 +147,22 @@ def features(devices: list[Any]) -> dict[str, dict[str, int]]:
 
 
 def pod_layouts() -> list[dict[str, Any]]:
-    """For meshes on real slices: each device's process, and the part of the data that each loads."""
+    """For meshes on real slices: each device's process, and the part of the data it loads."""
     slices = {
         "v5e:4x4": [(16,), (4, 4)],
         "v5e:16x16": [(256,), (32, 8)],
         "v5p:4x4x4": [(64,), (4, 16)],
     }
-    layouts = []
+    layouts, host_of = [], operator.attrgetter("process_index")
     for name, shapes in slices.items():
         for shape in shapes:
             mesh = jax.make_mesh(shape, ("data", "model")[: len(shape)], devices=devices_of(name))
-            hosts = np.vectorize(lambda device: device.process_index)(mesh.devices)
+            hosts = np.vectorize(host_of)(mesh.devices)
             rows: dict[int, set[int]] = {}
             for device, index in (
                 jax.NamedSharding(mesh, jax.P("data")).devices_indices_map(shape[:1]).items()
             ):
-                rows.setdefault(device.process_index, set()).add(index[0].start)
+                rows.setdefault(host_of(device), set()).add(index[0].start)
             parts = [[*part, sorted(rows[host])] for host, part in data_shards(hosts, [0]).items()]
             layouts.append({"slice": name, "hosts": hosts.tolist(), "parts": parts})
     return layouts
@@ -179,7 +180,7 @@ def main() -> None:
         print(json.dumps({"steps": steps, "features": features(devices), "pods": pod_layouts()}))
         return
     print(f"Compiled for {devices[0].device_kind} by jax {jax.__version__}, and not run.\n")
-    columns = "Temporaries by hand, MiB", "Engine", "With cond", "Cycles: engine", "With cond"
+    columns: Any = "Temporaries by hand, MiB", "Engine", "With cond", "Cycles: engine", "With cond"
     print_row("Model", "Strategy", *columns, "Conditionals", header=True)
     for name, strategy in ((name, s) for name in args.models for s in STRATEGIES):
         base, *ours = compare(MODELS[name], devices, strategy, cond=True).values()

@@ -56,7 +56,7 @@ def fit_against_a_bare_loop() -> str:
         engine.wait()
 
     def fit(steps: int) -> float:
-        """Returns the seconds per step between its first and its last save, which a run has once."""
+        """Returns the seconds per step, without the saves with which a run starts and ends."""
         marks = []
 
         def batches() -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""Devices that can be compiled for and are not here. `make bench-tpu` and `bench-gpu` set them up."""
+"""Devices that are not here, and can be compiled for. The Makefile sets them up."""
 
 import socket
 from pathlib import Path

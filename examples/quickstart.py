@@ -95,7 +95,7 @@ def plot(history: History, others: dict[str, dict[int, float]], path: Path) -> N
         )
     if 0 < (alive := int(np.isfinite(losses).sum())) < len(losses):
         axes.axvline(steps[alive - 1], color="tab:red", ls=":", lw=1)
-        place = {"xycoords": ("data", "axes fraction"), "textcoords": "offset points"}
+        place: Any = {"xycoords": ("data", "axes fraction"), "textcoords": "offset points"}
         axes.annotate(
             "both NaN\nfrom here on", (steps[alive - 1], 0.7), (6, 0), color="tab:red", **place
         )

@@ -15,7 +15,7 @@ class SFT(llama.SplitHead, SFTEngine[llama.Llama]):
 
 
 def read(path: Path | None) -> list[tuple[str, list[chat.Message]]]:
-    """Returns each line's place and conversation, from `messages` or a `prompt` and `completion`."""
+    """Returns each line's place, and its `messages` or its `prompt` and `completion`."""
     if path is None:
         return [(question, chat.exchange(question, x)) for question, x in docstrings.questions()]
     return [

@@ -110,7 +110,7 @@ def test_wrong_labels_one_out_of_range_and_a_scaled_row_come_first():
 
 @pytest.mark.parametrize(
     ("fn", "expected"),
-    [(lambda y: jnp.log(y - 1), "log in model.inner"), (jnp.sqrt, r"inner \(Inner\).*taking the gradient")],
+    [(lambda y: jnp.log(y - 1), "log in model.inner"), (jnp.sqrt, "Inner.*taking the gradient")],
 )
 def test_the_first_operation_is_found_past_a_harmless_mask(fn, expected):
     class Inner(nnx.Module):

@@ -59,7 +59,8 @@ def test_a_bad_line_is_reported_with_its_number(tmp_path, read, line, message):
         read(path)
 
 
-TURNS = "{% for m in messages %}<{{ m.role }}>BODY$\n{% endfor %}{{ '<assistant>' if add_generation_prompt }}"
+TURNS = "{% for m in messages %}<{{ m.role }}>BODY$\n{% endfor %}"
+TURNS += "{{ '<assistant>' if add_generation_prompt }}"
 PLAIN = TURNS.replace("BODY", "{{ m.content }}")
 MARKED = TURNS.replace("BODY", "{% generation %}{{ m.content }}{% endgeneration %}")
 FORGETFUL = TURNS.replace("BODY", "{{ m.content if loop.last else m.content.split('|')[-1] }}")

@@ -6,6 +6,7 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import DTypeLike
 
@@ -46,10 +47,10 @@ def storable(x: Array, version: int = FORMAT_VERSION) -> Array:
     return x if dtype == x.dtype else x.astype(dtype)
 
 
-def from_stored(stored: Array, dtype: DTypeLike) -> Array:
+def from_stored(stored: Array, dtype: np.dtype) -> Array:
     """Undoes `storable`."""
     if jnp.issubdtype(dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(stored, dtype=dtype)
+        return jax.random.wrap_key_data(stored, dtype=dtype)  # type: ignore[arg-type]
     return stored if stored.dtype == dtype else stored.astype(dtype)
 
 

@@ -52,7 +52,9 @@ def in_every_process(action: Callable[[], Result], *, attempts: int = 1) -> Resu
             result = action()
         except Exception as caught:
             error = caught
-        outcomes = gather(error and (isinstance(error, CheckpointDamaged), str(error)))
+        outcomes = gather(
+            None if error is None else (isinstance(error, CheckpointDamaged), str(error))
+        )
         if not (failures := sorted(filter(None, outcomes))):
             return result
     is_damage, message = failures[0]  # Damage only if no process has another kind of failure.

@@ -79,7 +79,7 @@ def restore(
     """
     calls.refuse_transform("restore", "Call it outside.")
     graph, engines = _open(node)
-    by_leaf = {}
+    by_leaf: dict[int, PyTree] = {}
     for engine in engines.values():
         if engine.mesh is not None and not engine.step.ndim:
             own = Graph.of(engine)

@@ -1,6 +1,6 @@
 """A flat view of an NNX object: each piece of its state, by name."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
 import jax
@@ -14,7 +14,7 @@ from maxengine._numerics.norm import PyTree
 if TYPE_CHECKING:
     from maxengine._engine import Engine
 
-Path: TypeAlias = tuple[str | int, ...]
+Path: TypeAlias = tuple[Hashable, ...]
 Leaf: TypeAlias = nnx.Variable | Array  # A Variable, or an array outside one.
 Values: TypeAlias = dict[str, PyTree]  # What each leaf holds, by name: nearly always one array.
 

@@ -31,7 +31,9 @@ def own_spec(placement: Placement, x: Array) -> PartitionSpec | None:
 
 
 def _annotation(leaf: Leaf, key: str = "out_sharding") -> PartitionSpec | None:
-    annotation = leaf.get_metadata(key, None) if isinstance(leaf, nnx.Variable) else None
+    if not isinstance(leaf, nnx.Variable):
+        return None
+    annotation = leaf.get_metadata(key, None)
     if isinstance(annotation, NamedSharding):
         return annotation.spec
     if annotation is None or len(annotation) == 0:

@@ -92,7 +92,7 @@ def per_row(name: str, x: object, rows: int) -> Array:
         found = f"shape {jnp.shape(x)}" if isinstance(x, _NUMBERS) else f"type {type(x).__name__}"
         raise ValueError(
             f"{name} has {found}, but the batch has {rows} rows here. Return an array with one "
-            "row per row of the batch. In aux, a scalar also works, and so does a Mean of any shape."
+            "row per row of the batch. In aux, a scalar or a Mean of any shape also works."
         )
     return jnp.asarray(x)
 

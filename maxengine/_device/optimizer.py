@@ -120,7 +120,7 @@ def _unrounded(fn: Callable[[PyTree], PyTree], state: PyTree) -> PyTree:
     outputs = [casts.get(id(x), x) for x in traced.jaxpr.outvars]
     jaxpr = traced.jaxpr.replace(outvars=outputs)
     results = jax.core.eval_jaxpr(jaxpr, traced.consts, *jax.tree.leaves(state))
-    return jax.tree.structure(like).unflatten(results)
+    return jax.tree.unflatten(jax.tree.structure(like), results)
 
 
 def _update(

@@ -29,7 +29,7 @@ def run(fn: StepFunction, structure: Structure, values: Values, *args: PyTree) -
     return _moved(structure, changed, jax.memory.Space.Host), result
 
 
-def _moved(structure: Structure, values: Values, space: jax.memory.Space) -> Values:
+def _moved(structure: Structure, values: Values, space: object) -> Values:
     """XLA schedules each copy beside the update that needs it, and drops those that none does."""
     return values | {
         n: jax.device_put(values[n], space) for n in values if n in structure.offloaded

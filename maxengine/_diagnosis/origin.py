@@ -38,7 +38,7 @@ class Operations:
 
     def first_nonfinite(self, flags: np.ndarray) -> str | None:
         """Walks back from a bad result. An Inf that does no harm, such as a mask, is never met."""
-        has_nan, is_bad = flags[0] > 0, flags.any(axis=0)
+        has_nan, is_bad = flags[0] > 0, flags.sum(axis=0) > 0
         bad, found = [index for index in self.results if is_bad[index]][:1], None
         while bad and (maker := self.makers[max(bad, key=has_nan.__getitem__)]) is not None:
             found, bad = maker[0], [index for index in maker[1] if is_bad[index]]
@@ -111,7 +111,7 @@ def _describe(equation: jax.extend.core.JaxprEqn, layers: list[str]) -> str:
 
 def _name_scopes_after_layers(*roots: object) -> list[str]:
     """Makes each module of a throwaway engine run in a numbered scope. Returns their names."""
-    names = []
+    names: list[str] = []
     for path, node in list(nnx.iter_graph(roots, graph=True)):
         if isinstance(node, nnx.Module) and callable(node):
             cls = type(node)

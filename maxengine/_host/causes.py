@@ -68,10 +68,12 @@ def cause_of_skip(engine: "Engine | None", batch: Batch | None) -> str | None:
     """Returns the best sentence on why a step was not finite. Only an engine allows collectives."""
     local = None if batch is None else on_host(batch)
     if engine is None:
-        return local and nonfinite_input(local)
+        return None if local is None else nonfinite_input(local)
     if weights := nonfinite_weight(engine):
         return weights
-    found = local and (engine._fault_in_batch(local.unpack()) or nonfinite_input(local))
+    found = None
+    if local is not None:
+        found = engine._fault_in_batch(local.unpack()) or nonfinite_input(local)
     for process, sentence in enumerate(gather(found)):
         if sentence:
             return f"In process {process}: {sentence}" if jax.process_count() > 1 else sentence

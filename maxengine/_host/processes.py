@@ -41,7 +41,8 @@ def _report_long_waits() -> None:
     while True:
         time.sleep(1)
         for key, (what, since) in list(_waits.items()):
-            if time.monotonic() - since > PATIENCE and _waits.pop(key, None):
+            if time.monotonic() - since > PATIENCE:
+                _waits.pop(key, None)  # It is said once.
                 logging.getLogger("maxengine").warning(
                     f"Process {jax.process_index()} has waited {PATIENCE:.0f} s for {what}. Every "
                     "process must make the same calls, on as many batches of the same shapes: one "

@@ -53,6 +53,13 @@ class Runner:
 
     _all: ClassVar[weakref.WeakSet["Runner"]] = weakref.WeakSet()
 
+    abstract: bool
+    _names: list[str]  # Of the Variables: first the `_donated` ones, and then the others.
+    _variables: list[nnx.Variable]
+    _seen: list[PyTree]  # What each held after the last call.
+    _nested: set[str]  # Those that hold a dict or a list, which can change without an assignment.
+    _others: Values  # The placed value of each leaf that is not donated.
+
     def __init__(self) -> None:
         self.pending: Accumulator | None = None
         self.pending_aux: list[Aux] = []
@@ -89,9 +96,9 @@ class Runner:
         donated, others = program.donated_names(self.structure), program.other_names(self.structure)
         leaves, self._donated = self.graph.leaves, len(donated)
         self._names = [n for n in donated + others if isinstance(leaves[n], nnx.Variable)]
-        self._variables: list[nnx.Variable] = [leaves[n] for n in self._names]  # type: ignore[misc]
+        self._variables = [leaves[n] for n in self._names]  # type: ignore[misc]
         self._index = {name: index for index, name in enumerate(self._names)}
-        self._others: Values = dict.fromkeys(others)
+        self._others = dict.fromkeys(others)
         self._place(list(leaves))
         self._adopt(Watch(engine, self.graph, self.structure))
 
@@ -111,7 +118,6 @@ class Runner:
         values, new = self.values(), self.structure
         self._signatures = {name: signature(value) for name, value in values.items()}
         self.abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(values))
-        # A Variable that holds a dict or a list can change without being assigned.
         self._nested = {name for name in self._names if not hasattr(values[name], "shape")}
         key = self._signatures, self.shardings, new.names, new.branches, new.graphdef
         for index, (old_key, settings, _, _) in enumerate(self._known):

@@ -155,14 +155,15 @@ class Cursor:
             saved.get("states", ()),
         )
         if (owner := self._owner()) and len(states) == jax.process_count():
-            self._anchor = saved.get("states_at", position), states
+            known: int = saved.get("states_at", position) or 0
+            self._anchor = known, states
             if owner[0] is self._iterator:
                 self._set_state(states[jax.process_index()])
-                self._start(self._anchor[0], self._iterator)
+                self._start(known, self._iterator)
             else:  # A loader takes its state first, and then makes an iterator.
                 self._rewind = self._first_state
                 self._set_state(states[jax.process_index()])
-                self._start(self._anchor[0], iter(self.source))
+                self._start(known, iter(self.source))
         self.position = position
         last = self.get(position - 1) if position else END
         return self._agrees(saved, 1, None if last is END else fingerprint(last)) and alike

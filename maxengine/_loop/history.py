@@ -25,7 +25,7 @@ def split_steps(metrics: StepMetrics) -> list[StepMetrics]:
     """Waits for the metrics of `train_steps`, and returns those of each step, on the host."""
     leaves, treedef = jax.tree.flatten(metrics)
     columns = [to_host(x) for x in leaves]
-    return [treedef.unflatten(step) for step in zip(*columns, strict=True)]
+    return [jax.tree.unflatten(treedef, step) for step in zip(*columns, strict=True)]
 
 
 class History:
@@ -146,7 +146,7 @@ class History:
                 raise ValueError(
                     f"{key!r} has an array at each step. Plot a key that has a number."
                 )
-        given = None if axes is None else list(np.ravel(axes))  # type: ignore[arg-type]
+        given = None if axes is None else list(np.array(axes, object).ravel())
         columns = {name: self[name] for name in self._scalars}
         return plot_run(columns, keys, given, label, self.clip_norm)
 

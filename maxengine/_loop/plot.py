@@ -68,7 +68,7 @@ def plot_run(
 
 
 def _line(axes: Axes, columns: Columns, key: str, label: str, **options: PyTree) -> PyTree:
-    """Returns its colour. A skipped step's numbers are NaN, a spike or an empty 0, and not drawn."""
+    """Returns its colour. A skipped step's numbers are NaN, spikes or empty zeros, so not drawn."""
     is_evaluation = key.startswith("eval/")
     shown = np.isfinite(columns[key])
     shown &= is_evaluation or key in ("skipped", "skip_reason") or ~columns["skipped"]
@@ -98,6 +98,6 @@ def _mark_skips(axes: Axes, columns: Columns, labelled: bool) -> None:
     """They sit along the top edge: their values are NaN, or large enough to flatten the curve."""
     for reason, (marker, color) in _MARKS.items():
         if (x := columns["step"][columns["skip_reason"] == reason]).size:
-            edge = {"transform": axes.get_xaxis_transform(), "clip_on": False}
+            edge: PyTree = {"transform": axes.get_xaxis_transform(), "clip_on": False}
             label = f"skipped: {reason.name} ({x.size})" if labelled else None
             axes.plot(x, np.ones(x.size), marker, ms=6, color=f"tab:{color}", label=label, **edge)

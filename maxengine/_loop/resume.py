@@ -49,7 +49,7 @@ class Checkpoints:
 
 
 class Snapshot(NamedTuple):
-    """Identifies what a checkpoint holds, so that nothing is saved twice. It keeps no array alive."""
+    """What a checkpoint holds, so that nothing is saved twice. It keeps no array alive."""
 
     directory: object
     arrays: list[weakref.ref]

@@ -103,7 +103,7 @@ def resolve(aux: Mapping[str, Mean | Array]) -> dict[str, Array]:
     return {key: x.value if isinstance(x, Mean) else x for key, x in aux.items()}
 
 
-def to_host(x: ArrayLike) -> np.ndarray:
+def to_host(x: PyTree) -> np.ndarray:
     """Copies `x` to the host. Of an array spread over processes, copies this one's rows."""
     if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
         # The rows are the first axis, or the second in the results of `train_steps`.

@@ -116,7 +116,7 @@ def judge(
     reason = jnp.where(spikes[1], int(SkipReason.GRAD_SPIKE), 0)
     reason = jnp.where(spikes[0], int(SkipReason.LOSS_SPIKE), reason)
     # A run of zero norms would make every ordinary norm after it a spike.
-    window = window.record(observed, record & (norm != 0))
+    window = window.record(observed, jnp.logical_and(record, norm != 0))
     return reason, jnp.where(spikes[0], limits[0], limits[1]), window
 
 

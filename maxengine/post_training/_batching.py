@@ -15,7 +15,8 @@ _BATCHES_IN_VIEW = 2  # With this many batches' worth of tokens to choose from, 
 def pad(examples: Iterable[Mapping[str, Any]], *, length: int, rows: int) -> Iterator[Example]:
     """Puts each example in a row of its own, in order.
 
-    >>> [batch] = pad([{"tokens": [5, 6], "loss_mask": [0, 1], "advantages": 0.5}], length=3, rows=2)
+    >>> example = {"tokens": [5, 6], "loss_mask": [0, 1], "advantages": 0.5}
+    >>> [batch] = pad([example], length=3, rows=2)
     >>> batch["tokens"].tolist(), batch["advantages"].tolist()
     ([[5, 6, 0], [0, 0, 0]], [0.5, 0.0])
 
@@ -106,8 +107,8 @@ def _checked(examples: Iterable[Mapping[str, Any]], length: int, rows: int) -> I
             fits = x.shape[:1] == tokens.shape or (not x.ndim and key != "loss_mask")
             if key in ("segment_ids", "positions") or x.dtype.kind not in "biuf" or not fits:
                 raise ValueError(
-                    f'{place} has "{key}" of {x.dtype}{x.shape}, for {len(tokens)} tokens. Give each '
-                    "field one number or one per token, and leave out segment_ids and positions."
+                    f'{place} has "{key}" of {x.dtype}{x.shape}, for {len(tokens)} tokens. '
+                    "Give each field one number or one per token, and no segment_ids or positions."
                 )
         kind = {key: x.ndim for key, x in arrays.items()}
         if kinds.setdefault(part, kind) != kind:
@@ -133,7 +134,7 @@ def _assemble(filled: Sequence[list[Example]], length: int, rows: int, packed: b
         end = 0
         for segment, example in enumerate(row, 1):
             start, end = end, end + len(example["tokens"])
-            numbering = {"segment_ids": segment, "positions": np.arange(end - start)}
+            numbering: Example = {"segment_ids": segment, "positions": np.arange(end - start)}
             for key, x in (example | numbering).items():
                 batch[key][(index, slice(start, end))[: batch[key].ndim]] = x
     return batch

@@ -203,8 +203,8 @@ class TokenEngine(Engine[M]):
             size = int(self.predict(_vocabulary_size, part).addressable_data(0)[0])
             if len(beyond := np.argwhere(part["tokens"] >= size)):
                 return (
-                    f"Row {beyond[0][0]} has the token id {part['tokens'][tuple(beyond[0])]}, which "
-                    f"is beyond the model's vocabulary of {size}. Check the tokenizer."
+                    f"Row {beyond[0][0]} has the token id {part['tokens'][tuple(beyond[0])]}, "
+                    f"which is beyond the model's vocabulary of {size}. Check the tokenizer."
                 )
         return None
 

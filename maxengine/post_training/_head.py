@@ -67,7 +67,7 @@ def score_in_chunks(
 def _over_chunks(
     fn: Callable[..., tuple[Any, Any]], size: int, chunks: Array, total: Any, *inputs: Array
 ) -> tuple[Any, Any]:
-    """Calls `fn` on the first chunks of `inputs`. Adds up its first results, and joins its second."""
+    """Calls `fn` on the first chunks of `inputs`. Sums its first results and joins its second."""
 
     def chunk(index: Array | int) -> list[Array]:
         return [jax.lax.dynamic_slice_in_dim(x, index * size, size, axis=1) for x in inputs]

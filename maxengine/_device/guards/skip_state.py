@@ -71,7 +71,7 @@ def judge(evidence: Evidence, largest_gradient: Callable[[Array], Array]) -> tup
     memory["streak"] = jnp.where(applied, 0, memory["streak"] + jnp.logical_not(finding.harmless))
     memory["last_update"] = jnp.where(applied, step, memory["last_update"])
     culprit = jnp.where(jnp.less(finding.culprit, 0), largest_gradient(~applied), finding.culprit)
-    fields = finding._replace(culprit=culprit)._asdict() | {
+    fields: Values = finding._replace(culprit=culprit)._asdict() | {
         "step": step,
         "streak": memory["streak"],
         "last_update": memory["last_update"],
