@@ -80,8 +80,15 @@ def faults(directory, index):
 
     engine.save(run := f"{directory}/run")
     engine.wait()
-    with mock.patch.object(ocp.v1, "load", wraps=ocp.v1.load) as load:
-        load.side_effect = [OSError("Stale file handle")] * index + [mock.DEFAULT] * 2
+    errors, load = [OSError("Stale file handle")] * index, ocp.v1.load
+
+    def flaky(*args):
+        arrays = load(*args)
+        if errors:
+            raise errors.pop()
+        return arrays
+
+    with mock.patch.object(ocp.v1, "load", flaky):
         engine.restore(run)
     result = {"restored": int(engine.step[...])}
 

@@ -27,8 +27,9 @@ def test_the_code_of_a_page_runs_as_one_script(tmp_path, page):
 
 
 @pytest.mark.slow
-def test_the_tour_runs_and_shows_one_plot(monkeypatch):
+def test_the_tour_runs_and_shows_one_plot(monkeypatch, tmp_path):
     monkeypatch.delenv("MPLBACKEND")
+    monkeypatch.chdir(tmp_path)
     notebook = nbformat.read(ROOT / "examples" / "tour.ipynb", as_version=4)
     nbclient.execute(notebook, timeout=300, extra_arguments=["--ip=127.0.0.1"])
     shown = [
@@ -36,6 +37,12 @@ def test_the_tour_runs_and_shows_one_plot(monkeypatch):
     ]
     assert sum("image/png" in data for data in shown) == 1
     assert any("997 applied, 3 skipped" in data.get("text/html", "") for data in shown)
+    assert "Rolled back to step 1000" in nbformat.writes(notebook)
+
+
+def test_the_tour_reads_without_being_run():
+    text = (ROOT / "examples" / "tour.ipynb").read_text()
+    assert all(part in text for part in ["image/png", "NaN in row 11", "Rolled back to step"])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -41,8 +41,8 @@ def update(
 
     def apply(old: Values, grads: Values = grads) -> Values:
         new = old | writes | optimize(structure, old | writes, grads, clipped, loss.value, loss_at)
-        new |= move_average(structure, old, new) | {"optimizer.step": old["optimizer.step"] + 1}
-        return structure.pin(new)  # Unpinned, ZeRO-1 would shard the weights too.
+        counted = {"optimizer.step": old["optimizer.step"] + 1}
+        return new | move_average(structure, old, new) | counted
 
     @functools.cache
     def dry_run() -> Values:
@@ -58,9 +58,13 @@ def update(
         if structure.branches:
             # With the old state passed through the false branch, XLA's CPU compiler works in
             # place. `where`, a cond around less, or swapped branches copy the state.
-            after = jax.lax.cond(~skip, apply, structure.pin, before)
+            # Both are pinned, or ZeRO-1 would shard the weights too.
+            after = jax.lax.cond(~skip, lambda x: structure.pin(apply(x)), structure.pin, before)
         else:
             after = jax.tree.map(lambda old, x: jnp.where(skip, old, x), before, dry_run())
+            # Under ZeRO-1 each device selects in its own part, and the result is gathered.
+            after |= structure.pin_gradients({name: after[name] for name in grads})
+            after = structure.pin(after)
 
     if structure.learning_rate is not None:
         report = report._replace(learning_rate=after[structure.learning_rate].mean())
