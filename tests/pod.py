@@ -105,9 +105,10 @@ def faults(directory, index):
     )
     np.testing.assert_array_equal(history["y"], stacked(batches[:5])["y"])
     result["steps"] = len(history)
+    assert len(engine.fit(batches, checkpoints=Checkpoints(f"{directory}/fit", every=4))) == 5
 
     callbacks = [
-        at(8, lambda: index and os.kill(os.getpid(), signal.SIGTERM)),
+        at(13, lambda: index and os.kill(os.getpid(), signal.SIGTERM)),
         lambda *_: time.sleep(0.02),
     ]
     result["stopped"] = engine.fit(endless(), until_step=2000, callbacks=callbacks).preempted

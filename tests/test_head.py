@@ -230,12 +230,12 @@ def test_padding_on_the_left_gives_the_result_of_padding_on_the_right(split):
 def test_an_override_sees_the_padding():
     class Seeing(SFTEngine):
         def logits(self, model, batch):
-            assert batch["padding"].tolist() == [[False, False, True]]
+            assert batch["padding"].tolist() == [[True, False, False]]
             return model(batch["tokens"])
 
     engine = Seeing(Causal(), optax.sgd(1.0))
     scores = engine.score_tokens(engine.model, {"tokens": np.array([[-100, 4, 5]])})
-    assert scores.mask.tolist() == [[False, False, True]] and scores.logprobs[0, 2] < 0
+    assert scores.mask.tolist() == [[False, True, True]] and scores.logprobs[0, 2] < 0
 
 
 @pytest.mark.parametrize("split", [False, True])
@@ -287,3 +287,12 @@ def test_a_bad_example_is_named(way, change, message):
     good = {"tokens": [1, 2], "loss_mask": [False, True]}
     with pytest.raises(ValueError, match=message):
         list(way([good, good | change], length=9, rows=2))
+
+
+def test_a_nan_batch_is_skipped_by_a_subclass_that_calls_its_model_in_its_own_way():
+    class Own(SFTEngine):
+        def loss(self, model, batch):
+            return model.inner(batch["tokens"]).mean() * batch["scale"]
+
+    engine = Own(nnx.Dict(inner=Causal()), optax.sgd(1.0))
+    assert train(engine, [batch_for("sft") | {"scale": np.nan}])[0].skipped

@@ -176,6 +176,15 @@ def test_sigterm_or_a_crash_near_a_stall_changes_nothing(tmp_path, fault):
     assert run("blocks", steps_per_call=4)["['step']"] == expected["['step']"]
 
 
+def test_a_stall_at_a_checkpoint_is_examined_once(tmp_path):
+    batches = data(8, lambda step, batch: poisoned(batch) if step > 5 else batch)
+    with pytest.raises(TrainingStalled) as caught:
+        make_engine(max_consecutive_skips=3).fit(
+            batches, checkpoints=Checkpoints(tmp_path, every=8)
+        )
+    assert len(caught.value.__notes__) == 1
+
+
 def test_a_healthy_run_scores_nothing(tmp_path):
     with compilations() as compiled:
         make_engine().fit(data(500), checkpoints=Checkpoints(tmp_path, every=250, max_rollbacks=1))

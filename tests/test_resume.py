@@ -1,5 +1,6 @@
 """Where a call of `fit` starts, in a live engine and in a new one."""
 
+import itertools
 import json
 import signal
 
@@ -21,7 +22,7 @@ from helpers import (
     snapshot,
     steps_in,
 )
-from maxengine import Checkpoints
+from maxengine import CheckpointError, Checkpoints
 
 
 def counter(**options):
@@ -203,3 +204,70 @@ def test_a_streaming_hugging_face_dataset_resumes_and_then_starts_over(tmp_path,
     plain.fit(2 * list(stream()))
     assert_same_bits(snapshot(engine), snapshot(plain))
     assert len(warnings_of()) == 1 and "order" not in warnings_of()[0]
+
+
+def test_a_warm_up_without_checkpoints_is_no_part_of_the_run(tmp_path):
+    def script(until_step):
+        (engine := counter()).fit(numbered(2))
+        checkpoints = Checkpoints(tmp_path, every=9)
+        return used(engine.fit(numbered(6), until_step=until_step, checkpoints=checkpoints))
+
+    assert [script(4), script(None)] == [[0, 1], [2, 3, 4, 5]]
+
+
+def test_calls_that_share_one_source_resume_in_the_right_place(tmp_path):
+    def script(until_step):
+        engine, source = counter(), iter(numbered(8))
+        options = {"until_step": until_step, "checkpoints": Checkpoints(tmp_path, every=9)}
+        return [used(engine.fit(itertools.islice(source, 4), **options)) for _ in range(2)]
+
+    assert [script(6), script(None)] == [[[0, 1, 2, 3], [4, 5]], [[], [6, 7]]]
+
+
+def test_an_engine_that_is_behind_its_directory_deletes_nothing_there(tmp_path):
+    engine, checkpoints = counter(), Checkpoints(tmp_path / "run", every=3)
+    engine.save(tmp_path / "other")
+    engine.fit(numbered(9), checkpoints=checkpoints)
+    engine.restore(tmp_path / "other")
+    engine.fit(numbered(2), checkpoints=checkpoints)
+    engine.fit(numbered(20, 23), checkpoints=checkpoints)
+    engine.step[...] = 0
+    with pytest.raises(CheckpointError, match="which is later"):
+        engine.fit(numbered(2), checkpoints=checkpoints)
+    assert steps_in(tmp_path / "run") == [6, 9, 12]
+
+
+class Resetting:
+    """An iterator that starts another epoch when it is asked after its end."""
+
+    def __init__(self, extra=None):
+        self.next, self.extra = 0, extra
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        self.next = (self.next + 1) % 7
+        if not self.next:
+            raise StopIteration
+        return dictated(loss=1 - self.next)
+
+    def state_dict(self):
+        return {"next": self.next, "extra": self.extra}
+
+    def load_state_dict(self, state):
+        self.next = state["next"]
+
+
+@pytest.mark.parametrize(("steps_per_call", "extra"), [(1, None), (4, None), (1, object())])
+def test_a_loader_that_resets_itself_gives_one_pass(tmp_path, steps_per_call, extra, warnings_of):
+    options = {"checkpoints": Checkpoints(tmp_path, every=4), "steps_per_call": steps_per_call}
+    runs = [used(counter().fit(Resetting(extra), **options)) for _ in range(2)]
+    assert runs == [list(range(6)), []]
+    assert ("without pickling" in warnings_of()[0]) == (extra is not None)
+
+
+def test_until_step_at_the_end_of_a_generator_costs_no_epoch(tmp_path):
+    engine, checkpoints = counter(), Checkpoints(tmp_path, every=9)
+    for end in 4, 8:
+        assert len(engine.fit(iter(numbered(4)), until_step=end, checkpoints=checkpoints)) == 4

@@ -62,11 +62,13 @@ class Saver:
     Attributes:
       newest: For each directory, its latest step when this engine last saved or restored there.
       restored: The directory and the manifest of the last restore, until `fit` takes them.
+      went_back_in: That directory, until the next save there. Its later steps are abandoned.
     """
 
     def __init__(self) -> None:
         self.newest: dict[epath.Path, int] = {}
         self.restored: tuple[epath.Path, Manifest] | None = None
+        self.went_back_in: epath.Path | None = None
         self._own: set[tuple[epath.Path, int]] = set()  # Saved or restored, and so replaceable.
         self._damaged: set[tuple[epath.Path, int]] = set()
         self._protected: dict[epath.Path, int | None] = {}
@@ -74,7 +76,9 @@ class Saver:
 
     def note_restored(self, store: Store, manifest: Manifest, steps: list[int]) -> None:
         self._own.add((store.root, manifest["step"]))
-        self.newest[store.root], self.restored = steps[-1], (store.root, manifest)
+        # The engine is no longer ahead of what it saved in any other directory.
+        self.newest, self.restored = {store.root: steps[-1]}, (store.root, manifest)
+        self.went_back_in = store.root
 
     def take_restored(self) -> None:
         self.restored = None
@@ -128,6 +132,7 @@ class Saver:
                 self._write = _Write(store, manifest, folder, arrays, keep, protected, lock)
                 self._own.add((store.root, step))
                 self.newest[store.root] = step
+                self.went_back_in = None if self.went_back_in == store.root else self.went_back_in
         if (3, 12) <= sys.version_info < (3, 12, 3):
             # These releases start no thread once a script has ended, and Orbax needs new ones.
             self._write.finished.wait()

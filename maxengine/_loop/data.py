@@ -14,6 +14,7 @@ import numpy as np
 
 from maxengine._device.graph import is_key
 from maxengine._host.processes import gather
+from maxengine._host.reporting import warn
 from maxengine._loop.encoding import decode, encode
 from maxengine._numerics.norm import PyTree
 
@@ -44,11 +45,12 @@ class Cursor:
     Attributes:
       position: The number of batches that have been used.
       first: The fingerprint of the first batch, once that has been fetched.
-      ended: Whether the batches have run out.
     """
 
     def __init__(self, source: Iterable[PyTree]) -> None:
-        self.source, self.position, self.ended = source, 0, False
+        self.source, self.position = source, 0
+        self._length: int | None = None  # Once the batches have run out.
+        self._can_save_state = True
         self.first: int | None = None
         self._start(0, iter(source))
         # The last known state of the loader: its position, and the state in each process.
@@ -67,14 +69,26 @@ class Cursor:
         # A generator that was interrupted is finished, so a source that can start over must.
         return self._iterator is self.source or not self._interrupted
 
+    @property
+    def ended(self) -> bool:
+        """Whether every batch is known to have been used."""
+        return self.remaining() == 0 or (self._length is not None and self.position >= self._length)
+
+    def reopen(self) -> None:
+        """Lets a new call ask the iterator again. A queue's may have more by now."""
+        self._length = None
+
     def get(self, index: int, *, copy: bool = False) -> PyTree:
         """Returns the batch at `index`, or `END`. `copy` it if the loader may reuse its buffers."""
         while self._held[-1][0] < index:
+            if self._length is not None:  # Asked again, some loaders would start another epoch.
+                return END
             last, self._interrupted = self._held[-1][0], True
             # In one call into C, so that Ctrl-C cannot come between fetching and keeping it.
             self._held.extend(itertools.islice(self._numbered, 1))
-            self._interrupted, self.ended = False, self._held[-1][0] == last
-            if self.ended:
+            self._interrupted = False
+            if self._held[-1][0] == last:
+                self._length = last + 1
                 if self._rewind is not None:  # Or its next pass would start where this one did.
                     self._set_state(self._rewind)
                 return END
@@ -110,8 +124,15 @@ class Cursor:
         return None
 
     def _get_state(self) -> PyTree:
-        owner = self._owner()
-        return owner and {"state": encode(getattr(owner[0], owner[1])())}
+        if (owner := self._owner()) is None or not self._can_save_state:
+            return None
+        state = getattr(owner[0], owner[1])()
+        try:
+            return {"state": encode(state)}
+        except TypeError as error:
+            self._can_save_state = False
+            warn(f"{error} A resume will fast-forward the data instead.")
+            return None
 
     def _set_state(self, saved: PyTree) -> None:
         owner = self._owner()
@@ -124,9 +145,10 @@ class Cursor:
 
     def tell(self) -> dict[str, PyTree]:
         """Returns the position as JSON, with what each process needs to return to it."""
-        # A loader that has run ahead cannot be asked. An earlier state and a fast-forward will do.
+        # A loader that has run ahead, or has ended and perhaps reset itself, cannot be asked. An
+        # earlier state and a fast-forward will do.
         is_level = self._held[-1][0] + 1 == self.position and not self._interrupted
-        state = self._get_state() if is_level and not (self.ended and self._rewind) else None
+        state = self._get_state() if is_level and self._length is None else None
         index = self.position - 1 - self._held[0][0]
         last = self._held[index][1] if 0 <= index < len(self._held) else END
         marks = gather([self.first, None if last is END else fingerprint(last), state])

@@ -2,6 +2,7 @@
 
 import base64
 
+import jax
 import numpy as np
 
 from maxengine._numerics.norm import PyTree
@@ -22,12 +23,10 @@ def encode(x: PyTree) -> PyTree:
     for name, container in _CONTAINERS.items():
         if isinstance(x, container):
             return {name: list(map(encode, x))}  # type: ignore[call-overload]
-    if hasattr(x, "__array__") and not isinstance(x, np.ndarray | np.generic):
-        return encode(np.asarray(x))
+    if isinstance(x, jax.Array):
+        return {"jax": encode(np.asarray(x))}
     raise TypeError(
-        f"The data's state holds a {type(x).__name__}, which cannot be saved without pickling. "
-        "Make it of numbers, strings, bytes and arrays, or pass `(batch for batch in loader)` to "
-        "have the data fast-forwarded instead."
+        f"The data's state holds a {type(x).__name__}, which cannot be saved without pickling."
     )
 
 
@@ -37,6 +36,8 @@ def decode(x: PyTree) -> PyTree:
     [(kind, content)] = x.items()
     if kind == "bytes":
         return base64.b64decode(content)
+    if kind == "jax":
+        return jax.numpy.asarray(decode(content))
     if kind == "dict":
         return {decode(key): decode(value) for key, value in content}
     if kind in _CONTAINERS:

@@ -49,6 +49,7 @@ class Loop:
         self._speedometer = Speedometer()
         self._unevaluated: Launched | None = None  # The latest call, until its last step has been.
         self._stopped = False
+        self._fatal: TrainingStalled | None = None  # One that is not to be recovered from.
 
     def fit(self, progress: bool) -> History:
         engine, store = self.engine, self.recovery.store
@@ -100,6 +101,8 @@ class Loop:
                 self._finish()
                 return True
             except TrainingStalled as stall:
+                if stall is self._fatal:
+                    raise
                 self._recover_from(stall)
         except _WentBack:
             self._stopped = False
@@ -200,6 +203,7 @@ class Loop:
         try:
             self._went_back_to(self.recovery.after_stall(stall, stall.step + self._offset))
         except TrainingStalled:
+            self._fatal = stall
             if self.run.health.damaged_at is None:  # Bad data should cost no training.
                 self.recovery.save(self._step)
                 self.engine.wait()
@@ -257,7 +261,8 @@ class Loop:
             if health.recent[-1] == math.inf:
                 last_update = int(self.engine.skip_state.last_update[...])
                 message = f"{trouble} Their loss is not finite. {self.recovery.advice()}"
-                raise TrainingStalled(message, step=self._step, last_update=last_update)
+                self._fatal = TrainingStalled(message, step=self._step, last_update=last_update)
+                raise self._fatal
             warn(f"{trouble} {self.recovery.advice()}")
         self.recovery.save(self._step, last=not preempted)
         self.engine.wait()

@@ -74,9 +74,7 @@ class Recovery:
                 extra={"fit": self.run.as_json(self._watcher_states())},
                 keep=self.options.keep,
                 include_frozen=self.options.include_frozen,
-                # Later steps are this run's own, which it has gone back from.
-                overwrite=bool(steps)
-                and steps[-1] <= self.engine._saver.newest.get(self.store.root, -1),
+                overwrite=self.engine._saver.went_back_in == self.store.root,
             )
         except StateNotFinite as error:
             if last:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from maxengine._checkpoint.reading import available_steps
 from maxengine._checkpoint.store import PathLike, Store, open_store
+from maxengine._host.processes import gather
 from maxengine._host.reporting import warn
 from maxengine._host.watch import same_objects
 from maxengine._loop.data import END, Cursor
@@ -66,11 +67,12 @@ class Run:
     """What an engine remembers from one call of `fit` to the next. Most of it is also saved.
 
     Attributes:
+      directory: That of the last call's checkpoints.
       resumed: Whether the present call began by restoring the latest checkpoint.
       saved: What that checkpoint holds.
       interrupted: Whether an error, Ctrl-C or SIGTERM ended the last call.
       rollbacks: For each so far, the step at which its trouble began, and the step restored.
-      passes: For each earlier pass over some data, its first batch's fingerprints and last step.
+      passes: For each earlier pass over some data, its fingerprints, last step and length.
       to_repeat: After a restart, the passes that the script will ask for again, which are done.
       saved_position: The data's position in the checkpoint, until a call has returned to it.
       callbacks: The states of the callbacks in the checkpoint, until they have been given them.
@@ -78,6 +80,7 @@ class Run:
 
     history: History | None = None
     cursor: Cursor | None = None
+    directory: object = None
     resumed: bool = False
     saved: Snapshot | None = None
     interrupted: bool = False
@@ -107,6 +110,10 @@ class Run:
             if before > int(engine.step[...]):
                 warn(f"The engine was at step {before}, and goes back to its directory's latest.")
         self.resumed, self.saved = script is not None, self.saved if steps else None
+        is_same_run = store is not None and store.root == self.directory
+        self.directory = store and store.root
+        if not is_same_run:
+            self.passes, self.saved_position = [], None
         if saver.restored is not None:
             root, manifest = saver.restored
             self._adopt(manifest if store and root == store.root else None)
@@ -121,7 +128,7 @@ class Run:
         self.settings = settings_of(engine) | self.settings | options
         self.health.reopen()
         if self.saved_position is None:
-            self._go_on(batches, store is not None, int(engine.step[...]))
+            self._go_on(batches, is_same_run, int(engine.step[...]))
             return True
         return self._return_to_saved_position(batches, int(engine.step[...]), store, end)
 
@@ -147,27 +154,32 @@ class Run:
         self.rollbacks.append([max([onset, *(last for last, _ in self.rollbacks[-1:])]), step])
         self.cursor.move_to(position)
 
-    def _go_on(self, batches: Iterable[PyTree], has_checkpoints: bool, step: int) -> None:
+    def _go_on(self, batches: Iterable[PyTree], is_same_run: bool, step: int) -> None:
         """Continues the last call's pass if these are its batches, and otherwise starts one."""
-        last = self.cursor
-        unfinished = last is not None and not last.ended and last.remaining() != 0
-        wanted = unfinished and (self.interrupted or has_checkpoints)
-        is_same = last is not None and last.source is batches
-        if (
-            last is not None
-            and is_same
-            and last.is_live
-            and (wanted or isinstance(batches, Iterator))
-        ):
+        if (last := self.cursor) is None:
+            self.cursor = Cursor(batches)
+            return
+        wanted = not last.ended and (self.interrupted or is_same_run)
+        # One process may have had more batches than another. All must take the same path.
+        everyones = gather([wanted, last.source is batches, last.is_live])
+        wanted, is_same, is_live = map(all, zip(*everyones, strict=True))
+        if is_same and isinstance(batches, Iterator):
+            last.reopen()
+            return
+
+        def has_more() -> bool:  # until_step may have come just at the end of unsized data.
+            return not is_live or all(gather(last.get(last.position, copy=True) is not END))
+
+        if wanted and is_same and is_live and has_more():
             return
         cursor = Cursor(batches)
-        if last is not None and last.position and (wanted or has_checkpoints):
-            position = last.tell()
-            if wanted and (is_same or cursor.starts_like(position)):
+        if last.position and (wanted or is_same_run):
+            saved = last.tell()
+            if wanted and (is_same or cursor.starts_like(saved)) and has_more():
                 self.cursor = cursor
-                cursor.seek(position)
+                cursor.seek(saved)
                 return
-            self.passes.append([position["fingerprints"], step])
+            self.passes += [[saved["fingerprints"], step, last.position]] * is_same_run
         self.cursor, self.rollbacks = cursor, []
 
     def _return_to_saved_position(
@@ -179,10 +191,12 @@ class Run:
         cursor = self.cursor = self.cursor if is_own_iterator and self.cursor else Cursor(batches)
         message = f"Resumed from step {step}" + (f" in {store.root}." if store else ".")
         if self.to_repeat:
-            fingerprints, last_step = self.to_repeat[0]
+            fingerprints, last_step, length = self.to_repeat[0]
             if cursor.starts_like({"position": 1, "fingerprints": fingerprints}):
                 if end is None or end >= last_step:
                     del self.to_repeat[0]
+                    if isinstance(batches, Iterator):  # The next call's may draw on its source.
+                        cursor.seek({"position": length})
                 warn(f"{message} The run had finished this call of fit at step {last_step}.")
                 return False
         saved, self.to_repeat = self.saved_position, []

@@ -66,8 +66,8 @@ class TokenEngine(Engine[M]):
 
         Args:
           model: The model or the reference.
-          batch: The batch, with 0 for each negative id and `padding` true there. Rows that were
-            padded on the left have been moved to the start.
+          batch: The batch, with 0 for each negative id and `padding` true there. An override
+            has to keep its model from attending to padding on the left.
 
         Returns:
           One vector per token, unshifted: `model(tokens)`, with the batch's `segment_ids` and
@@ -85,7 +85,8 @@ class TokenEngine(Engine[M]):
         """Runs the model up to its head. Override it together with `project`.
 
         Args:
-          model, batch: As for `logits`.
+          model, batch: As for `logits`, but rows that were padded on the left have been moved
+            to the start, unless the batch has an array of more than two axes.
 
         Returns:
           One vector per token.
@@ -114,13 +115,17 @@ class TokenEngine(Engine[M]):
         Returns:
           Their log-probabilities, and more. Gradients flow through `logprobs` and `entropy`.
         """
-        tokens, mask = jnp.asarray(field(batch, "tokens")), _tokens.loss_mask(batch)
+        tokens = jnp.asarray(field(batch, "tokens"))
+        # An override of `logits` may put a prefix, such as an image, where the negative ids are.
+        is_padding = self._has_split_head() or not self._defines("logits")
+        mask = _tokens.loss_mask(batch, leading_ids_are_padding=is_padding)
         targets = jnp.where(mask, tokens.astype(jnp.int32), -1)
         # As an index, an id of -100 would wrap around or give NaN.
         inputs = {"padding": tokens < 0, **batch, "tokens": jnp.maximum(tokens, 0)}
         # A causal model would attend to padding on the left. A batch with larger arrays, such as
         # attention masks of its own, cannot be moved with certainty, and its owner has `padding`.
-        moves = tokens.ndim == 2 and all(jnp.ndim(x) <= 2 for x in jax.tree.leaves(inputs))
+        is_flat = tokens.ndim == 2 and all(jnp.ndim(x) <= 2 for x in jax.tree.leaves(inputs))
+        moves = is_padding and is_flat
         shift = (tokens >= 0).argmax(axis=-1)
 
         def rolled(x: Array, by: Array) -> Array:
@@ -199,8 +204,13 @@ class TokenEngine(Engine[M]):
                 )
 
     def _fault_in_batch(self, batch: Batch) -> str | None:
-        for part in token_batches(batch):
-            size = int(self.predict(_vocabulary_size, part).addressable_data(0)[0])
+        parts = list(token_batches(batch))
+        try:
+            # For every part first, since all processes must launch the same programs.
+            sizes = [int(self.predict(_vocabulary_size, x).addressable_data(0)[0]) for x in parts]
+        except Exception:  # A subclass's loss may call its model in a way that `logits` does not.
+            return None
+        for part, size in zip(parts, sizes, strict=True):
             if len(beyond := np.argwhere(part["tokens"] >= size)):
                 return (
                     f"Row {beyond[0][0]} has the token id {part['tokens'][tuple(beyond[0])]}, "

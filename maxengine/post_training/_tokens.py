@@ -94,12 +94,11 @@ def field(batch: Batch, name: str, *shapes: tuple[int, ...]) -> Array:
 
 def document_starts(batch: Batch) -> Array:
     """Returns where each document has its first token, which nothing comes before."""
-    tokens = jnp.asarray(field(batch, "tokens"))
-    starts = jnp.arange(tokens.shape[-1]) == (tokens >= 0).argmax(axis=-1, keepdims=True)
-    if batch.get("segment_ids") is not None:
-        segments = field(batch, "segment_ids", tokens.shape)
-        starts |= (segments != jnp.roll(segments, 1, axis=-1)).at[..., 0].set(False)
-    return starts
+    shape = field(batch, "tokens").shape
+    if batch.get("segment_ids") is None:
+        return jnp.zeros(shape, bool).at[..., 0].set(True)
+    segments = field(batch, "segment_ids", shape)
+    return (jnp.roll(segments, 1, axis=-1) != segments).at[..., 0].set(True)
 
 
 def is_packed(batch: Batch) -> Array | bool:
@@ -113,12 +112,15 @@ def is_packed(batch: Batch) -> Array | bool:
     return (real & (segments != largest)).any()
 
 
-def loss_mask(batch: Batch) -> Array:
+def loss_mask(batch: Batch, leading_ids_are_padding: bool) -> Array:
     """Returns which tokens count: those with a true mask and a real id that start no document."""
     tokens = field(batch, "tokens")
     given = batch.get("loss_mask") is not None
     mask = jnp.asarray(field(batch, "loss_mask", tokens.shape)) if given else tokens >= 0
-    return jnp.where((tokens >= 0) & ~document_starts(batch), mask, jnp.zeros_like(mask))
+    counts = (tokens >= 0) & ~document_starts(batch)
+    if leading_ids_are_padding:  # Then nothing comes before the first real token either.
+        counts &= jnp.cumsum(tokens >= 0, axis=-1) > 1
+    return jnp.where(counts, mask, jnp.zeros_like(mask))
 
 
 def document_sums(values: Array, batch: Batch) -> Array:
