@@ -19,7 +19,7 @@ test-slow: $(VENV)/installed-dev
 
 # The accelerators' compilers need no device. Their plugins ask a cloud's metadata address for
 # one, so each has an environment of its own and runs where there is no network.
-COMPILING = env JAX_PLATFORMS=cpu PYTHONPATH=$(CURDIR)/examples
+COMPILING = env XLA_FLAGS= JAX_PLATFORMS=cpu PYTHONPATH=$(CURDIR)/examples
 TPU_PYTHON = $(COMPILING) TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 \
 	TPU_WORKER_HOSTNAMES=localhost TPU_WORKER_ID=0 ENABLE_RUNTIME_UPTIME_TELEMETRY=0 \
 	ALLOW_MULTIPLE_LIBTPU_LOAD=1 $(CURDIR)/.venv-tpu/bin/python
@@ -32,7 +32,7 @@ bench-tpu: .venv-tpu/installed
 	unshare -rn $(TPU_PYTHON) benchmarks/accelerators.py $(ARGS)
 
 bench-memory: .venv-tpu/installed
-	unshare -rn $(TPU_PYTHON) benchmarks/memory.py
+	unshare -rn $(TPU_PYTHON) benchmarks/memory.py $(ARGS)
 
 # GPU is the path of XLA's description of the card, such as h100_sxm.txtpb in XLA's source.
 bench-gpu: .venv-cuda/installed

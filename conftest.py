@@ -1,11 +1,14 @@
 """Set-up for all tests, and for the examples in docstrings."""
 
 import gc
+import importlib.metadata
 import os
 import signal
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("MPLBACKEND", "agg")
+if importlib.metadata.version("jaxlib").startswith("0.10."):  # It compiles several times faster so.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 
 import hypothesis
 import jax

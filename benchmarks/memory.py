@@ -2,6 +2,7 @@
 
 import functools
 import re
+import sys
 from unittest import mock
 
 import jax
@@ -54,7 +55,7 @@ def main() -> None:
     print_row(
         "Slice", "Activations", "Parameters", "Optimizer", "Temporaries", "Total", header=True
     )
-    for topology in "v5e:4x4", "v5e:8x8", "v5e:16x16":
+    for topology in sys.argv[1:] or ["v5e:4x4", "v5e:16x16"]:
         print_row(topology, "Constrained", *cells(topology))
         with mock.patch.object(llama, "by_rows", lambda x: x):
             print_row(topology, "Left to XLA", *cells(topology))

@@ -336,7 +336,7 @@ class Engine(nnx.Pytree, _Hosted, Generic[M]):
     def diagnose(self, batch: PyTree = None) -> Diagnosis:
         """Finds the rows, the weights and the operation behind a bad batch. Changes nothing.
 
-        It uses the weights as they are now, and takes about as long as a step for each row.
+        It uses the weights as they are now, compiles programs of its own, and runs each row alone.
 
         >>> _ = engine.train_step(batch.at[2, 0].set(jnp.nan))
         >>> engine.diagnose().rows

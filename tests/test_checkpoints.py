@@ -95,6 +95,7 @@ def test_the_checksum_is_the_documented_formula_and_gathers_nothing(version):
         assert max(sizes) <= 8  # One partial result from each device, of the array's 120 numbers.
 
 
+@pytest.mark.slow
 def test_a_new_process_continues_bit_for_bit(tmp_path):
     engine, batches = make_run(200)
     train(engine, batches[:100])
@@ -414,7 +415,8 @@ def test_a_directory_may_hold_both_formats(tmp_path):
 
 def test_every_dtype_comes_back_again_and_again(tmp_path):
     names = "bool int2 uint2 int4 uint4 int8 uint16 float4_e2m1fn float16 bfloat16 complex64"
-    names = [*names.split(), *(name for name in dir(jnp) if name.startswith("float8_"))]
+    float8s = "e3m4 e4m3 e4m3b11fnuz e4m3fn e4m3fnuz e5m2 e5m2fnuz e8m0fnu"
+    names = [*names.split(), *(f"float8_{name}" for name in float8s.split())]
 
     def build(fill):
         model = Weights()
@@ -455,6 +457,7 @@ def test_nothing_of_the_users_is_deleted(tmp_path):
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.slow
 def test_a_damaged_step_does_not_push_a_good_one_out(tmp_path, damage):
     engine, states = saved_run(tmp_path, model=MLP(width=2048))
     DAMAGE[damage](tmp_path / "2")
@@ -533,6 +536,7 @@ def test_a_full_checkpoint_loads_into_a_half_precision_lora_model(tmp_path, warn
         restore_model(tmp_path, nnx.eval_shape(lora), strict=False)
 
 
+@pytest.mark.slow
 def test_an_agent_of_engines_and_targets_is_one_checkpoint(tmp_path):
     def build(seed, **options):
         actor, critic = make_engine(MLP(seed), **options), make_engine(MLP(seed + 1))
@@ -565,6 +569,7 @@ def test_an_agent_of_engines_and_targets_is_one_checkpoint(tmp_path):
         save(tmp_path, agent, step=30)
 
 
+@pytest.mark.slow
 def test_vmapped_seeds_are_one_checkpoint(tmp_path):
     def build(first):
         keys = jax.vmap(jax.random.key)(first + jnp.arange(2))

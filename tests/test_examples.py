@@ -109,6 +109,7 @@ CALL = {"role": "assistant", "content": None, "tool_calls": ["f"]}
         ),
     ],
 )
+@pytest.mark.slow
 def test_a_line_is_learned_as_it_says(tmp_path, template, line, text, learned):
     tokenizer = chat_with(tmp_path, template)
     [example] = sft.read(write_lines(tmp_path / "data.jsonl", [line]))
@@ -120,6 +121,7 @@ def test_a_line_is_learned_as_it_says(tmp_path, template, line, text, learned):
 @pytest.mark.parametrize(
     "line", [{"messages": [TWO_TURNS[0], CALL]}, {"messages": TWO_TURNS, "tools": [{}]}]
 )
+@pytest.mark.slow
 def test_tools_that_the_template_would_drop_are_refused(tmp_path, line):
     [example] = sft.read(write_lines(tmp_path / "data.jsonl", [line]))
     with pytest.raises(SystemExit, match=r'line 1: .* ignores "tool'):
@@ -151,6 +153,7 @@ def logits_of(model, tokens):
     return model(tokens)
 
 
+@pytest.mark.slow
 def test_sampling_with_the_cache_equals_greedy_decoding_without_it():
     model, lengths = tiny_llama(), np.array([5, 2])
     prompts = np.random.default_rng(0).integers(0, 32, (2, 5))

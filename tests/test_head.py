@@ -134,6 +134,7 @@ def test_the_split_head_gives_the_step_of_whole_logits(kind, head, options):
 
 
 @pytest.mark.parametrize(("axes", "wrt"), [(AxisType.Auto, BODY), (AxisType.Explicit, nnx.Param)])
+@pytest.mark.slow
 def test_on_a_mesh_rows_stay_where_they_are_and_the_head_stays_sharded(axes, wrt):
     mesh, batch = make_mesh(axes, data=4, model=2), batch_for("sft")
     engine, whole = (
@@ -192,6 +193,7 @@ def test_a_later_override_of_logits_wins_over_a_split():
         ("grpo", False, {"average": 9}),
     ],
 )
+@pytest.mark.slow
 def test_a_packed_batch_has_the_loss_and_gradients_of_its_documents_apart(kind, split, options):
     [packed], [apart] = pack(documents(8), length=20, rows=3), pad(documents(8), length=9, rows=8)
     del apart["segment_ids"], apart["positions"]

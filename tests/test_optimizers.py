@@ -35,6 +35,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_optimizers_get_the_arguments_that_they_need(name):
     (make, extras), batches = CASES[name], make_batches(6)
     engine, tx = make_engine(tx=make()), make()

@@ -44,6 +44,7 @@ def selecting(monkeypatch):
 
 
 @pytest.mark.parametrize("way", ["adamw", "lbfgs", "fsdp"])
+@pytest.mark.slow
 def test_a_select_gives_the_steps_of_a_branch_and_its_skips_are_exact(selecting, way):
     def build():
         options = {"mesh": make_mesh(data=4), "strategy": "fsdp"} if way == "fsdp" else {}
@@ -140,10 +141,11 @@ def test_an_offloaded_optimizer_trains_skips_and_resumes_as_any_other(tmp_path, 
 
     engine, plain, batches = build(offload_optimizer=True), build(), [BATCH, poisoned(BATCH), BATCH]
     assert kinds(engine) == {"pinned_host"}
+    engine.train_step(batches[0])
     with compilations() as compiled:
-        train(engine, batches)
+        train(engine, batches[1:])
     train(plain, batches)
-    assert compiled.count("jit(train_step)") == 1 and kinds(engine) == {"pinned_host"}
+    assert "jit(train_step)" not in compiled and kinds(engine) == {"pinned_host"}
     engine.save(tmp_path)
     (resumed := build(offload_optimizer=True)).restore(tmp_path)
     for each in resumed, plain:

@@ -203,6 +203,7 @@ def with_qwix(width):
 
 
 @pytest.mark.parametrize("way", ["nnx", "qwix", "fsdp"])
+@pytest.mark.slow
 def test_lora_with_a_reference_holds_the_base_once_and_outputs_none_of_it(tmp_path, way):
     def build():
         model = with_qwix(4096) if way == "qwix" else Bigram(lora=True, width=4096)
@@ -345,6 +346,7 @@ def test_grpo_variants_match_their_papers_in_float64(options, fields):
 
 
 @pytest.mark.parametrize("dropout", [False, True])
+@pytest.mark.slow
 def test_the_policy_is_scored_without_dropout_unless_asked(dropout):
     grpo, batch = make("grpo", Bigram(dropout=0.3), temperature=0.8, dropout=dropout)
     clipped = grpo.train_step(batch | {"old_logprobs": grpo.logprobs(batch)}).aux["clip_fraction"]

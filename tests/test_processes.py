@@ -42,6 +42,7 @@ def test_a_run_killed_ten_times_ends_as_one_never_killed(tmp_path):
     assert_same_bits(snapshot(resumed), snapshot(engine))
 
 
+@pytest.mark.slow
 def test_a_disk_that_takes_no_more_fails_the_save_and_keeps_the_last_step(tmp_path):
     output = run_python("child.py", "full_disk", tmp_path)
     assert "Step 1 could not be saved" in output and output.endswith("restored 0\n")
@@ -60,6 +61,7 @@ def test_two_processes_train_skip_save_and_stop_together(tmp_path):
     np.testing.assert_allclose(engine.evaluate([make_batch()])["loss"], result["loss"], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_second_process_is_refused_until_the_first_is_gone(tmp_path):
     command = [sys.executable, "child.py", "fit", str(tmp_path), "3000"]
     engine = make_engine()

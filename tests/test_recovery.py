@@ -70,6 +70,7 @@ def test_sudden_finite_damage_is_rolled_back(tmp_path, options, warnings_of):
     assert engine.step[...] == 200 + 300 - 225  # Five losses made the case, and then it went on.
 
 
+@pytest.mark.slow
 def test_gradual_damage_is_rolled_back_to_before_it_began(tmp_path, warnings_of):
     engine, drifting = make_engine(tx=optax.adam(3e-3)), itertools.count()
 
@@ -85,6 +86,7 @@ def test_gradual_damage_is_rolled_back_to_before_it_began(tmp_path, warnings_of)
 
 @pytest.mark.parametrize("ruined_at", [150, 198])
 @pytest.mark.parametrize("budget", [0, 1, None])
+@pytest.mark.slow
 def test_weights_ruined_near_the_end_are_rolled_back_or_raise(tmp_path, ruined_at, budget):
     engine = make_engine()
     options = {
@@ -117,6 +119,7 @@ def test_without_a_budget_a_good_checkpoint_is_kept_and_named(tmp_path, size, wa
 
 @pytest.mark.parametrize("skip_spikes", [False, True])
 @pytest.mark.parametrize("saves", [False, True])
+@pytest.mark.slow
 def test_harder_data_costs_no_training(tmp_path, skip_spikes, saves, warnings_of):
     batches = data(600, lambda step, batch: scaled(batch, 20 if step > 200 else 1))
     engine, plain = make_engine(skip_spikes=skip_spikes), make_engine(skip_spikes=skip_spikes)
@@ -146,6 +149,7 @@ def test_a_stall_on_nan_data_keeps_the_trained_model(tmp_path, budget):
 
 
 @pytest.mark.parametrize("fault", ["weights", "data"])
+@pytest.mark.slow
 def test_sigterm_or_a_crash_near_a_stall_changes_nothing(tmp_path, fault):
     def loss(model, batch):
         return mse(model, batch) * batch["scale"]

@@ -116,6 +116,7 @@ def test_each_strategy_gives_one_devices_result(kind, strategy):
     [(AxisType.Auto, "zero1"), (AxisType.Explicit, "ddp"), (AxisType.Explicit, "fsdp")],
     ids=str,
 )
+@pytest.mark.slow
 def test_tensor_parallel_annotations_win(kind, strategy):
     with jax.set_mesh(make_mesh(kind, data=2, model=4)):
         engine = token_engine(Tokens(annotated=True), strategy=strategy)
@@ -126,6 +127,7 @@ def test_tensor_parallel_annotations_win(kind, strategy):
 
 
 @pytest.mark.parametrize("order", [1, -1], ids=["explicit_rows", "auto_rows"])
+@pytest.mark.slow
 def test_mixed_axis_types_and_a_batch_split_over_two_axes(order):
     rows, positions = (AxisType.Explicit, AxisType.Auto)[::order]
     mesh = jax.make_mesh((2, 2, 2, 1), ("a", "b", "seq", "one"), (rows, rows, positions, rows))
@@ -160,6 +162,7 @@ def test_an_ordinary_bug_is_not_obscured_by_explicit_axes():
 
 
 @AXIS_TYPES
+@pytest.mark.slow
 def test_every_method_works_on_a_mesh(kind):
     engines = token_engine(), token_engine(mesh=make_mesh(kind), strategy="fsdp")
     results = []
@@ -182,6 +185,7 @@ def test_every_method_works_on_a_mesh(kind):
 
 
 @AXIS_TYPES
+@pytest.mark.slow
 def test_an_engine_built_under_jit_is_born_sharded(kind):
     with jax.set_mesh(make_mesh(kind)):
         engine = nnx.jit(lambda: token_engine(strategy="fsdp"))()
@@ -204,6 +208,7 @@ def test_a_nan_on_one_device_skips_everywhere_and_spares_the_users_arrays():
 
 @AXIS_TYPES
 @pytest.mark.parametrize("tx", [optax.adafactor(0.01, 8), optax.lbfgs()], ids=["ada", "lbfgs"])
+@pytest.mark.slow
 def test_optimizers_whose_state_has_other_shapes_on_annotated_weights(kind, tx):
     with jax.set_mesh(make_mesh(kind, data=2, model=4)):
         engine = token_engine(Tokens(annotated=True), tx, strategy="zero1", num_microbatches=1)
@@ -262,6 +267,7 @@ def test_the_guards_add_only_scalar_collectives(strategy):
 
 @AXIS_TYPES
 @STRATEGIES
+@pytest.mark.slow
 def test_the_memory_report_from_shapes_matches_the_real_engine(kind, strategy):
     def build():
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):

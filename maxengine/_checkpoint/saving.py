@@ -5,6 +5,7 @@ import functools
 import json
 import sys
 import threading
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 import jax
@@ -71,7 +72,7 @@ class Saver:
         self.went_back_in: epath.Path | None = None
         self._own: set[tuple[epath.Path, int]] = set()  # Saved or restored, and so replaceable.
         self._damaged: set[tuple[epath.Path, int]] = set()
-        self._protected: dict[epath.Path, int | None] = {}
+        self._protected: dict[epath.Path, Collection[int | None]] = {}
         self._write: _Write | None = None
 
     def note_restored(self, store: Store, manifest: Manifest, steps: list[int]) -> None:
@@ -87,9 +88,9 @@ class Saver:
         """The next save moves it aside, so that it neither blocks a step nor counts as kept."""
         self._damaged.add((store.root, step))
 
-    def protect(self, store: Store, step: int | None) -> None:
-        """Exempts one step of a directory from rotation, in place of the one before."""
-        self._protected[store.root] = step
+    def protect(self, store: Store, steps: Collection[int | None]) -> None:
+        """Exempts steps of a directory from rotation, in place of those before."""
+        self._protected[store.root] = steps
 
     def save(
         self,
@@ -128,7 +129,7 @@ class Saver:
             manifest = {"step": step, "arrays": entries, "extra": extra}
             # Cut short, Orbax leaves threads that wait for ever, and the process cannot exit.
             with HeldInterrupts():
-                protected = self._protected.get(store.root)
+                protected = self._protected.get(store.root, ())
                 self._write = _Write(store, manifest, folder, arrays, keep, protected, lock)
                 self._own.add((store.root, step))
                 self.newest[store.root] = step
@@ -181,7 +182,7 @@ class _Write:
         folder: str,
         arrays: dict[str, Array],
         keep: int | None,
-        protected: int | None,
+        protected: Collection[int | None],
         lock: contextlib.ExitStack,
     ) -> None:
         import orbax.checkpoint as ocp
@@ -201,7 +202,7 @@ class _Write:
                 response.result()
                 if jax.process_index() == 0:
                     store.commit(manifest, folder)
-                    store.rotate(self.step, keep, [] if protected is None else [protected])
+                    store.rotate(self.step, keep, protected)
             except Exception as error:
                 self.error = error
                 with contextlib.suppress(Exception):

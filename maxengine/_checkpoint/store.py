@@ -230,7 +230,7 @@ class Store:
         names = (f"{step}.damaged" + f"-{n}" * (n > 1) for n in itertools.count(1))
         self.path(step).rename(next(p for name in names if not (p := self.root / name).exists()))
 
-    def rotate(self, step: int, keep: int | None, protected: Collection[int]) -> None:
+    def rotate(self, step: int, keep: int | None, protected: Collection[int | None]) -> None:
         """Drops the steps after `step`, and all but the last `keep` whole ones up to it."""
         steps = self.steps()
         whole = [other for other in steps if other <= step and keep and self.is_whole(other)]

@@ -80,7 +80,14 @@ def place(x: PyTree, sharding: Sharding) -> PyTree:
 
 def duplicate(x: Array) -> Array:
     """Returns `x` in a buffer of its own."""
+    if x.sharding.memory_kind == "pinned_host":  # device_put cannot copy all that jit puts there.
+        with jax.set_mesh(None):
+            return jax.jit(_through_the_device, out_shardings=x.sharding)(x)
     return jax.device_put(x, x.sharding, may_alias=False)
+
+
+def _through_the_device(x: Array) -> Array:
+    return jnp.copy(jax.device_put(x, jax.memory.Space.Device))
 
 
 def fits(placement: Placement, value: PyTree, shardings: PyTree) -> bool:

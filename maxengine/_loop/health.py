@@ -34,6 +34,7 @@ class Health:
       stretch: The losses of the one under way.
       recent: The last losses, applied or not, with `inf` for those that are not finite.
       vouched: The last step whose weights went on to give ordinary losses.
+      last_calm: The last step with an ordinary loss. A sudden damage came no earlier.
       asked: How many questions the present rise has led to.
       next_question: The step before which no other is asked.
       damaged_at: The step at which the weights were found damaged, if they still are.
@@ -44,6 +45,7 @@ class Health:
     stretch: list[float] = dataclasses.field(default_factory=list)
     recent: list[float] = dataclasses.field(default_factory=list)
     vouched: int = 0
+    last_calm: int = 0
     asked: int = 0
     next_question: int = 0
     damaged_at: int | None = None
@@ -89,7 +91,7 @@ class Health:
         if applied and self.is_calm:
             # A loss speaks for the weights before its step, and a slow decline shows late.
             self.vouched = max(self.vouched, step - (1 if self.start is None else _RECENT // 2))
-            self.asked, self.damaged_at = 0, None
+            self.last_calm, self.asked, self.damaged_at = step, 0, None
             if self.latest is not None and loss <= self.level + self.noise:
                 self.witnesses.append(self.latest)
         if applied and self.damaged_at is None:

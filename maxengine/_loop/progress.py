@@ -3,7 +3,6 @@
 import importlib.util
 import io
 import logging
-import math
 import sys
 import time
 
@@ -24,6 +23,7 @@ class Progress:
     def __init__(self, shown: bool, start: int, total: int | None) -> None:
         self._bar = None
         self._latest: dict[str, float] = {}
+        self._weight = 0.0
         self._skips, self._printed = 0, time.monotonic()
         self._is_log = not (sys.stderr.isatty() or "ipykernel.kernelapp" in sys.modules)
         if shown and jax.process_index() == 0:
@@ -58,17 +58,19 @@ class Progress:
             self._latest.update(loss=row["loss"], norm=row["grad_norm"])
             if "learning_rate" in row and isinstance(row["learning_rate"], float):
                 self._latest["lr"] = row["learning_rate"]
-            if isinstance(row["throughput"], float) and math.isfinite(row["throughput"]):
-                self._latest["items/s"] = row["throughput"]
+            self._weight = row["weight"]
         if self._bar.update(row["step"] - self._bar.n) or self._bar.n == 1:
             self._describe(time.monotonic() - self._printed >= _SECONDS_BETWEEN_LINES)
 
     def show_evaluation(self, results: Row) -> None:
         losses = [value for name, value in results.items() if name.endswith("/loss")]
-        self._latest["eval"] = losses[0]
+        self._latest["eval"] = results.get("eval/averaged/loss", losses[0])
 
     def _describe(self, print_line: bool) -> None:
         assert self._bar is not None
+        meter = self._bar.format_dict  # At the rate of steps that tqdm shows beside it.
+        rate = meter["rate"] or (meter["n"] - meter["initial"]) / max(meter["elapsed"], 1e-9)
+        self._latest["items/s"] = rate * self._weight
         shown = (name for name in ("loss", "eval", "norm", "lr", "items/s") if name in self._latest)
         numbers = [f"{name}={self._latest[name]:.3g}" for name in shown]
         self._bar.set_postfix_str(", ".join([f"skips={self._skips}", *numbers]), refresh=False)

@@ -67,7 +67,12 @@ class Recovery:
         vouched = [other for other in steps if other <= health.vouched] or steps[:1]
         good = max(vouched, default=None) if health.damaged_at is None else self._good
         is_over = last and health.is_calm and health.damaged_at is None
-        self.engine._saver.protect(self.store, None if is_over else good)
+        likely = (
+            None
+            if health.is_calm
+            else max((x for x in steps if x < health.last_calm), default=None)
+        )
+        self.engine._saver.protect(self.store, set() if is_over else {good, likely})
         try:
             self.engine.save(
                 self.store.root,

@@ -9,7 +9,7 @@ import numpy as np
 
 Example: TypeAlias = dict[str, Any]  # Arrays, or for a pair, such dicts.
 
-_BATCHES_IN_VIEW = 2  # With this many batches' worth of tokens to choose from, rows fill well.
+_BATCHES_IN_VIEW = 8  # With this many batches' worth of tokens to choose from, rows fill well.
 
 
 def pad(examples: Iterable[Mapping[str, Any]], *, length: int, rows: int) -> Iterator[Example]:
@@ -35,7 +35,7 @@ def pad(examples: Iterable[Mapping[str, Any]], *, length: int, rows: int) -> Ite
 
 
 def pack(examples: Iterable[Mapping[str, Any]], *, length: int, rows: int) -> Iterator[Example]:
-    """Puts as many whole examples in each row as fit. It reads two batches' worth ahead.
+    """Puts as many whole examples in each row as fit. It reads eight batches' worth ahead.
 
     >>> examples = [{"tokens": t, "loss_mask": [True] * len(t)} for t in ([5, 6], [7, 8, 9])]
     >>> [batch] = pack(examples, length=6, rows=1)
