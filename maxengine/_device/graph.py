@@ -1,12 +1,13 @@
 """A flat view of an NNX object: each piece of its state, by name."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, TypeAlias
 
 import jax
 import jax.extend.core
 import jax.numpy as jnp
 from flax import nnx
+from flax.typing import Key
 from jax import Array
 
 from maxengine._numerics.norm import PyTree
@@ -14,7 +15,7 @@ from maxengine._numerics.norm import PyTree
 if TYPE_CHECKING:
     from maxengine._engine import Engine
 
-Path: TypeAlias = tuple[Hashable, ...]
+Path: TypeAlias = tuple[Key, ...]
 Leaf: TypeAlias = nnx.Variable | Array  # A Variable, or an array outside one.
 Values: TypeAlias = dict[str, PyTree]  # What each leaf holds, by name: nearly always one array.
 

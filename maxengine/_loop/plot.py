@@ -53,9 +53,10 @@ def plot_run(
         named = f"{label}: {name}" if label and shares_axes else label or name
         color = _line(axes, columns, key, named)
         held_out = [k for k in columns if k.startswith("eval/") and k.endswith("/loss")]
+        colors = itertools.cycle(["tab:green", "tab:olive", "tab:cyan", "black"])
         for other in held_out if is_overview and key == "loss" else ():
             name = " ".join(["held-out loss", *(f"({part})" for part in other.split("/")[1:-1])])
-            options = {"color": color} if label else {}
+            options = {"color": color if label else next(colors)}
             _line(axes, columns, other, f"{label}: {name}" if label else name, **options)
         if key == "grad_norm" and not shares_axes:
             _scale_norms(axes, columns, clip_norm, draws_limit=not label)

@@ -196,7 +196,11 @@ class TokenEngine(Engine[M]):
 
     def _refuse_unfit_batch(self, batch: Batch) -> None:
         for part in token_batches(batch):
-            if not self._separates(self.model, part) and _tokens.is_packed(part):
+            if (
+                callable(self.model)
+                and not self._separates(self.model, part)
+                and _tokens.is_packed(part)
+            ):
                 raise ValueError(
                     f"The batch is packed, but {type(self.model).__name__} takes no segment_ids, "
                     "so its documents would attend to each other. Give it that argument, override "
