@@ -57,7 +57,10 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Array) -> Array:
         y = jnp.einsum("...i,oi->...o", x, self.weight[...].astype(x.dtype))
-        return by_rows(y if self.lora is None else y + self.lora(x).astype(x.dtype))
+        if self.lora is not None:
+            # As a matrix, or XLA's CPU compiler transposes every activation for the gradient.
+            y += self.lora(x.reshape(-1, x.shape[-1])).reshape(y.shape).astype(x.dtype)
+        return by_rows(y)
 
     def merged(self) -> Array:
         if self.lora is None:
