@@ -104,3 +104,12 @@ def test_a_subclass_keeps_the_names_that_it_had(tmp_path):
     engine.save(tmp_path)
     other.restore(tmp_path)
     assert [getattr(other, name)[...] for name in names.split()] == [1] * 9
+
+
+@pytest.mark.parametrize("check_updates", [False, True])
+def test_averaging_copies_no_weights(check_updates):
+    model = nnx.Sequential(*(nnx.Linear(512, 512, rngs=nnx.Rngs(i)) for i in range(4)))
+    options = {"average_weights": 0.9, "check_updates": check_updates}
+    engine = Engine(model, optax.adam(0.1), lambda model, x: jnp.mean(model(x) ** 2), **options)
+    stats = engine.lower(np.ones((2, 512))).compile().memory_analysis()
+    assert stats.temp_size_in_bytes < 0.5 * (4 * 512 * 512 * 4)

@@ -84,3 +84,17 @@ def test_an_update_that_would_leave_nan_is_skipped_or_named(check_updates, warni
     assert train(engine, [make_batch()])[0].skipped != check_updates
     [warning] = warnings_of()
     assert ("update is not" if check_updates else "weights are at fault: model.first") in warning
+
+
+@pytest.mark.parametrize("spoiled", ["moment", "scalar"])
+def test_check_updates_sees_state_that_the_weights_do_not_show(spoiled):
+    def init(params):
+        return {"moment": optax.tree.zeros_like(params), "scalar": jnp.zeros(())}
+
+    def update(grads, state, params=None):
+        return grads, state | {
+            spoiled: optax.tree.add_scale(state[spoiled], jnp.inf, state[spoiled])
+        }
+
+    engine = make_engine(tx=optax.GradientTransformation(init, update), check_updates=True)
+    assert engine.train_step(make_batch()).skip_reason == SkipReason.BAD_UPDATE

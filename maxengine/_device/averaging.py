@@ -28,15 +28,31 @@ def _averages(values: Values, weights: Values) -> Values:
     return jax.tree.map(lambda x, w: jnp.where(started, x, widen(w)), averages, weights)
 
 
-def move_average(structure: Structure, old: Values, new: Values) -> Values:
-    """Returns the average after an update from the values `old` to the weights in `new`."""
+def start_average(structure: Structure, values: Values) -> Values:
+    """Returns the average that an update moves on from."""
+    if structure.fixed.average_weights is None:
+        return {}
+    weights = {name: values[name] for name in structure.names.weights}
+    if structure.branches:
+        # A select would read the weights while they are overwritten, so XLA would copy them.
+        kept = {name: values[name_of_average(name)] for name in weights}
+        is_first = values["optimizer.step"] == 0
+        averages = jax.lax.cond(is_first, lambda _: widen(weights), lambda x: x, kept)
+    else:
+        averages = _averages(values, weights)
+    return {name_of_average(name): x for name, x in averages.items()}
+
+
+def move_average(structure: Structure, values: Values) -> Values:
+    """Returns the average, moved towards the weights."""
     if (decay := structure.fixed.average_weights) is None:
         return {}
-    before, after = ({name: each[name] for name in structure.names.weights} for each in (old, new))
-    moved = jax.tree.map(
-        lambda x, w: x + (1 - decay) * (widen(w) - x), _averages(old, before), after
-    )
-    return {name_of_average(name): x for name, x in moved.items()}
+
+    def moved(x: jax.Array, weight: jax.Array) -> jax.Array:
+        return x + (1 - decay) * (widen(weight) - x)
+
+    names = {name_of_average(weight): weight for weight in structure.names.weights}
+    return {n: jax.tree.map(moved, values[n], values[weight]) for n, weight in names.items()}
 
 
 def averaged_weights(state: State) -> Values:

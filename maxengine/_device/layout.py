@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from flax import nnx
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from maxengine._device.graph import Graph, Leaf, Path, Values, read
+from maxengine._device.graph import Graph, Leaf, Path, Values
 from maxengine._device.mesh import Placement, axes_of, restrict
 from maxengine._device.state import State
 
@@ -89,22 +90,32 @@ def _fitted(placement: Placement, name: str, spec: PartitionSpec, x: Array) -> P
     return PartitionSpec(*entries)
 
 
+def weight_finder(paths: dict[str, Path], weights: Values) -> Callable[[str, Array], str | None]:
+    """Returns a function of a leaf's name and array that finds the weight whose moment it is.
+
+    A moment has its weight's shape, and its path ends with the weight's.
+    """
+    by_path = {paths[name][1:]: name for name in weights}
+
+    def weight_behind(name: str, x: Array) -> str | None:
+        endings = (paths[name][start:] for start in range(len(paths[name])))
+        weight = next((by_path[ending] for ending in endings if ending in by_path), None)
+        alike = weight is not None and getattr(weights[weight], "shape", None) == x.shape
+        return weight if alike else None
+
+    return weight_behind
+
+
 def lay_out(placement: Placement, graph: Graph, state: State) -> Values:
     """Returns the PartitionSpec of every array in the graph. The user's choices come first."""
     specs: Values = {}
-    weights = {graph.paths[name][1:]: name for name in state.weights}
-
-    def weight_behind(path: Path, x: Array) -> str | None:
-        """Finds the weight of which `x` is a moment: it has that weight's path and shape."""
-        name = next((weights[path[i:]] for i in range(len(path)) if path[i:] in weights), None)
-        alike = name is not None and getattr(read(graph.leaves[name]), "shape", None) == x.shape
-        return name if alike else None
+    weight_behind = weight_finder(graph.paths, state.weights)
 
     def optimizer_spec(name: str, x: Array) -> PartitionSpec:
         if (own := own_spec(placement, x)) is not None:
             return own
         spec = PartitionSpec()
-        if (weight := weight_behind(graph.paths[name], x)) is not None:
+        if (weight := weight_behind(name, x)) is not None:
             if (wanted := _annotation(graph.leaves[weight], "optimizer_sharding")) is not None:
                 placement.check_axes(f"The optimizer_sharding of {weight}", wanted)
                 return wanted

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from maxengine._device.accumulator import Accumulator
-from maxengine._device.averaging import move_average
+from maxengine._device.averaging import move_average, start_average
 from maxengine._device.graph import Values
 from maxengine._device.guards.guard import Evidence, Report
 from maxengine._device.guards.skip_state import judge
@@ -35,6 +35,7 @@ def update(
         scale = clip_scale(norm, structure.clip_norm)
     values = state.flat()
     before = state.weights | state.optimizer | {name: values[name] for name in writes}
+    before |= structure.pin(start_average(structure, before))
 
     def clipped(grads: PyTree) -> PyTree:
         return grads if structure.clip_norm is None else rescale(grads, scale)
@@ -42,7 +43,7 @@ def update(
     def apply(old: Values, grads: Values = grads) -> Values:
         new = old | writes | optimize(structure, old | writes, grads, clipped, loss.value, loss_at)
         counted = {"optimizer.step": old["optimizer.step"] + 1}
-        return new | move_average(structure, old, new) | counted
+        return new | move_average(structure, new) | counted
 
     @functools.cache
     def dry_run() -> Values:

@@ -12,17 +12,18 @@ from maxengine._numerics.metrics import SkipReason
 from maxengine._numerics.norm import PyTree
 
 
-def newly_nonfinite(old: PyTree, new: PyTree) -> Array:
-    """Returns whether `new` has a NaN or an Inf where `old` had none."""
+def turned_nonfinite(old: PyTree, new: PyTree) -> list[Array]:
+    """Returns, for each array of floats, where `new` has a NaN or an Inf and `old` had none."""
     pairs = zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
     floats = [(x, y) for x, y in pairs if jnp.issubdtype(x.dtype, jnp.inexact)]
-    return jnp.array([(jnp.isfinite(x) & ~jnp.isfinite(y)).any() for x, y in floats]).any()
+    return [jnp.isfinite(x) & ~jnp.isfinite(y) for x, y in floats]
 
 
 def check(step: Evidence, memory: Values) -> tuple[Finding, Values]:
     # A huge input can overflow a variance or an fp8 maximum and still give a finite loss.
     old = step.state.flat()
-    spoiled, culprit = step.first({n: newly_nonfinite(old[n], x) for n, x in step.writes.items()})
+    flags = {n: [x.any() for x in turned_nonfinite(old[n], new)] for n, new in step.writes.items()}
+    spoiled, culprit = step.first({name: jnp.array(each).any() for name, each in flags.items()})
     good_gradients = jnp.isfinite(step.squared_norm)
     good = good_gradients & jnp.isfinite(step.loss.value) & jnp.isfinite(step.loss.weight)
     reason = jnp.where(good & ~spoiled, 0, int(SkipReason.NONFINITE))
