@@ -97,6 +97,8 @@ def test_the_scale_is_found_quietly_and_saved_and_a_bad_batch_still_warns(tmp_pa
     metrics = train(engine, [target(32.0)] * 8)  # The gradient is 64, and float16 ends at 2**16.
     assert [bool(m.skipped) for m in metrics] == [True] * 6 + [False] * 2
     assert metrics[6].grad_norm == 64 and not warnings_of()
+    train(searching := float16_engine(loss_scaling=True), [target(32.0)] * 3)
+    assert searching.skip_state.streak[...] == 0  # So no stall is near.
     train(engine, [target(1.0, np.nan)])
     assert engine.skip_state.loss_scale[...] == 2**9 and len(warnings_of()) == 1
     engine.save(tmp_path)

@@ -91,7 +91,9 @@ def _instrumented(
     def indices(variables: PyTree) -> tuple[int, ...]:
         return tuple(number[id(x)] for x in variables if id(x) in number)
 
-    makers = tuple(eq and (_describe(eq, layers), indices(eq.invars)) for _, eq in values)
+    makers = tuple(
+        None if x is None else (_describe(x, layers), indices(x.invars)) for _, x in values
+    )
     everything = jaxpr.replace(
         outvars=[x for x, _ in values], debug_info=jaxpr.debug_info.with_unknown_names()
     )

@@ -3,16 +3,18 @@
 import itertools
 import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
-Example: TypeAlias = dict[str, Any]  # Arrays, or for a pair, such dicts.
+from maxengine.post_training._tokens import Batch, PyTree
+
+Example: TypeAlias = dict[str, PyTree]  # Arrays, or for a pair, such dicts.
 
 _BATCHES_IN_VIEW = 8  # With this many batches' worth of tokens to choose from, rows fill well.
 
 
-def pad(examples: Iterable[Mapping[str, Any]], *, length: int, rows: int) -> Iterator[Example]:
+def pad(examples: Iterable[Batch], *, length: int, rows: int) -> Iterator[Example]:
     """Puts each example in a row of its own, in order.
 
     >>> example = {"tokens": [5, 6], "loss_mask": [0, 1], "advantages": 0.5}
@@ -34,7 +36,7 @@ def pad(examples: Iterable[Mapping[str, Any]], *, length: int, rows: int) -> Ite
     return (_assemble([[x] for x in group], length, rows, packed=False) for group in groups)
 
 
-def pack(examples: Iterable[Mapping[str, Any]], *, length: int, rows: int) -> Iterator[Example]:
+def pack(examples: Iterable[Batch], *, length: int, rows: int) -> Iterator[Example]:
     """Puts as many whole examples in each row as fit. It reads eight batches' worth ahead.
 
     >>> examples = [{"tokens": t, "loss_mask": [True] * len(t)} for t in ([5, 6], [7, 8, 9])]
@@ -80,13 +82,13 @@ def _packed(stream: Iterator[Example], length: int, rows: int) -> Iterator[Examp
         yield _assemble(filled, length, rows, packed=True)
 
 
-def _checked(examples: Iterable[Mapping[str, Any]], length: int, rows: int) -> Iterator[Example]:
+def _checked(examples: Iterable[Batch], length: int, rows: int) -> Iterator[Example]:
     for name, value in ("length", length), ("rows", rows):
         if not isinstance(value, numbers.Integral) or value < 1:
             raise ValueError(f"{name}={value!r} is not a size. Pass a whole number of 1 or more.")
     kinds: dict[str, object] = {}
 
-    def convert(place: str, example: Mapping[str, Any], part: str = "") -> Example:
+    def convert(place: str, example: Batch, part: str = "") -> Example:
         is_mapping = isinstance(example, Mapping) and len(example) > 0
         if is_mapping and not part and all(isinstance(x, Mapping) for x in example.values()):
             return {key: convert(f'{place}["{key}"]', x, key) for key, x in example.items()}

@@ -74,7 +74,7 @@ class DPOEngine(TokenEngine[M]):
         rewards = self.beta[...] * ((logprobs - reference) * mask).sum(axis=-1)
         return rewards + nan_if_packed(answers, rewards), mask.any(axis=-1)
 
-    def loss(self, model: M, batch: Any) -> tuple[Mean, dict[str, Mean]]:
+    def loss(self, model: M, batch: Batch) -> tuple[Mean, dict[str, Mean]]:
         chosen, has_chosen = self._reward(model, field(batch, "chosen"))  # type: ignore[arg-type]
         rejected, has_rejected = self._reward(model, field(batch, "rejected"))  # type: ignore[arg-type]
         margin, real = chosen - rejected, has_chosen & has_rejected

@@ -6,14 +6,14 @@ fill. JAX cannot differentiate a loop of unknown length, so the backward pass is
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
-from maxengine.post_training._tokens import score_logits
+from maxengine.post_training._tokens import PyTree, score_logits
 
 Scores: TypeAlias = tuple[Array, Array, Array]  # As `score_logits` returns them.
 Scorer: TypeAlias = Callable[[Sequence[Array], Array, Array], Scores]  # Of (head, hidden, targets).
@@ -65,14 +65,18 @@ def score_in_chunks(
 
 
 def _over_chunks(
-    fn: Callable[..., tuple[Any, Any]], size: int, chunks: Array, total: Any, *inputs: Array
-) -> tuple[Any, Any]:
+    fn: Callable[..., tuple[PyTree, PyTree]],
+    size: int,
+    chunks: Array,
+    total: PyTree,
+    *inputs: Array,
+) -> tuple[PyTree, PyTree]:
     """Calls `fn` on the first chunks of `inputs`. Sums its first results and joins its second."""
 
     def chunk(index: Array | int) -> list[Array]:
         return [jax.lax.dynamic_slice_in_dim(x, index * size, size, axis=1) for x in inputs]
 
-    def body(index: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+    def body(index: Array, carry: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
         def insert(whole: Array, part: Array) -> Array:
             return jax.lax.dynamic_update_slice_in_dim(whole, part, index * size, axis=1)
 
@@ -93,7 +97,7 @@ def _loop(
 
 def _forward(
     scorer: Scorer, size: int, head: list[CustomVJPPrimal], *rest: CustomVJPPrimal
-) -> tuple[Scores, Any]:
+) -> tuple[Scores, PyTree]:
     arrays, (hidden, targets, chunks) = [x.value for x in head], [x.value for x in rest]
     trained = {index: x.value for index, x in enumerate(head) if x.perturbed}
 
@@ -114,14 +118,16 @@ def _forward(
     return scores, (arrays, trained, hidden, targets, chunks, slopes)
 
 
-def _backward(scorer: Scorer, size: int, saved: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
+def _backward(
+    scorer: Scorer, size: int, saved: PyTree, cotangents: Sequence[PyTree]
+) -> tuple[PyTree, ...]:
     arrays, trained, hidden, targets, chunks, slopes = saved
     used = {i: x for i, x in enumerate(cotangents[:2]) if not isinstance(x, SymbolicZero)}
     if slopes is not None and list(used) == [0]:
         scale = used[0].reshape(*targets.shape, *[1] * (hidden.ndim - 2))
         return [None] * len(arrays), (scale * slopes).astype(hidden.dtype), None, None
 
-    def gradients(hidden: Array, targets: Array, *weights: Array) -> tuple[Any, Array]:
+    def gradients(hidden: Array, targets: Array, *weights: Array) -> tuple[PyTree, Array]:
         def total(trained: dict[int, Array], hidden: Array) -> Array:
             scores = scorer([trained.get(i, x) for i, x in enumerate(arrays)], hidden, targets)
             terms = (jnp.sum(scores[i] * x) for i, x in zip(used, weights, strict=True))

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-Batch: TypeAlias = Mapping[str, Any]  # The user's own fields, whatever they are.
+PyTree: TypeAlias = Any  # Any nest of containers, with arrays as leaves.
+Batch: TypeAlias = Mapping[str, PyTree]  # The user's own fields, whatever they are.
 
 
 class TokenScores(NamedTuple):
