@@ -1,5 +1,6 @@
 """`average_weights`, against an average kept in float64."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -9,8 +10,11 @@ from jax.sharding import AxisType
 
 from helpers import (
     MLP,
+    Weights,
     assert_close,
     assert_same_bits,
+    dictated,
+    dot,
     make_batch,
     make_batches,
     make_engine,
@@ -18,6 +22,7 @@ from helpers import (
     mse,
     poisoned,
     snapshot,
+    stacked,
     train,
 )
 from maxengine import CheckpointError, Engine, restore_model
@@ -113,3 +118,29 @@ def test_averaging_copies_no_weights(check_updates):
     engine = Engine(model, optax.adam(0.1), lambda model, x: jnp.mean(model(x) ** 2), **options)
     stats = engine.lower(np.ones((2, 512))).compile().memory_analysis()
     assert stats.temp_size_in_bytes < 0.5 * (4 * 512 * 512 * 4)
+
+
+def test_before_any_update_the_saved_average_is_the_loaded_weights(tmp_path):
+    engine = make_engine(average_weights=0.9)
+    nnx.update(engine.model, nnx.state(MLP(7)))
+    engine.save(tmp_path)
+    assert_same_bits(snapshot(restore_model(tmp_path, MLP(3), averaged=True)), snapshot(MLP(7)))
+
+
+def test_each_vmapped_seed_has_its_own_average():
+    def build(_):
+        return make_engine(Weights([0.0, 0.0]), optax.sgd(1.0), dot, average_weights=0.5)
+
+    engines = nnx.vmap(build)(jnp.arange(2))
+    batches = stacked([dictated(grad=[1, 1]), dictated(np.nan, grad=[1, 1])])
+    nnx.vmap(Engine.train_step)(engines, batches)
+    assert engines.copy_model(averaged=True).w[...].tolist() == [[-0.5, -0.5], [0, 0]]
+
+
+def test_a_weight_that_masks_a_logit_keeps_its_average():
+    def loss(model, _):
+        return jax.nn.logsumexp(model.w[...])
+
+    engine = make_engine(Weights([0.0, -np.inf]), optax.sgd(1.0), loss, average_weights=0.5)
+    engine.train_step(np.ones(1))
+    assert engine.averaged_model.w[...].tolist() == [-0.5, -np.inf]

@@ -230,3 +230,18 @@ def test_profile_traces_its_window_once(tmp_path, monkeypatch, steps_per_call):
     engine.fit(make_batches(10), callbacks=callbacks, steps_per_call=steps_per_call)
     [trace] = tmp_path.glob("plugins/profile/*/*.xplane.pb")
     assert events == [2, 6, 8, 10] and b"train_step" in trace.read_bytes()
+
+
+def test_under_reduce_once_an_optimizer_evaluates_the_loss_that_training_has():
+    def contrastive(model, x):
+        return -jnp.diagonal(jax.nn.log_softmax(model(x) @ model(x + 1).T)).mean()
+
+    def update(grads, state, params, *, value, value_fn, **_):
+        again, slopes = jax.value_and_grad(value_fn)(params)
+        return grads, jnp.array([again - value, optax.tree.norm(optax.tree.sub(slopes, grads))])
+
+    tx = optax.GradientTransformationExtraArgs(lambda params: jnp.ones(2), update)
+    model = nnx.Linear(8, 4, rngs=nnx.Rngs(0))
+    engine = make_engine(model, tx, contrastive, mesh=make_mesh(data=4), reduce_once=True)
+    engine.train_step(make_batch()["x"])
+    np.testing.assert_allclose(engine.optimizer.opt_state[...], 0, atol=1e-4)

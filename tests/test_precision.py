@@ -106,3 +106,38 @@ def test_the_scale_is_found_quietly_and_saved_and_a_bad_batch_still_warns(tmp_pa
     resumed.train_steps(stacked([target(0.01)] * 2000))
     assert resumed.skip_state.loss_scale[...] == 2**10
     float16_engine().restore(tmp_path)
+
+
+def test_float16_rounds_without_bias_below_its_normal_numbers():
+    x = jnp.full(100_000, -1e-8)
+    rounded = np.float64(round_stochastically(x, jnp.float16, hashed_bits(x.shape, 7)))
+    assert set(rounded) == {0, -(2.0**-24)} and rounded.mean() == pytest.approx(-1e-8, rel=0.02)
+
+
+def test_weights_are_rounded_under_an_optimizer_that_branches():
+    tx = optax.apply_if_finite(optax.adam(1e-4, mu_dtype=jnp.bfloat16), 5)
+    (engine := bfloat16_engine(tx, stochastic_rounding=True)).train_steps(stacked([ONES] * 500))
+    assert np.float64(engine.model.w[...]).mean() == pytest.approx(0.95, abs=3e-3)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.contrib.sam(optax.sgd(2.0**22), optax.sgd(2.0**20), opaque_mode=True),
+        optax.chain(optax.sgd(2.0**22), optax.scale_by_backtracking_linesearch(5, store_grad=True)),
+        optax.contrib.sophia(0.1, b2=0.5, gamma=10.0, eps=1e-12, update_interval=1),
+    ],
+    ids=["sam", "line search", "sophia"],
+)
+def test_loss_scaling_reaches_the_gradients_that_others_take(tx):
+    def run(dtype, **options):
+        def loss(model, y):
+            errors = (model.w[...].astype(dtype) - y.astype(dtype)) ** 2
+            return errors.astype(jnp.float32).mean() * 2.0**-26
+
+        engine = make_engine(Weights(), tx, loss, **options)
+        train(engine, [np.ones(4)] * 2)
+        return engine.model.w[...], engine.diagnose(np.ones(4)).row_grad_norms
+
+    for found, expected in zip(run(jnp.float16, loss_scaling=True), run(jnp.float32), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=0.02)

@@ -8,6 +8,7 @@ import signal
 import numpy as np
 import optax
 import pytest
+from flax import nnx
 
 from helpers import (
     MLP,
@@ -24,7 +25,7 @@ from helpers import (
     snapshot,
     steps_in,
 )
-from maxengine import Checkpoints, TrainingStalled, restore_model
+from maxengine import Checkpoints, Engine, TrainingStalled, restore_model
 
 HELD_OUT = make_batch(10**6, rows=256)
 GOOD = 0.15  # A trained model is under this on HELD_OUT, and an untrained one over 1.
@@ -246,3 +247,23 @@ def test_random_runs_end_well_or_say_why(tmp_path, seed, warnings_of):
         engine = build() if rng.integers(2) else engine
     said = stopped or any("run ends with weights that were damaged" in w for w in warnings_of())
     assert finished and (is_good(engine.model) or said)
+
+
+@pytest.mark.parametrize("has_average_at_first", [True, False])
+def test_damage_that_has_reached_the_target_network_is_undone(tmp_path, has_average_at_first):
+    class Critic(Engine):
+        def loss(self, model, batch):
+            target = batch["y"] + 0.9 * self.averaged_model(batch["x"][::-1])
+            return ((model(batch["x"]) - target) ** 2).mean()
+
+    def make_model():
+        return nnx.Linear(8, 1, rngs=nnx.Rngs(0))
+
+    checkpoints, batches = Checkpoints(tmp_path, every=100, max_rollbacks=2), data(300)
+    if not has_average_at_first:
+        first = make_engine(make_model(), optax.adam(0.02))
+        first.fit(batches, until_step=100, checkpoints=checkpoints)
+    engine = Critic(make_model(), optax.adam(0.02), average_weights=0.5)
+    ruin = at(180, lambda: engine.model.kernel.set_value(engine.model.kernel[...] + 1000))
+    history = engine.fit(batches, checkpoints=checkpoints, callbacks=[ruin])
+    assert history["loss"].max() > 1e4 and history["loss"][-1] < 10

@@ -6,6 +6,7 @@ import types
 import weakref
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -23,6 +24,7 @@ from helpers import (
     make_engine,
     mse,
     poisoned,
+    stacked,
     train,
 )
 from maxengine import SpikeRule, TrainingStalled
@@ -179,3 +181,11 @@ def test_an_attribute_with_the_name_of_a_global_module_is_no_capture(warnings_of
     engine.model.CRITIC = jnp.sum
     train(engine, [make_batch()])
     assert warnings_of() == []
+
+
+def test_an_engine_that_is_collected_during_a_trace_still_warns(warnings_of):
+    engines = [make_engine()]
+    engines[0].train_steps(stacked([make_batch(), poisoned(make_batch())]))
+    jax.make_jaxpr(lambda: (engines.clear(), gc.collect())[1])()
+    [warning] = warnings_of()
+    assert warning.startswith("Skipped step 2")

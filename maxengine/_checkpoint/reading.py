@@ -101,6 +101,10 @@ class Reader:
         names = [name for name in self.entries if name.startswith(averaging.PREFIX)]
         if not names:
             raise CheckpointError(f"{self.path} was saved without average_weights. Drop averaged.")
+        count = self.entries[averaging.COUNT]
+        [zero] = fingerprints([np.zeros(count["shape"], count["dtype"])], self._version)  # type: ignore[list-item]
+        if count["checksum"] == zero.checksum:  # Before any update, the weights are the average.
+            return {}
         renamed = {
             "model" + name.removeprefix(averaging.PREFIX): self.entries[name] | {"averaged": True}
             for name in names

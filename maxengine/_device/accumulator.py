@@ -1,6 +1,7 @@
 """The gradient of `sum(total) / sum(weight)`, over any number of microbatches."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +15,11 @@ from maxengine._device.loss import Aux, training_loss
 from maxengine._device.mesh import restrict
 from maxengine._device.microbatches import scan_microbatches
 from maxengine._device.per_shard import scan_on_each_shard
+from maxengine._device.scaling import loss_scale
 from maxengine._device.state import State
 from maxengine._device.structure import Structure
 from maxengine._numerics.metrics import Mean, add_means, nonzero
-from maxengine._numerics.norm import rescale, wide_dtype, widen
+from maxengine._numerics.norm import PyTree, rescale, wide_dtype, widen
 from maxengine._numerics.rounding import GOLDEN_STEP, hashed_bits, round_stochastically
 
 
@@ -88,7 +90,7 @@ class Accumulator:
             grads = structure.pin_gradients(jax.tree.map(reduce, grads))
             fp8 = jax.tree.map(lambda x: x.max(axis=0), fp8)
         if structure.fixed.loss_scaling:
-            grads = rescale(grads, 1 / _loss_scale(state))
+            grads = rescale(grads, 1 / loss_scale(state))
         # An fp8 layer that the loss did not use has a zero gradient, which is not a new scale.
         scales = {name: jnp.where(x.any(), x, state.fp8[name]) for name, x in fp8.items()}
         return loss, grads, self.writes | scales
@@ -117,8 +119,9 @@ def _is_per_shard(structure: Structure) -> bool:
     return structure.fixed.reduce_once and structure.placement.row_shards > 1
 
 
-def _loss_scale(state: State) -> Array:
-    return state.guards["skip_state.loss_scale"]
+def training_scan(structure: Structure) -> Callable[..., tuple[Values, PyTree, PyTree]]:
+    """Returns the loop that splits a batch as training does."""
+    return scan_on_each_shard if _is_per_shard(structure) else scan_microbatches
 
 
 def _sum_dtype(structure: Structure, weight: Array) -> DTypeLike:
@@ -142,7 +145,7 @@ def accumulate(
         total = total.with_(writes={}, aux={})
     elif structure.num_microbatches > 1 or _is_per_shard(structure):
         total = Accumulator.zeros(structure, state)
-    scan = scan_on_each_shard if _is_per_shard(structure) else scan_microbatches
+    scan = training_scan(structure)
     written, added, (loss, aux) = scan(structure, _add_microbatch, values, total, batch)
     rngs = {name: written.pop(name) for name in state.rngs if name in written}
     return added.with_(writes=written, aux=aux), loss, state.replace(rngs)
@@ -157,11 +160,8 @@ def _add_microbatch(
         loss, aux, written = training_loss(structure, values | weights | fp8, batch)
         # The mean and not the total, so that a half-precision backward pass has its usual scale.
         mean = loss.total / nonzero(loss.weight)
-        return mean * _loss_scale(state) if structure.fixed.loss_scaling else mean, (
-            loss,
-            aux,
-            written,
-        )
+        scaled = mean * loss_scale(state) if structure.fixed.loss_scaling else mean
+        return scaled, (loss, aux, written)
 
     with jax.named_scope("forward_backward"):
         differentiate = jax.grad(mean_loss, (0, 1), has_aux=True)

@@ -15,6 +15,7 @@ from maxengine._device.structure import Structure
 from maxengine._numerics.norm import PyTree, widen
 
 PREFIX = "optimizer.average"
+COUNT = "optimizer.step"  # Of updates. While it is 0, the average has not started.
 
 
 def name_of_average(weight: str) -> str:
@@ -23,9 +24,13 @@ def name_of_average(weight: str) -> str:
 
 def _averages(values: Values, weights: Values) -> Values:
     """Until the first update it is the weights, which may be loaded after the engine is built."""
-    started = values["optimizer.step"] > 0
-    averages = {name: values[name_of_average(name)] for name in weights}
-    return jax.tree.map(lambda x, w: jnp.where(started, x, widen(w)), averages, weights)
+    started = values[COUNT] > 0  # Of vmapped engines, one for each.
+
+    def choose(average: jax.Array, weight: jax.Array) -> jax.Array:
+        is_started = jnp.expand_dims(started, range(started.ndim, average.ndim))
+        return jnp.where(is_started, average, widen(weight))
+
+    return jax.tree.map(choose, {name: values[name_of_average(name)] for name in weights}, weights)
 
 
 def start_average(structure: Structure, values: Values) -> Values:
@@ -36,7 +41,7 @@ def start_average(structure: Structure, values: Values) -> Values:
     if structure.branches:
         # A select would read the weights while they are overwritten, so XLA would copy them.
         kept = {name: values[name_of_average(name)] for name in weights}
-        is_first = values["optimizer.step"] == 0
+        is_first = values[COUNT] == 0
         averages = jax.lax.cond(is_first, lambda _: widen(weights), lambda x: x, kept)
     else:
         averages = _averages(values, weights)
@@ -49,7 +54,8 @@ def move_average(structure: Structure, values: Values) -> Values:
         return {}
 
     def moved(x: jax.Array, weight: jax.Array) -> jax.Array:
-        return x + (1 - decay) * (widen(weight) - x)
+        # A weight that stays at -inf, as a mask, would otherwise give NaN.
+        return jnp.where(x == weight, x, x + (1 - decay) * (widen(weight) - x))
 
     names = {name_of_average(weight): weight for weight in structure.names.weights}
     return {n: jax.tree.map(moved, values[n], values[weight]) for n, weight in names.items()}

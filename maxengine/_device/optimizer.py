@@ -84,7 +84,7 @@ def optimize(
         return _update(structure.tx, clipped(gradient), opt_state, params, extras)
 
     try:
-        updates, opt_state = _unrounded(run, widen(opt_state)) if stochastic else run(opt_state)
+        updates, opt_state = _unrounded(run, opt_state) if stochastic else run(opt_state)
         new = from_params(paths, optax.apply_updates(params, updates), names)
         moments = structure.moments_treedef.flatten_up_to(opt_state)
         new |= zip(structure.moments, moments, strict=True)
@@ -110,7 +110,10 @@ def _unrounded(fn: Callable[[PyTree], PyTree], state: PyTree) -> PyTree:
 
     optax rounds a moment to its `mu_dtype` itself, to the nearest, and has no option not to.
     """
-    traced, like = jax.make_jaxpr(fn, return_shape=True)(state)
+    try:
+        traced, like = jax.make_jaxpr(fn, return_shape=True)(wide := widen(state))
+    except TypeError:  # A branch, as in apply_if_finite, needs the dtypes that it started with.
+        return fn(state)
     casts = {
         id(equation.outvars[0]): equation.invars[0]
         for equation in traced.jaxpr.eqns
@@ -119,7 +122,7 @@ def _unrounded(fn: Callable[[PyTree], PyTree], state: PyTree) -> PyTree:
     }
     outputs = [casts.get(id(x), x) for x in traced.jaxpr.outvars]
     jaxpr = traced.jaxpr.replace(outvars=outputs)
-    results = jax.core.eval_jaxpr(jaxpr, traced.consts, *jax.tree.leaves(state))
+    results = jax.core.eval_jaxpr(jaxpr, traced.consts, *jax.tree.leaves(wide))
     return jax.tree.unflatten(jax.tree.structure(like), results)
 
 

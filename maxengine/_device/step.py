@@ -1,6 +1,7 @@
 """What runs on the device: pure functions of `(structure, state, ...)` to `(state, result)`."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -9,16 +10,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from maxengine._device.accumulator import Accumulator, accumulate
+from maxengine._device.accumulator import Accumulator, accumulate, training_scan
 from maxengine._device.batch import Batch
 from maxengine._device.graph import Values, changes, is_key, shapes
 from maxengine._device.loss import Aux, checked, in_eval_mode, on_model_axes, per_row, training_loss
 from maxengine._device.microbatches import scan_batches, scan_microbatches
+from maxengine._device.scaling import scaled_backward
 from maxengine._device.state import State
 from maxengine._device.structure import Structure
 from maxengine._device.update import Taken, update
 from maxengine._numerics.metrics import EvalMetrics, Mean
-from maxengine._numerics.norm import PyTree
+from maxengine._numerics.norm import PyTree, widen
 
 if TYPE_CHECKING:
     from maxengine._engine import Engine
@@ -53,12 +55,17 @@ def loss_at(structure: Structure, state: State, batch: Batch, weights: Values) -
         loss, _aux, written = training_loss(structure, values, batch)
         return written, None, loss
 
+    scaled = functools.partial(scaled_backward, structure, state, headroom=16)
+    weights = scaled(widen(weights), undo=True)
     weights = jax.tree.map(lambda x, like: x.astype(like.dtype), weights, state.weights)
-    return scan_microbatches(structure, body, state.flat() | weights, None, batch)[2].value
+    loss = training_scan(structure)(structure, body, state.flat() | weights, None, batch)[2]
+    return scaled(loss.value)
 
 
-def score(structure: Structure, state: State, batch: Batch, weights: Values) -> tuple[State, Array]:
-    return state, loss_at(structure, state, batch, weights)
+def score(structure: Structure, state: State, batch: Batch, values: Values) -> tuple[State, Array]:
+    """Returns the training loss that a batch would have if the engine held these values."""
+    other = state.replace(values)
+    return state, loss_at(structure, other, batch, other.weights)
 
 
 def zero_gradients(structure: Structure, state: State) -> tuple[State, Accumulator]:

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from maxengine._device.batch import Batch
+from maxengine._device.graph import under_transform
 from maxengine._device.guards import GUARDS
 from maxengine._device.guards.guard import Report
 from maxengine._device.structure import Structure
@@ -28,6 +29,13 @@ def warn(message: str) -> None:
     """Logs a warning, in one process only."""
     if jax.process_index() == 0:
         logger.warning("%s", message)
+
+
+def _one_batch(batches: Batch | None, index: int) -> Batch | None:
+    if batches is None or under_transform():  # A dropped engine may be collected during a trace.
+        return None
+    with jax.set_mesh(None):
+        return batches.at(index) if batches.stacked else batches
 
 
 class TrainingStalled(RuntimeError):
@@ -85,10 +93,7 @@ class Reporter:
                 if report.harmless:
                     self.warn_once(cause, f"Skipped {skip}")
                     continue
-                with jax.set_mesh(None):
-                    self.last_skipped = (
-                        batches.at(index) if batches and batches.stacked else batches
-                    )
+                self.last_skipped = _one_batch(batches, index)
                 is_nonfinite = report.reason == SkipReason.NONFINITE
                 source = is_nonfinite and cause_of_skip(engine, self.last_skipped)
                 skip += f" {source}" if source else f" Most to blame: {names[report.culprit]}."

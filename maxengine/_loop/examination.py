@@ -4,10 +4,13 @@ import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from maxengine._checkpoint.contents import named_arrays
 from maxengine._checkpoint.errors import CheckpointDamaged
 from maxengine._checkpoint.reading import Reader
 from maxengine._checkpoint.store import Store
+from maxengine._device import averaging
 from maxengine._device import step as step_functions
 from maxengine._device.graph import Values
 from maxengine._host.reporting import warn
@@ -38,11 +41,14 @@ def examine(engine: "Engine", health: Health, store: Store | None, steps: Iterab
     if latest is None:  # A subclass takes its steps out of sight.
         return Verdict(False)
     runner.bind(engine)
-    current = runner.structure.names.replace(runner.values()).weights
+    state = runner.structure.names.replace(runner.values())
+    # A loss may read the average as its target, and a ruined one would spoil every score.
+    average = {n: x for n, x in state.optimizer.items() if n.startswith(averaging.PREFIX)}
+    current = state.weights | average | {averaging.COUNT: state.optimizer[averaging.COUNT]}
 
-    def score(weights: Values) -> _Score:
+    def score(values: Values) -> _Score:
         def loss_on(witness: Witness) -> float:
-            loss = float(runner.forward(step_functions.score, witness.fetch(), weights))
+            loss = float(runner.forward(step_functions.score, witness.fetch(), values))
             return loss if math.isfinite(loss) else math.inf
 
         rises = [loss_on(witness) - witness.loss for witness in health.witnesses]
@@ -56,8 +62,11 @@ def examine(engine: "Engine", health: Health, store: Store | None, steps: Iterab
     for step in steps if store is not None else ():
         try:
             reader = Reader(store, step)  # type: ignore[arg-type]
-            entries = {n: reader.entries[n] for n in named_arrays(current) if n in reader.entries}
-            saved[step] = score(reader.load(entries, current, runner.shardings, _CHANGED))
+            has_average = reader.entries.keys() >= named_arrays(average).keys()
+            wanted = current if has_average else state.weights
+            entries = {n: reader.entries[n] for n in named_arrays(wanted) if n in reader.entries}
+            loaded = reader.load(entries, wanted, runner.shardings, _CHANGED)
+            saved[step] = score({averaging.COUNT: np.int32(0)} | loaded)
         except CheckpointDamaged as error:
             engine._saver.note_damaged(store, step)  # type: ignore[arg-type]
             warn(str(error))

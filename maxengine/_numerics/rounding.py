@@ -38,8 +38,13 @@ def round_stochastically(x: Array, dtype: DTypeLike, noise: Array) -> Array:
     """
     if not jnp.issubdtype(dtype, jnp.floating) or jnp.dtype(dtype).itemsize >= 4:
         return x.astype(dtype)
-    x, dropped = x.astype(jnp.float32), 23 - jnp.finfo(dtype).nmant
-    bits = jax.lax.bitcast_convert_type(x, jnp.uint32) + (noise >> (32 - dropped))
-    rounded = jax.lax.bitcast_convert_type(bits >> dropped << dropped, jnp.float32)
+    x, limits = x.astype(jnp.float32), jnp.finfo(dtype)
+    dropped, offset = 23 - limits.nmant, jnp.float32(0)
+    if limits.minexp > jnp.finfo(jnp.float32).minexp:
+        # Below its smallest normal number, float16 has the spacing of the numbers just above it.
+        smallest = float(limits.smallest_normal)
+        offset = jnp.where(jnp.abs(x) < smallest, jnp.copysign(smallest, x), 0)
+    bits = jax.lax.bitcast_convert_type(x + offset, jnp.uint32) + (noise >> (32 - dropped))
+    rounded = jax.lax.bitcast_convert_type(bits >> dropped << dropped, jnp.float32) - offset
     # A carry out of a NaN's bits would turn it into a zero.
     return jnp.where(jnp.isfinite(x), rounded, x).astype(dtype)
