@@ -92,7 +92,7 @@ def figures(compiled: Any) -> dict[str, int]:
     text, stats = compiled.as_text(), compiled.memory_analysis()
 
     def reduced(part: str) -> int:
-        results = " ".join(re.findall(r"= (.*?) (?:all-reduce|reduce-scatter)(?:-start)?\(", part))
+        results = " ".join(re.findall(r"= (.*?) (?:all-reduce|reduce-scatter)(?:-done)?\(", part))
         shapes = re.findall(r"\[([\d,]+)\]", results)
         return sum(math.prod(map(int, shape.split(","))) for shape in shapes)
 

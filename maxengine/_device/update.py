@@ -48,8 +48,9 @@ def update(
     @functools.cache
     def dry_run() -> Values:
         # Zeros stand in for gradients that are not finite, on which a search might never end.
-        finite = jnp.isfinite(squared_norm)
-        return apply(before, jax.tree.map(lambda x: jnp.where(finite, x, 0), grads))
+        # With a literal 0, XLA's GPU compiler may hold an array of them as large as an embedding.
+        ok = jnp.isfinite(squared_norm)
+        return apply(before, jax.tree.map(lambda x: jnp.where(ok, x, ok.astype(x.dtype)), grads))
 
     with jax.named_scope("guards"):
         evidence = Evidence(structure, state, loss, squared_norm, writes, dry_run)
