@@ -19,7 +19,7 @@ def main() -> None:
             "averaging": contenders.maxengine(work, average_weights=0.999),
             "both": contenders.maxengine(work, average_weights=0.999, check_updates=True),
         }
-        floor, checking, averaging_floor, *others = interleave(runners, 15, burst=0.4).values()
+        floor, checking, averaging_floor, *others = interleave(runners, 31, burst=0.4).values()
         print_row(name, ratio(checking, floor), *(ratio(x, averaging_floor) for x in others))
 
 

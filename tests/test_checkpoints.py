@@ -1,7 +1,10 @@
+import collections
+import dataclasses
 import errno
 import json
 import shutil
 import threading
+import types
 from pathlib import Path
 
 import jax
@@ -580,3 +583,34 @@ def test_vmapped_seeds_are_one_checkpoint(tmp_path):
     save(tmp_path, engines, step=1)
     restore(tmp_path, others)
     assert_same_bits(snapshot(others), snapshot(engines))
+
+
+@dataclasses.dataclass(slots=True)
+class Holder:
+    held: object
+
+
+@pytest.mark.parametrize(
+    "wrap", [Holder, lambda x: types.SimpleNamespace(held=[x]), lambda x: collections.deque([x])]
+)
+def test_state_that_a_nest_would_leave_out_is_refused(tmp_path, wrap):
+    actor = make_engine()
+    with pytest.raises(TypeError, match=r"rest is a \w+, whose NNX state would be left out"):
+        save(tmp_path, {"actor": actor, "rest": wrap(MLP())}, step=0)
+    save(tmp_path, {"actor": actor, "rest": wrap(actor.model), "config": wrap(3)}, step=0)
+    assert steps_in(tmp_path) == [0]
+
+
+def test_a_nest_replaces_only_its_own_steps_and_only_with_sound_state(tmp_path):
+    engine = make_engine()
+    for _ in range(2):
+        engine.train_step(BATCH)
+        save(tmp_path, {"engine": engine}, step=1)
+    with pytest.raises(CheckpointError, match="of another run"):
+        save(tmp_path, {"engine": make_engine()}, step=1)
+    with pytest.raises(ValueError, match="ids holds integers that do not fit"):
+        save(tmp_path, {"ids": nnx.Variable(np.array([2**40 + 5]))}, step=2, keep=1)
+    engine.model.last.bias[...] = jnp.array([jnp.inf])
+    with pytest.raises(CheckpointError, match="holds Inf"):
+        save(tmp_path, {"engine": engine}, step=2, keep=1)
+    assert steps_in(tmp_path) == [1]

@@ -381,3 +381,29 @@ def test_histories_join_and_overlay_any_key_without_their_empty_steps():
     with pytest.raises(ValueError, match="an array at each step"):
         joined.plot("rows")
     plt.close(figure)
+
+
+def test_a_run_that_was_stopped_early_stays_so_after_a_warm_up_call(tmp_path):
+    for _ in range(2):
+        engine, batches, stop = make_engine(tx=optax.sgd(0.0)), endless(), EarlyStopping(patience=3)
+        checkpoints = Checkpoints(tmp_path, every=5)
+        engine.fit(batches, until_step=4, checkpoints=checkpoints)
+        for _ in range(2):
+            options = {"eval_batches": [make_batch()], "eval_every": 2, "callbacks": [stop]}
+            engine.fit(batches, until_step=99, checkpoints=checkpoints, **options)
+            assert engine.step[...] == 12
+
+
+def test_keep_best_gets_a_last_evaluation_that_was_cut_short(tmp_path):
+    def run(held_out):
+        make_engine().fit(
+            [make_batch()] * 4,
+            checkpoints=Checkpoints(tmp_path / "run", every=99),
+            eval_batches=[held_out],
+            callbacks=[KeepBest(tmp_path / "best")],
+        )
+
+    with pytest.raises(TypeError, match="not an array"):
+        run("text")
+    run(make_batch())
+    assert steps_in(tmp_path / "best") == [4]

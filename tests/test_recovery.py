@@ -267,3 +267,14 @@ def test_damage_that_has_reached_the_target_network_is_undone(tmp_path, has_aver
     ruin = at(180, lambda: engine.model.kernel.set_value(engine.model.kernel[...] + 1000))
     history = engine.fit(batches, checkpoints=checkpoints, callbacks=[ruin])
     assert history["loss"].max() > 1e4 and history["loss"][-1] < 10
+
+
+def test_a_penalty_that_grows_with_the_updates_costs_no_training(tmp_path):
+    class Penalised(Engine):
+        def loss(self, model, batch):
+            share = ((self.optimizer.step[...].astype("f4") - 100) / 20).clip(0, 1)
+            return mse(model, batch) + 2 * share * ((model(batch["x"]) - 1) ** 2).mean()
+
+    engine = Penalised(MLP(), optax.adam(0.03), average_weights=0.9)
+    engine.fit(data(160), checkpoints=Checkpoints(tmp_path, every=20, max_rollbacks=3))
+    assert engine.step[...] == 160

@@ -1,9 +1,14 @@
 """Saves and restores any NNX object, such as all the engines and target networks of an agent."""
 
+import collections
+import dataclasses
+import weakref
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from maxengine._checkpoint.contents import Contents
@@ -13,6 +18,7 @@ from maxengine._checkpoint.saving import Saver
 from maxengine._checkpoint.store import PathLike
 from maxengine._device.graph import Graph, from_owner, name_of
 from maxengine._device.guards.skip_state import SkipState
+from maxengine._device.state import State
 from maxengine._device.structure import Structure
 from maxengine._host import calls
 from maxengine._host.arrays import shardings_of
@@ -23,6 +29,7 @@ if TYPE_CHECKING:
     from maxengine._engine import Engine
 
 _saver = Saver()  # A node may be a plain dict, which has nowhere to keep one.
+_last_nest: list[weakref.ref] = []  # The modules that it last saved or restored.
 
 
 def save(
@@ -56,9 +63,11 @@ def save(
         calls.refuse_pending(engine, "save")
     if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(graph.values())):
         raise CheckpointError("This object holds shapes and no values. Restore it first.")
-    values = jax.tree.map(jnp.asarray, graph.values())
+    values = {name: _on_device(name, value) for name, value in graph.values().items()}
     learned = {n for n, x in graph.leaves.items() if isinstance(x, nnx.Param | nnx.OptState)}
-    contents = Contents(graph, values, weights=(), learned=learned, frozen=learned)
+    contents = Contents(
+        graph, values, weights=_trained(graph, engines), learned=learned, frozen=learned
+    )
     _saver.save(directory, step, contents, extra, keep, overwrite)
     _saver.wait()
 
@@ -104,9 +113,60 @@ def _open(node: PyTree) -> tuple[Graph, dict[str, "Engine"]]:
                 f"{name or 'The object'} is a bare array in a plain container, which restore "
                 "could not replace. Put it in an nnx.Variable."
             )
+    saved = set(map(id, graph.leaves.values()))
+    for path, x in nodes:
+        is_outside = not any(path[:end] in holders for end in range(len(path) + 1))
+        if is_outside and not isinstance(x, Mapping | list | tuple) and _hides_state(x, saved):
+            raise TypeError(
+                f"{name_of(path) or 'The object'} is a {type(x).__name__}, whose NNX state would "
+                "be left out. Put that in a dict, a list or an nnx.Module."
+            )
+    _note_nest([x for _, x in nodes if isinstance(x, nnx.Pytree)])
     if not graph.leaves:
         raise TypeError(f"This {type(node).__name__} holds no NNX state. Pass a dict of modules.")
     return graph, {f"{name_of(p)}." if p else "": x for p, x in nodes if _is_engine(x)}
+
+
+def _hides_state(x: object, saved: set[int], depth: int = 4) -> bool:
+    """Returns whether an object that NNX does not open holds Variables that are not `saved`."""
+    if isinstance(x, nnx.Variable | nnx.Pytree):
+        return not saved.issuperset(map(id, Graph(None, x).leaves.values()))
+    if isinstance(x, Mapping | list | tuple | set | collections.deque):
+        parts = x.values() if isinstance(x, Mapping) else x
+    elif dataclasses.is_dataclass(x):
+        parts = [getattr(x, field.name, None) for field in dataclasses.fields(x)]
+    else:
+        parts = getattr(x, "__dict__", {}).values()
+    return depth > 0 and any(_hides_state(part, saved, depth - 1) for part in parts)
+
+
+def _note_nest(modules: list[nnx.Pytree]) -> None:
+    """A nest that shares no module with the last is another run, and may not replace its steps."""
+    if {id(ref()) for ref in _last_nest}.isdisjoint(map(id, modules)):
+        _saver.disown()
+    _last_nest[:] = map(weakref.ref, modules)
+
+
+def _on_device(name: str, value: PyTree) -> PyTree:
+    def convert(x: PyTree) -> jax.Array:
+        array = jnp.asarray(x)
+        if isinstance(x, np.ndarray) and x.dtype.kind in "iu" and not np.array_equal(x, array):
+            raise ValueError(
+                f"{name} holds integers that do not fit in 32 bits, and would come back as other "
+                "numbers. Split it in two, or set jax_enable_x64."
+            )
+        return array
+
+    return jax.tree.map(convert, value)
+
+
+def _trained(graph: Graph, engines: dict[str, "Engine"]) -> set[str]:
+    """Returns the names of the weights that any of the engines trains."""
+    trained: set[int] = set()
+    for engine in engines.values():
+        own = Graph.of(engine)
+        trained |= {id(own.leaves[name]) for name in State.of(own, engine.optimizer.wrt).weights}
+    return {name for name, leaf in graph.leaves.items() if id(leaf) in trained}
 
 
 def _is_engine(node: object) -> bool:

@@ -96,14 +96,21 @@ class Reader:
             for owner, value in values.items()
         }
 
+    @property
+    def has_average(self) -> bool:
+        """Whether it holds an average that has started. Until then, the weights stand for it."""
+        if not any(name.startswith(averaging.PREFIX) for name in self.entries):
+            return False
+        count = self.entries[averaging.COUNT]
+        [zero] = fingerprints([np.zeros(count["shape"], count["dtype"])], self._version)  # type: ignore[list-item]
+        return count["checksum"] != zero.checksum
+
     def use_average(self) -> Entries:
         """Makes the weights' names stand for their average. Returns those entries."""
         names = [name for name in self.entries if name.startswith(averaging.PREFIX)]
         if not names:
             raise CheckpointError(f"{self.path} was saved without average_weights. Drop averaged.")
-        count = self.entries[averaging.COUNT]
-        [zero] = fingerprints([np.zeros(count["shape"], count["dtype"])], self._version)  # type: ignore[list-item]
-        if count["checksum"] == zero.checksum:  # Before any update, the weights are the average.
+        if not self.has_average:
             return {}
         renamed = {
             "model" + name.removeprefix(averaging.PREFIX): self.entries[name] | {"averaged": True}

@@ -81,6 +81,10 @@ class Saver:
         self.newest, self.restored = {store.root: steps[-1]}, (store.root, manifest)
         self.went_back_in = store.root
 
+    def disown(self) -> None:
+        """Takes all that it has saved or restored for another run's from now on."""
+        self._own.clear()
+
     def take_restored(self) -> None:
         self.restored = None
 

@@ -4,8 +4,6 @@ import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
 from maxengine._checkpoint.contents import named_arrays
 from maxengine._checkpoint.errors import CheckpointDamaged
 from maxengine._checkpoint.reading import Reader
@@ -15,6 +13,7 @@ from maxengine._device import step as step_functions
 from maxengine._device.graph import Values
 from maxengine._host.reporting import warn
 from maxengine._loop.health import Health, Witness
+from maxengine._numerics.norm import widen
 
 if TYPE_CHECKING:
     from maxengine._engine import Engine
@@ -44,7 +43,7 @@ def examine(engine: "Engine", health: Health, store: Store | None, steps: Iterab
     state = runner.structure.names.replace(runner.values())
     # A loss may read the average as its target, and a ruined one would spoil every score.
     average = {n: x for n, x in state.optimizer.items() if n.startswith(averaging.PREFIX)}
-    current = state.weights | average | {averaging.COUNT: state.optimizer[averaging.COUNT]}
+    current = state.weights | average
 
     def score(values: Values) -> _Score:
         def loss_on(witness: Witness) -> float:
@@ -62,11 +61,12 @@ def examine(engine: "Engine", health: Health, store: Store | None, steps: Iterab
     for step in steps if store is not None else ():
         try:
             reader = Reader(store, step)  # type: ignore[arg-type]
-            has_average = reader.entries.keys() >= named_arrays(average).keys()
-            wanted = current if has_average else state.weights
+            wanted = current if reader.has_average else state.weights
             entries = {n: reader.entries[n] for n in named_arrays(wanted) if n in reader.entries}
             loaded = reader.load(entries, wanted, runner.shardings, _CHANGED)
-            saved[step] = score({averaging.COUNT: np.int32(0)} | loaded)
+            if average and not reader.has_average:
+                loaded |= {averaging.name_of_average(n): widen(x) for n, x in loaded.items()}
+            saved[step] = score(loaded)
         except CheckpointDamaged as error:
             engine._saver.note_damaged(store, step)  # type: ignore[arg-type]
             warn(str(error))

@@ -19,7 +19,7 @@ from maxengine._loop.launched import Launched, Speedometer
 from maxengine._loop.plan import Plan
 from maxengine._loop.progress import Progress
 from maxengine._loop.recovery import Recovery
-from maxengine._loop.watchers import StopTraining
+from maxengine._loop.watchers import KeepBest, StopTraining
 from maxengine._numerics.metrics import SkipReason, StepMetrics
 from maxengine._numerics.norm import PyTree
 
@@ -66,7 +66,7 @@ class Loop:
             self._bar = exits.enter_context(Progress(progress, self._step, self._end))
             exits.callback(self._flush)
             self.run.interrupted = True
-            self.recovery.begin(self._step)
+            self.recovery.begin(self._step, self.plan.is_past(self._step))
             if any(watcher.has_stopped for watcher in self.plan.watchers):
                 self._stopped = True
                 warn("EarlyStopping had ended this run. Raise its patience to go on.")
@@ -230,12 +230,7 @@ class Loop:
         self._settle(is_last)
         if is_last:  # First, in case the evaluation fails.
             self.recovery.save(self._step, last=True)
-        results: dict[str, PyTree] = {}
-        for prefix, batches in self.plan.eval_sets.items():
-            results |= {prefix + name: x for name, x in self.engine.evaluate(batches).items()}
-            if self.engine._fixed_options.average_weights is not None:
-                averaged = self.engine.evaluate(batches, averaged=True)
-                results |= {f"{prefix}averaged/{name}": x for name, x in averaged.items()}
+        results = self.plan.evaluate(self.engine)
         call.each[-1].aux.update(results)
         self.history._amend(results)
         self._bar.show_evaluation(results)
@@ -256,6 +251,10 @@ class Loop:
         if self.plan.eval_sets and (call := self._unevaluated) and not preempted:
             self._evaluate(call, is_last=True)  # The end came without notice.
             self._call_back(self.plan.watchers, call.each[-1])
+        if self._step and not (len(self.history) or preempted or self.plan.is_past(self._step)):
+            # The last step is saved before its evaluation, which may have been cut short.
+            for keeper in (x for x in self.plan.watchers if isinstance(x, KeepBest)):
+                keeper.show(self.engine, self.plan.evaluate(self.engine))
         if health.damaged_at is not None and not preempted:
             trouble = f"The run ends with weights that were damaged by step {health.damaged_at}."
             if health.recent[-1] == math.inf:

@@ -101,3 +101,17 @@ class Plan:
 
     def saves_at(self, step: int) -> bool:
         return self.checkpoints is not None and step % self.checkpoints.every == 0
+
+    def is_past(self, step: int) -> bool:
+        """Returns whether a later call of the script has taken the run beyond this one's end."""
+        return self.until_step is not None and self.until_step < step
+
+    def evaluate(self, engine: "Engine") -> dict[str, PyTree]:
+        """Returns the results on every set, for the weights and for any average of them."""
+        results: dict[str, PyTree] = {}
+        for prefix, batches in self.eval_sets.items():
+            results |= {prefix + name: x for name, x in engine.evaluate(batches).items()}
+            if engine._fixed_options.average_weights is not None:
+                averaged = engine.evaluate(batches, averaged=True)
+                results |= {f"{prefix}averaged/{name}": x for name, x in averaged.items()}
+        return results

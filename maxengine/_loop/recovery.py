@@ -31,8 +31,9 @@ class Recovery:
         self.budget = options.max_rollbacks if options else 0
         self._good: int | None = None  # A checkpoint from before a damage that was not undone.
 
-    def begin(self, step: int) -> None:
-        self._load_watchers()
+    def begin(self, step: int, is_past: bool) -> None:
+        if not is_past:  # Or the saved states are those of a later call's callbacks.
+            self._load_watchers()
         if self.run.resumed:
             self.run.saved = self._snapshot()
         elif self.budget and not self._snapshot().has_arrays_of(self.run.saved):
@@ -48,7 +49,8 @@ class Recovery:
         return {f"{type(each).__name__} {each.metric}": each for each in self.watchers}
 
     def _watcher_states(self) -> dict[str, PyTree]:
-        return {name: each.get_state() for name, each in self._named_watchers().items()}
+        states = {name: each.get_state() for name, each in self._named_watchers().items()}
+        return states | self.run.callbacks
 
     def _snapshot(self) -> Snapshot:
         assert self.run.cursor is not None

@@ -1,6 +1,7 @@
 """Callbacks that follow an evaluation metric, and the way for any callback to end a run."""
 
 import math
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from maxengine._checkpoint.errors import CheckpointError
@@ -28,12 +29,16 @@ class Watcher:
         self.best: float | None = None
 
     def __call__(self, engine: "Engine", metrics: StepMetrics) -> None:
-        if evaluated := [key for key in metrics.aux if key.startswith("eval/")]:
-            if self.metric not in metrics.aux:
+        self.show(engine, metrics.aux)
+
+    def show(self, engine: "Engine", results: Mapping[str, PyTree]) -> None:
+        """Acts on the results of an evaluation, if these hold any."""
+        if evaluated := [key for key in results if key.startswith("eval/")]:
+            if self.metric not in results:
                 raise ValueError(
                     f"metric={self.metric!r} was not evaluated. Use one of {evaluated}."
                 )
-            self._evaluated(engine, float(metrics.aux[self.metric]))
+            self._evaluated(engine, float(results[self.metric]))
 
     def _evaluated(self, engine: "Engine", value: float) -> None:
         raise NotImplementedError
@@ -45,7 +50,7 @@ class Watcher:
 
     @property
     def has_stopped(self) -> bool:
-        """Whether the state that it was given is that of a run which it had ended."""
+        """Whether it has ended the run, in this process or before a restart."""
         return False
 
     def get_state(self) -> PyTree:
@@ -71,23 +76,23 @@ class EarlyStopping(Watcher):
 
     def __init__(self, metric: str = "eval/loss", *, patience: int, mode: str = "min") -> None:
         super().__init__(metric, mode)
-        self.patience, self._waited, self._restored = whole_number("patience", patience), 0, False
+        self.patience, self._waited = whole_number("patience", patience), 0
 
     def _evaluated(self, engine: "Engine", value: float) -> None:
-        gained, self._restored = self._is_gain(value), False
+        gained = self._is_gain(value)
         self.best, self._waited = (value, 0) if gained else (self.best, self._waited + 1)
         if self._waited >= self.patience:
             raise StopTraining(f"{self.metric} has not improved in {self._waited} evaluations.")
 
     @property
     def has_stopped(self) -> bool:
-        return self._restored and self._waited >= self.patience
+        return self._waited >= self.patience
 
     def get_state(self) -> PyTree:
         return [self.best, self._waited]
 
     def set_state(self, state: PyTree) -> None:
-        (self.best, self._waited), self._restored = state, True
+        self.best, self._waited = state
 
 
 class KeepBest(Watcher):
