@@ -1,5 +1,6 @@
 """Reads a checkpoint's arrays and verifies them. Nothing here changes an engine."""
 
+import functools
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -96,7 +97,7 @@ class Reader:
             for owner, value in values.items()
         }
 
-    @property
+    @functools.cached_property
     def has_average(self) -> bool:
         """Whether it holds an average that has started. Until then, the weights stand for it."""
         if not any(name.startswith(averaging.PREFIX) for name in self.entries):

@@ -1,37 +1,54 @@
 """Applies the factor of `loss_scaling`. Its guard finds that factor."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from maxengine._device.graph import Values
 from maxengine._device.state import State
 from maxengine._device.structure import Structure
-from maxengine._numerics.norm import PyTree
+from maxengine._numerics.metrics import Mean
+from maxengine._numerics.norm import PyTree, widen
 
 
 def loss_scale(state: State) -> Array:
     return state.guards["skip_state.loss_scale"]
 
 
-def scaled_backward(
-    structure: Structure, state: State, tree: PyTree, *, headroom: int, undo: bool = False
-) -> PyTree:
-    """Returns `tree`, and scales the gradient that flows back through it.
+def with_scaled_backward(
+    structure: Structure,
+    state: State,
+    loss_of: Callable[[Values], Mean],
+    weights: Values,
+    *,
+    headroom: int,
+) -> tuple[Array, Array]:
+    """Returns the value and the weight of `loss_of(weights)`, whose backward pass is scaled.
 
     This is for gradients that others take, such as SAM or `diagnose`, which would otherwise vanish
-    in float16. Pass the loss through it, and with `undo` the weights, in at least float32.
+    in float16. They come out unscaled.
 
     Args:
+      loss_of: It gets the weights in the dtypes of the state's own.
       headroom: Divides the factor, which is at the edge of overflow for the step's own gradients.
     """
+
+    def in_own_dtypes(weights: Values) -> Values:
+        return jax.tree.map(lambda x, like: x.astype(like.dtype), weights, state.weights)
+
     if not structure.fixed.loss_scaling:
-        return tree
+        loss = loss_of(in_own_dtypes(weights))
+        return loss.value, loss.weight
     factor = jnp.maximum(loss_scale(state) / headroom, 1)
-    return _identity(tree, 1 / factor if undo else factor)
+    loss = loss_of(in_own_dtypes(_identity(widen(weights), 1 / factor)))
+    return _identity(loss.value, factor), loss.weight
 
 
 @jax.custom_vjp
 def _identity(tree: PyTree, factor: Array) -> PyTree:
+    """Multiplies the gradient that flows back through `tree` by `factor`."""
     return tree
 
 

@@ -1,7 +1,6 @@
 """What runs on the device: pure functions of `(structure, state, ...)` to `(state, result)`."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -15,12 +14,12 @@ from maxengine._device.batch import Batch
 from maxengine._device.graph import Values, changes, is_key, shapes
 from maxengine._device.loss import Aux, checked, in_eval_mode, on_model_axes, per_row, training_loss
 from maxengine._device.microbatches import scan_batches, scan_microbatches
-from maxengine._device.scaling import scaled_backward
+from maxengine._device.scaling import with_scaled_backward
 from maxengine._device.state import State
 from maxengine._device.structure import Structure
 from maxengine._device.update import Taken, update
 from maxengine._numerics.metrics import EvalMetrics, Mean
-from maxengine._numerics.norm import PyTree, widen
+from maxengine._numerics.norm import PyTree
 
 if TYPE_CHECKING:
     from maxengine._engine import Engine
@@ -55,11 +54,10 @@ def loss_at(structure: Structure, state: State, batch: Batch, weights: Values) -
         loss, _aux, written = training_loss(structure, values, batch)
         return written, None, loss
 
-    scaled = functools.partial(scaled_backward, structure, state, headroom=16)
-    weights = scaled(widen(weights), undo=True)
-    weights = jax.tree.map(lambda x, like: x.astype(like.dtype), weights, state.weights)
-    loss = training_scan(structure)(structure, body, state.flat() | weights, None, batch)[2]
-    return scaled(loss.value)
+    def loss_of(weights: Values) -> Mean:
+        return training_scan(structure)(structure, body, state.flat() | weights, None, batch)[2]
+
+    return with_scaled_backward(structure, state, loss_of, weights, headroom=16)[0]
 
 
 def score(structure: Structure, state: State, batch: Batch, values: Values) -> tuple[State, Array]:

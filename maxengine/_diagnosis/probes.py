@@ -1,7 +1,5 @@
 """Step functions that measure a batch, as a whole and row by row, and change nothing."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -11,7 +9,7 @@ from maxengine._device.batch import Batch
 from maxengine._device.graph import Values
 from maxengine._device.loss import checked, in_eval_mode, on_model_axes
 from maxengine._device.microbatches import scan_batches
-from maxengine._device.scaling import scaled_backward
+from maxengine._device.scaling import with_scaled_backward
 from maxengine._device.state import State
 from maxengine._device.structure import Structure
 from maxengine._numerics.metrics import Mean
@@ -34,8 +32,6 @@ def row_by_row(
     The model is in eval mode. In training, BatchNorm would spread one row's fault over all rows.
     """
 
-    scaled = functools.partial(scaled_backward, structure, state, headroom=16 * batch.rows)
-
     def loss_of(values: Values, batch: Batch) -> Mean:
         engine = in_eval_mode(structure.build(values))
         return checked(engine.loss(engine.model, batch.unpack()), batch.rows)[0]
@@ -46,11 +42,12 @@ def row_by_row(
         pairs = zip(row.leaves, batch.shapes, strict=True)
         row = row.replace([jnp.broadcast_to(x, (copies, *s[1:])) if s else x for x, s in pairs])
 
+        def row_loss(weights: Values) -> Mean:
+            return on_model_axes(structure, loss_of)(values | weights, row)
+
         def mean(weights: Values) -> tuple[Array, Array]:
-            weights = scaled(weights, undo=True)
-            weights = jax.tree.map(lambda x, like: x.astype(like.dtype), weights, state.weights)
-            loss = on_model_axes(structure, loss_of)(values | weights, row)
-            return scaled(loss.value), loss.weight
+            headroom = 16 * batch.rows
+            return with_scaled_backward(structure, state, row_loss, weights, headroom=headroom)
 
         (loss, weight), grads = jax.value_and_grad(mean, has_aux=True)(widen(state.weights))
         return {}, None, (loss, weight, jnp.sqrt(squared_norm(grads)))

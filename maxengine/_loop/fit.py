@@ -251,10 +251,13 @@ class Loop:
         if self.plan.eval_sets and (call := self._unevaluated) and not preempted:
             self._evaluate(call, is_last=True)  # The end came without notice.
             self._call_back(self.plan.watchers, call.each[-1])
-        if self._step and not (len(self.history) or preempted or self.plan.is_past(self._step)):
+        keepers = [watcher for watcher in self.plan.watchers if isinstance(watcher, KeepBest)]
+        took_no_step = self._step and not len(self.history)
+        if keepers and took_no_step and not (preempted or self.plan.is_past(self._step)):
             # The last step is saved before its evaluation, which may have been cut short.
-            for keeper in (x for x in self.plan.watchers if isinstance(x, KeepBest)):
-                keeper.show(self.engine, self.plan.evaluate(self.engine))
+            results = self.plan.evaluate(self.engine)
+            for keeper in keepers:
+                keeper.show(self.engine, results)
         if health.damaged_at is not None and not preempted:
             trouble = f"The run ends with weights that were damaged by step {health.damaged_at}."
             if health.recent[-1] == math.inf:
