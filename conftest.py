@@ -51,4 +51,4 @@ def names_from_the_engines_docstring(request, doctest_namespace, monkeypatch):
         model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
         engine = Engine(model, optax.adam(0.1), lambda model, x: jnp.mean(model(x) ** 2))
         doctest_namespace.update(jax=jax, jnp=jnp, nnx=nnx, optax=optax)
-        doctest_namespace.update(model=model, engine=engine, batch=jnp.ones((4, 2)))
+        doctest_namespace.update(Engine=Engine, model=model, engine=engine, batch=jnp.ones((4, 2)))

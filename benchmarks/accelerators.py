@@ -19,8 +19,8 @@ from flax import nnx
 
 import llama
 from maxengine import Engine
-from maxengine._device import structure
-from maxengine._device.hosts import data_shards
+from maxengine._host import binding
+from maxengine._runtime.hosts import data_shards
 from timing import print_row
 from topology import devices_of
 from transformer import Transformer, next_byte_loss
@@ -129,7 +129,7 @@ def compare(model: Model, devices: list[Any], strategy: str, cond: bool) -> dict
         "engine": engine_figures(model, devices, strategy),
     }
     if cond:
-        with mock.patch.object(structure, "BRANCHING_PLATFORMS", {devices[0].platform}):
+        with mock.patch.object(binding, "BRANCHING_PLATFORMS", {devices[0].platform}):
             found["cond"] = engine_figures(model, devices, strategy)
     return found
 

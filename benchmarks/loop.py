@@ -1,7 +1,9 @@
 """What `fit` and `save` cost, and whether a long run's memory grows."""
 
+import functools
 import io
 import itertools
+import logging
 import resource
 import statistics
 import sys
@@ -18,7 +20,7 @@ import orbax.checkpoint as ocp
 from flax import nnx
 
 from contenders import guarded_engine
-from maxengine import Checkpoints, Engine
+from maxengine import Checkpoints, Engine, minibatches
 from timing import machine, ratio, timed
 from workloads import compute_bound, optimizer, update_bound
 
@@ -29,21 +31,58 @@ def peak_bytes() -> int:
     )
 
 
-def long_run(steps: int = 100_000, warm_up: int = 2000) -> str:
-    model = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
-    engine = Engine(model, optimizer(), lambda m, x: jnp.mean(m(x) ** 2), skip_spikes=True)
-    peaks = []
+def long_run(steps: int = 100_000, stretch: int = 5000) -> str:
+    """Compares the stretch that ends at step 10,000 with the last, each beside a bare loop."""
 
-    def note(engine: Engine, metrics: Any) -> None:
-        if metrics.step in (warm_up, warm_up + steps):
-            peaks.append(peak_bytes())
+    def build() -> Engine:
+        model = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
+        return Engine(model, optimizer(), lambda m, x: jnp.mean(m(x) ** 2), skip_spikes=True)
 
-    batches = itertools.repeat(np.ones((4, 8), np.float32), warm_up + steps)
-    numbers = len(list(engine.fit(batches, callbacks=[note], progress=False)))
+    engine, bare, batch = build(), build(), np.ones((4, 8), np.float32)
+    peaks: list[int] = []
+    ratios: dict[int, list[float]] = {10_000: [], steps: []}
+
+    def batches() -> Iterator[Any]:
+        for start in range(0, steps, 500):
+            before = time.perf_counter()
+            yield from itertools.repeat(batch, 500)
+            seconds = time.perf_counter() - before
+            for end, each in ratios.items():
+                if end - stretch <= start < end:
+                    each.append(
+                        seconds / timed(lambda: [bare.train_step(batch) for _ in range(500)])
+                    )
+            if start + 500 in ratios:
+                peaks.append(peak_bytes())
+
+    with tempfile.TemporaryDirectory() as folder:
+        checkpoints = Checkpoints(folder, every=2000)
+        numbers = len(list(engine.fit(batches(), checkpoints=checkpoints, progress=False)))
+    early, late = map(statistics.median, ratios.values())
     return (
-        f"Over {steps:,} steps, peak memory grows by {(peaks[1] - peaks[0]) / steps:.0f} bytes a "
-        f"step. The history's {numbers} numbers take {8 * numbers}."
+        f"At step {steps:,}, a step takes {late / early:.2f} times as long as at step 10,000. "
+        f"Between them, peak memory grows by {(peaks[1] - peaks[0]) / (steps - 10_000):.0f} bytes "
+        f"a step. The history's {numbers} numbers take {8 * numbers}."
     )
+
+
+def late_resume(rounds: int = 9) -> str:
+    data = minibatches(np.ones((800, 8), np.float32), 4)
+
+    def fit(folder: Path, step: int) -> None:
+        model = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
+        engine = Engine(model, optimizer(), lambda m, x: jnp.mean(m(x) ** 2))
+        checkpoints = Checkpoints(folder / f"to-{step}", every=10**6)
+        engine.fit(data, epochs=51, until_step=step, checkpoints=checkpoints, progress=False)
+
+    with tempfile.TemporaryDirectory() as folder:
+        steps = len(data) + 100, 50 * len(data) + 100
+        seconds = [
+            [timed(functools.partial(fit, Path(folder), step)) for step in steps]
+            for _ in range(rounds + 1)
+        ]
+    early, late = map(list, zip(*seconds[1:], strict=True))  # The first round trains.
+    return f"A resume in epoch 50 takes {ratio(late, early)} times as long as one in epoch 1."
 
 
 def fit_against_a_bare_loop() -> str:
@@ -61,7 +100,7 @@ def fit_against_a_bare_loop() -> str:
 
         def batches() -> Iterator[Any]:
             for index in range(steps + 5):
-                if index == 0:
+                if index == 1:
                     engine.wait()  # For the first save.
                 if index in (4, steps + 4):
                     marks.append(time.perf_counter())
@@ -100,7 +139,8 @@ def save_against_orbax(rounds: int = 11) -> str:
 
 
 if __name__ == "__main__":
+    logging.getLogger("maxengine").setLevel(logging.ERROR)
     print(f"On {machine()}. Ratios are medians, with quartiles.\n")
     # The long run is first, while the peak of memory is its own.
-    for measure in long_run, fit_against_a_bare_loop, save_against_orbax:
+    for measure in long_run, late_resume, fit_against_a_bare_loop, save_against_orbax:
         print(measure(), flush=True)

@@ -101,8 +101,7 @@ def tune(
         directory, every=args.save_every, max_rollbacks=2, include_frozen=False
     )
     report("before")
-    if engine.fit(batches, until_step=args.steps, checkpoints=checkpoints).preempted:
-        raise SystemExit("Stopped early. Run the same command again to go on.")
+    engine.fit(batches, until_step=args.steps, checkpoints=checkpoints)
     report("after")
     if args.export:
         llama.export(model, folder, args.export)

@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from unittest import mock
 
 assert [name for _, name in socket.if_nameindex() if name.startswith(("e", "w"))] == []
 HOST = "127.0.0.1:9023"
@@ -25,8 +26,9 @@ from gcp_storage_emulator.server import create_server
 from orbax.checkpoint._src.path import gcs_utils
 
 from helpers import TESTS, OddEngine, configure_jax, make_batches, make_engine, snapshot, train
-from maxengine import Checkpoints
-from maxengine._checkpoint import store
+from maxengine import Checkpoints, History
+from maxengine._checkpoint.bucket import Bucket
+from maxengine._checkpoint.paths import open_store
 
 gcs_utils._get_bucket_info = lambda name: gcs_utils._BucketInfo()  # It would ask Google.
 RUN = epath.Path("gs://bucket/run")
@@ -44,8 +46,34 @@ def restored_step():
 
 
 def die_before_the_manifest(*_):
-    store._Bucket.commit = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    Bucket.commit = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     fit(12)
+
+
+def outage():
+    """Reading fails from just after a commit, and gcsfs's `exists` then answers False."""
+    engine, run, commit = make_engine(), "gs://bucket/outage", Bucket.commit
+    failure = mock.patch("gcsfs.GCSFileSystem._call", side_effect=ConnectionError("503"))
+    with mock.patch.object(Bucket, "commit", lambda *args: (commit(*args), failure.start())):
+        engine.save(run, keep=1)
+        engine.wait()
+    try:
+        make_engine().restore(run, missing_ok=True)
+    except ConnectionError:
+        failure.stop()
+        return {"after_an_outage": open_store(run).steps()}
+    return {}
+
+
+def reads_of_a_save():
+    engine, counts, is_ours = make_engine(), [], Bucket.is_ours
+    for step in range(6):
+        engine.step[...] = step
+        with mock.patch.object(Bucket, "is_ours", autospec=True, side_effect=is_ours) as spy:
+            engine.save("gs://bucket/many")
+            engine.wait()
+        counts.append(spy.call_count)
+    return {"reads_grow": counts[5] > counts[2]}
 
 
 def main(*_):
@@ -54,7 +82,7 @@ def main(*_):
     try:
         (RUN / "6" / "config.json").write_text("{}")
         fit(8)
-        result = {"rotated": store.open_store(RUN).steps()}
+        result = {"rotated": open_store(RUN).steps()}
         assert subprocess.run([sys.executable, __file__, "die"]).returncode == -signal.SIGKILL
         result["after_the_kill"] = restored_step()
         assert list((RUN / "10").iterdir())
@@ -63,12 +91,14 @@ def main(*_):
         states = snapshot(engine), snapshot(plain)
         result["resumed"] = history["step"].tolist()
         result["bit_equal"] = all((x == states[1][key]).all() for key, x in states[0].items())
+        result["record"] = History.load(RUN)["step"].tolist()
         engine.save(RUN, extra="again")
         engine.wait()
         assert make_engine().restore(RUN) == "again"
         objects = [
             step.name if (step / "manifest.json").exists() else f"{step.name}/{entry.name}"
             for step in RUN.iterdir()
+            if step.name != "record"
             for entry in step.iterdir()
         ]
         result["objects"] = sorted(set(objects))
@@ -80,6 +110,7 @@ def main(*_):
         for file in (path for path in fixture.rglob("*") if path.is_file()):
             (copy / file.relative_to(fixture)).write_bytes(file.read_bytes())
         result["format_1"] = OddEngine(2).restore(copy)
+        result |= outage() | reads_of_a_save()
         print("Result:", json.dumps(result))
     finally:
         server.stop()

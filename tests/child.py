@@ -10,6 +10,7 @@ import time
 
 import jax
 import numpy as np
+import pytest
 
 from helpers import (
     MLP,
@@ -128,10 +129,14 @@ def one_of_two(directory, index):
     engine, stream = build(**options), Stream(1000 * index)
     checkpoints = Checkpoints(f"{directory}/fit", every=10**6)
     callbacks = [every(5, terminate_one), lambda *_: time.sleep(0.02)]
-    history = engine.fit(stream, until_step=2000, checkpoints=checkpoints, callbacks=callbacks)
-    resumed, again = build(**options), Stream(0)
+    with pytest.raises(SystemExit):
+        engine.fit(stream, until_step=2000, checkpoints=checkpoints, callbacks=callbacks)
+    history = engine.last_history
+    resumed, again = build(**options), Stream(1000 * index)
     resumed.fit(again, until_step=0, checkpoints=checkpoints)
-    assert again.seed == stream.seed and resumed.step[...] == len(history)
+    assert resumed.step[...] == len(history)
+    resumed.fit(again, until_step=len(history) + 1, checkpoints=checkpoints)
+    assert again.seed == stream.seed + 1
     result = {"skipped": [bool(m.skipped) for m in metrics], "loss": loss}
     print(
         "Result:", json.dumps(result | {"stopped_at": len(history), "preempted": history.preempted})

@@ -6,6 +6,7 @@ import json
 import math
 import re
 import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -20,6 +21,7 @@ from flax import nnx
 from maxengine import Engine, Mean, SpikeRule
 
 TESTS = Path(__file__).parent
+DATA = TESTS / "data"
 # The host of each device, as jax.make_mesh orders a v5e:4x4 slice.
 V5E_4X4 = {
     "data": [0, 0, 1, 1, 1, 1, 0, 2, 3, 3, 3, 3, 2, 2, 2, 0],
@@ -141,6 +143,28 @@ def poisoned(batch, value=np.nan, row=0):
 
 def make_engine(model=None, tx=None, loss_fn=mse, **options):
     return Engine(MLP() if model is None else model, tx or optax.adamw(1e-2), loss_fn, **options)
+
+
+def counter(rate=1.0, **options):
+    """An engine whose weight falls by `rate` on each batch of `numbered`."""
+    return make_engine(Weights(), optax.inject_hyperparams(optax.sgd)(rate), dot, **options)
+
+
+def numbered(*numbers):
+    return [dictated(loss=-n) for n in range(*numbers)]
+
+
+def used(history):
+    """Returns the numbers of the batches of `numbered` that a `counter` trained on."""
+    return (-history["loss"]).astype(int).tolist()
+
+
+def ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+
+
+def sigterm():
+    signal.raise_signal(signal.SIGTERM)
 
 
 def make_run(steps, **options):
@@ -315,3 +339,8 @@ def run_isolated(folder, script, *arguments, processes=1):
 
 def steps_in(directory):
     return sorted(int(path.name) for path in directory.iterdir() if path.name.isdigit())
+
+
+def files_in(directory):
+    files = (path for path in directory.rglob("*") if path.is_file())
+    return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in files}

@@ -31,7 +31,7 @@ from helpers import (
     train,
 )
 from maxengine import Checkpoints
-from maxengine._host import processes
+from maxengine._runtime import processes
 
 
 def mesh_of(hosts):
@@ -105,13 +105,16 @@ def faults(directory, index):
     )
     np.testing.assert_array_equal(history["y"], stacked(batches[:5])["y"])
     result["steps"] = len(history)
-    assert len(engine.fit(batches, checkpoints=Checkpoints(f"{directory}/fit", every=4))) == 5
+    again = engine.fit(batches, epochs=2, checkpoints=Checkpoints(f"{directory}/fit", every=4))
+    assert len(again) == 5
 
     callbacks = [
         at(13, lambda: index and os.kill(os.getpid(), signal.SIGTERM)),
         lambda *_: time.sleep(0.02),
     ]
-    result["stopped"] = engine.fit(endless(), until_step=2000, callbacks=callbacks).preempted
+    with pytest.raises(SystemExit):
+        engine.fit(endless(), until_step=2000, callbacks=callbacks)
+    result["stopped"] = engine.last_history.preempted
     result["next_fit"] = len(engine.fit(make_batches(7)[1:]))
 
     processes.PATIENCE = 1

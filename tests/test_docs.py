@@ -61,11 +61,11 @@ def test_the_reference_has_a_row_for_every_public_name():
     first_cells = " ".join(re.findall(r"^\| (.*?) \|", page, re.M))
     rows = {"Engine", *re.findall(r"`(\w+)[`(]", first_cells)}
     names = [*maxengine.__all__, *callbacks.__all__, *post_training.__all__]
-    names += [name for name in vars(maxengine.Engine) if not name.startswith("_")]
+    names += [name for name in dir(maxengine.Engine) if not name.startswith("_")]
     names += inspect.signature(maxengine.Engine.__init__).parameters.keys() - {"self"}
     assert [name for name in names if name not in rows] == []
-    for name, method in vars(maxengine.Engine).items():
-        if inspect.isfunction(method) and not name.startswith("_"):
+    for name, method in inspect.getmembers(maxengine.Engine, inspect.isfunction):
+        if not name.startswith("_"):
             [row] = re.findall(rf"^\| `{name}\((.*?)\)` \|", page.split("## Values")[0], re.M)
             listed = re.findall(r"(?:^|, )(\w+)", row)
             assert listed == list(inspect.signature(method).parameters)[1:], name

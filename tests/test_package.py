@@ -1,6 +1,7 @@
 """The package's shape: its layers and its imports."""
 
 import ast
+import graphlib
 import importlib.util
 import inspect
 
@@ -12,64 +13,81 @@ from maxengine import Engine
 ROOT = TESTS.parent
 LAYERS = [
     "_numerics",
+    "_runtime",
     "_device",
     "_host",
     "_diagnosis",
     "_checkpoint",
+    "_core",
+    "_nests",
     "_loop",
-    "callbacks",
     "_engine",
-    "__init__",
 ]
+BUILT_ON_THE_PUBLIC_API = {"post_training": [], "pretrained": ["post_training"]}
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in (ROOT / "maxengine").rglob("*.py")
+}
 
 
-def layers_imported(source, package):
-    """Returns the layers that a module imports when it runs. Imports for types do not count."""
-
-    def walk(node):
+def imported(source, package):
+    """Returns the package's modules that a source imports anywhere, even for types alone."""
+    names = []
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            names += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
             module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            yield from (f"{module}.{alias.name}" for alias in node.names)
-        elif not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
-            for child in ast.iter_child_nodes(node):
-                yield from walk(child)
+            parts = [f"{module}.{alias.name}" for alias in node.names]
+            names += [name if name in MODULES else module for name in parts]
+    return set(names) & MODULES.keys()
 
-    names = [f"{name}.".split(".") for name in walk(ast.parse(source))]
-    inside = {parts[1] for parts in names if parts[0] == "maxengine"}
-    return {name if name in [*LAYERS, "post_training"] else "__init__" for name in inside}
+
+IMPORTS = {
+    name: imported(path.read_text(), ".".join(path.relative_to(ROOT).parts[:-1]))
+    for name, path in MODULES.items()
+}
 
 
 @pytest.mark.parametrize(
     "line",
     [
         "import maxengine._host.runner",
-        "from maxengine import _host",
-        "from .._host import runner",
-        "from .. import _host",
+        "from maxengine._host import runner",
+        "from .._host.runner import Runner",
         "def late():\n    from maxengine._host.runner import Runner",
+        "if TYPE_CHECKING:\n    from maxengine._host.runner import Runner",
     ],
 )
 def test_every_form_of_import_is_seen(line):
-    assert layers_imported(line, "maxengine._device") == {"_host"}
+    assert imported(line, "maxengine._device") == {"maxengine._host.runner"}
 
 
-def test_imports_point_down_the_layers_and_recipes_use_the_public_api():
-    paths = list((ROOT / "maxengine").rglob("*.py"))
-    assert paths
-    for path in paths:
-        parts = path.relative_to(ROOT).parts
-        layer = parts[1].removesuffix(".py")
-        allowed = (
-            ["__init__", layer] if layer == "post_training" else LAYERS[: LAYERS.index(layer) + 1]
-        )
-        assert layers_imported(path.read_text(), ".".join(parts[:-1])) <= set(allowed), path
+def layer_of(module):
+    return f"{module}.".split(".")[1]
+
+
+def test_imports_point_down_the_layers_and_the_upper_ones_use_the_public_api():
+    for module, others in IMPORTS.items():
+        layer = layer_of(module)
+        for other in (other for other in others if layer_of(other) != layer):
+            if layer in BUILT_ON_THE_PUBLIC_API:
+                public = ["maxengine", *(f"maxengine.{x}" for x in BUILT_ON_THE_PUBLIC_API[layer])]
+                assert other in public, module
+            elif layer == "_checkpoint":  # It knows no engine.
+                assert layer_of(other) in ("_numerics", "_runtime"), module
+            else:
+                below = LAYERS if layer in ("", "callbacks") else LAYERS[: LAYERS.index(layer)]
+                assert layer_of(other) in below, module
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    assert set(graphlib.TopologicalSorter(IMPORTS).static_order()) == set(MODULES)
 
 
 def test_every_method_of_the_engine_documents_its_arguments_and_has_an_example():
-    for name, method in vars(Engine).items():
-        if inspect.isfunction(method) and not name.startswith("_"):
+    for name, method in inspect.getmembers(Engine, inspect.isfunction):
+        if not name.startswith("_"):
             signature = inspect.signature(method)
             needed = [">>> ", *(f"  {argument}: " for argument in list(signature.parameters)[1:])]
             needed += ["Returns:"] * (signature.return_annotation is not None)

@@ -1,1 +1,1 @@
-"""Saves and restores an engine's state."""
+"""Named arrays to a directory and back. It knows no engine."""

@@ -6,15 +6,14 @@ from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
-from jax.typing import DTypeLike
 
 from maxengine._checkpoint.errors import StateNotFinite
 from maxengine._checkpoint.fingerprint import fingerprints
-from maxengine._checkpoint.store import FORMAT_VERSION
-from maxengine._device.graph import Graph, Values, is_key
+from maxengine._checkpoint.forms import storable
 from maxengine._numerics.norm import PyTree
+from maxengine._runtime.arrays import duplicate
+from maxengine._runtime.graph import Graph, Values, is_key
 
 Entries: TypeAlias = dict[str, dict[str, PyTree]]  # What a manifest says of each array, by name.
 
@@ -30,28 +29,6 @@ def named_arrays(values: Values) -> dict[str, tuple[str, PyTree]]:
 
 def describe(x: PyTree) -> dict[str, PyTree]:
     return {"shape": list(jnp.shape(x)), "dtype": str(jnp.result_type(x))}
-
-
-def _stored_dtype(dtype: DTypeLike) -> DTypeLike:
-    """TensorStore lacks most dtypes of a byte or less. These hold all of their values exactly."""
-    if jnp.issubdtype(dtype, jnp.floating) and jnp.dtype(dtype).itemsize == 1:
-        return jnp.bfloat16
-    narrow = jnp.issubdtype(dtype, jnp.integer) and jax.dtypes.itemsize_bits(dtype) < 8
-    return jnp.int8 if narrow else dtype
-
-
-def storable(x: Array, version: int = FORMAT_VERSION) -> Array:
-    if is_key(x):
-        return jax.random.key_data(x)
-    dtype = x.dtype if version == 1 else _stored_dtype(x.dtype)
-    return x if dtype == x.dtype else x.astype(dtype)
-
-
-def from_stored(stored: Array, dtype: np.dtype) -> Array:
-    """Undoes `storable`."""
-    if jnp.issubdtype(dtype, jax.dtypes.prng_key):
-        return jax.random.wrap_key_data(stored, dtype=dtype)  # type: ignore[arg-type]
-    return stored if stored.dtype == dtype else stored.astype(dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,30 +50,19 @@ class Contents:
     frozen: Collection[str]
     omitted: Collection[str] = ()
 
-    def checksums(self, version: int) -> dict[str, int]:
-        arrays = {name: storable(x, version) for name, (_, x) in named_arrays(self.values).items()}
-        found = fingerprints(list(arrays.values()), version)
-        return {name: each.checksum for name, each in zip(arrays, found, strict=True)}
-
     def gather(self) -> tuple[Entries, dict[str, Array]]:
         """Returns the manifest's entry for each array, and the arrays to write, by key."""
         arrays = named_arrays(self.values)
         # The leaves' own arrays show which frozen weights are one and the same.
         originals = {name: id(x) for name, (_, x) in named_arrays(self.graph.values()).items()}
-        with jax.set_mesh(None):
-            data = [storable(x) for _, x in arrays.values()]
+        prints = fingerprints([x for _, x in arrays.values()])
         entries: Entries = {}
         written, keys, left_out = {}, dict[object, str](), dict[object, str]()
-        for (name, (owner, x)), stored, found in zip(
-            arrays.items(), data, fingerprints(data), strict=True
-        ):
+        for (name, (owner, x)), found in zip(arrays.items(), prints, strict=True):
             if (found.has_nan and owner in self.learned) or (
                 found.has_inf and owner in self.weights
             ):
-                raise StateNotFinite(
-                    f"{name} holds {'NaN' if found.has_nan else 'Inf'}, so it was not saved in "
-                    "place of a good checkpoint. Restore an earlier step."
-                )
+                raise StateNotFinite(f"{name} holds {'NaN' if found.has_nan else 'Inf'}")
             entry = entries[name] = describe(x) | {"checksum": found.checksum, "key": None}
             identity = originals[name] if owner in self.frozen else name
             # A copy of the model that was built under jit has equal arrays, not the same ones.
@@ -107,7 +73,20 @@ class Contents:
                 same := left_out.get(identity) or left_out.get(likeness)
             ):
                 entry["same_as"] = same
-            elif stored.size:  # Orbax refuses an empty array.
+            elif x.size:  # Orbax refuses an empty array.
                 entry["key"] = key = keys.setdefault(identity, f"a{len(keys)}")
-                written[key] = stored
-        return entries, written
+                written[key] = x
+        with jax.set_mesh(None):
+            return entries, {key: _to_write(x) for key, x in written.items()}
+
+
+def _to_write(x: Array) -> Array:
+    if x.sharding.memory_kind == "pinned_host":
+        # Orbax reads these in place, and the next step would write over them meanwhile.
+        return duplicate(x)
+    stored = storable(x)
+    if stored is x or is_key(x):
+        return stored
+    # Each widened array leaves the device before the next is made: all at once may not fit.
+    on_host = jax.device_put(stored, stored.sharding.with_memory_kind("pinned_host"))
+    return on_host.block_until_ready()

@@ -1,17 +1,21 @@
 """The ways in which a checkpoint fails, and how all processes come to see the same one."""
 
 import contextlib
+import json
 import re
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from maxengine._host.processes import gather
+from maxengine._runtime.processes import gather
 
 Result = TypeVar("Result")
 
-# TensorStore's codes for a failure of the machine or the network, which says nothing of the files.
-_PASSING = re.compile("RESOURCE_EXHAUSTED|UNAVAILABLE|DEADLINE_EXCEEDED|PERMISSION_DENIED|ABORTED")
-_MISSING = FileNotFoundError, IsADirectoryError, NotADirectoryError
+# TensorStore's codes for stored bytes that are absent, cut short or wrong.
+_BAD_BYTES = re.compile("DATA_LOSS|NOT_FOUND|OUT_OF_RANGE")
+_MACHINE_FAULT = re.compile(r"os_error_code='(?!2'|ENOENT)|Input/output error")
+# A missing file, or one of metadata that does not parse or lacks a field.
+_BAD_FILE = FileNotFoundError, IsADirectoryError, NotADirectoryError
+_BAD_METADATA = json.JSONDecodeError, UnicodeDecodeError
 
 
 class CheckpointError(Exception):
@@ -25,20 +29,35 @@ class CheckpointDamaged(CheckpointError):
 class StateNotFinite(CheckpointError):
     """The state holds NaN, and was not saved."""
 
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"{cause}, so it was not saved in place of a good checkpoint. Restore an earlier step."
+        )
+        self.cause = cause
+
 
 @contextlib.contextmanager
 def reading(path: object) -> Iterator[None]:
-    """Reports a failure to read the checkpoint at `path` as damage, unless it is the machine's."""
+    """Reports a failure to read `path` as damage if it is known to be, and raises all else as is.
+
+    An outage that was taken for damage would send a run back to an older step.
+    """
     try:
         yield
-    except (CheckpointError, MemoryError):
-        raise
-    except Exception as error:  # Orbax and TensorStore raise all kinds.
-        is_machines = isinstance(error, OSError) and not isinstance(error, _MISSING)
-        if is_machines or _PASSING.search(str(error)):
+    except Exception as error:  # Orbax, TensorStore and gcsfs raise all kinds.
+        if not _is_damage(error):
             raise
         cause = str(error).partition("\n")[0][:200]
         raise CheckpointDamaged(f"{path} is damaged ({type(error).__name__}: {cause}).") from error
+
+
+def _is_damage(error: BaseException) -> bool:
+    if isinstance(error, _BAD_FILE + _BAD_METADATA) or type(error) is KeyError:
+        return True
+    if type(error) is Exception and error.__cause__ is not None:  # As Orbax wraps TensorStore's.
+        error = error.__cause__
+    text = str(error)
+    return bool(_BAD_BYTES.match(text)) and not _MACHINE_FAULT.search(text)
 
 
 def in_every_process(action: Callable[[], Result], *, attempts: int = 1) -> Result:

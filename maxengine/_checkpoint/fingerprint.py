@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from maxengine._checkpoint.store import FORMAT_VERSION
+from maxengine._checkpoint.forms import storable
+from maxengine._checkpoint.manifest import FORMAT_VERSION
 from maxengine._numerics.rounding import GOLDEN_STEP, row_major_index, scramble
 
 _NAN, _INF = 1, 2
@@ -21,7 +22,7 @@ class Fingerprint(NamedTuple):
 
 
 def fingerprints(arrays: list[Array], version: int = FORMAT_VERSION) -> list[Fingerprint]:
-    """Returns a checksum of each array that does not depend on how it is sharded."""
+    """Returns a checksum of each array's stored form, however the array is sharded."""
     with jax.set_mesh(None):
         launched = [_fingerprint(x, version) for x in arrays]
     pairs = (x.tolist() for x in jax.device_get(launched))
@@ -45,6 +46,7 @@ def _words(x: Array) -> list[Array]:
 @functools.partial(jax.jit, static_argnums=1)
 def _fingerprint(x: Array, version: int = FORMAT_VERSION) -> Array:
     x = jax.device_put(x, jax.memory.Space.Device)  # It may be offloaded.
+    x = storable(x, version)
     # These formulas are part of the format. They are elementwise and then a sum, so nothing is
     # gathered, and each step can be undone, so a change to any one word changes the result.
     offsets, terms = row_major_index(x.shape) * GOLDEN_STEP, jnp.uint32(0)

@@ -1,7 +1,8 @@
 """Reads a checkpoint's arrays and verifies them. Nothing here changes an engine."""
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import jax
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from maxengine._checkpoint.contents import Entries, describe, from_stored, named_arrays, storable
+from maxengine._checkpoint.contents import Entries, describe, named_arrays
 from maxengine._checkpoint.errors import (
     CheckpointDamaged,
     CheckpointError,
@@ -17,16 +18,18 @@ from maxengine._checkpoint.errors import (
     reading,
 )
 from maxengine._checkpoint.fingerprint import fingerprints
-from maxengine._checkpoint.saving import finish_writes
+from maxengine._checkpoint.forms import from_stored, storable
 from maxengine._checkpoint.store import Store
-from maxengine._device import averaging
-from maxengine._device.graph import Values
-from maxengine._host.arrays import is_concrete, place
-from maxengine._host.processes import gather
-from maxengine._host.reporting import warn
+from maxengine._checkpoint.writing import finish_writes
 from maxengine._numerics.checks import whole_number
+from maxengine._runtime.arrays import is_concrete, place
+from maxengine._runtime.graph import Values
+from maxengine._runtime.log import warn
+from maxengine._runtime.processes import gather
+from maxengine._runtime.state import AVERAGE, UPDATES
 
 Result = TypeVar("Result")
+_PIECES, _SMALLEST_PIECE = 16, 256 * 1024  # Each read has a fixed cost, so arrays are grouped.
 _ATTEMPTS = 2  # A read that fails once may have met a passing fault, which is not damage.
 
 
@@ -37,13 +40,19 @@ def available_steps(store: Store) -> list[int]:
     return gather(in_every_process(store.steps, attempts=_ATTEMPTS))[0]
 
 
+def has_step(store: Store, step: int | None) -> bool:
+    """Returns whether the store has this step or, for None, any."""
+    steps = available_steps(store)
+    return bool(steps) if step is None else step in steps
+
+
 def first_that_loads(
     store: Store,
     step: int | None,
     load: Callable[["Reader"], Result],
-    note_damaged: Callable[[Store, int], None] = lambda store, step: None,
+    damaged: set[int] | None = None,
 ) -> Result:
-    """Calls `load` on the given step, or on the latest that is undamaged."""
+    """Calls `load` on the given step, or on the latest that is undamaged. Adds to `damaged`."""
     steps = available_steps(store)
     if step is not None and whole_number("step", step, minimum=0) not in steps:
         raise CheckpointError(f"{store.root} has no step {step}. Its steps are {steps}.")
@@ -57,9 +66,12 @@ def first_that_loads(
         try:
             result = load(Reader(store, candidate))
         except CheckpointDamaged as error:
-            note_damaged(store, candidate)
+            if damaged is not None:
+                damaged.add(candidate)
             problems.append(error)
         else:
+            if damaged is not None:
+                damaged.discard(candidate)  # It may have been repaired.
             for problem in problems:
                 warn(f"{problem} Restored step {candidate} instead.")
             return result
@@ -81,40 +93,70 @@ class Reader:
 
         Raises unless `entries` are exactly those arrays, and then names the `remedy`.
         """
+        self.check(entries, values, remedy)
+        return self.read(entries, values, shardings, values)
+
+    def check(self, entries: Entries, values: Values, remedy: str) -> None:
+        """Raises unless `entries` are the arrays of `values`, and those left out are as saved."""
         arrays = {name: x for name, (_, x) in named_arrays(values).items()}
         self._check_fit(entries, arrays, remedy)
+        self._check_omitted({n: x for n, x in arrays.items() if entries[n].get("omitted")})
+
+    def read(self, entries: Entries, wanted: Values, shardings: Values, live: Values) -> Values:
+        """Returns the leaves of `wanted`, verified. `live` has those that were left out."""
+        arrays = {name: x for name, (_, x) in named_arrays(wanted).items()}
         layouts = {name: x for name, (_, x) in named_arrays(shardings).items()}
-        omitted = {n: x for n, x in arrays.items() if entries[n].get("omitted")}
-        shared = {n: entries[n]["same_as"] for n in arrays if "same_as" in entries[n]}
-        saved = {n: x for n, x in arrays.items() if n not in omitted and n not in shared}
+        own = {name: x for name, (_, x) in named_arrays(live).items()}
+        new = {}
+        for name in arrays:
+            if entries[name].get("omitted") or "same_as" in entries[name]:
+                new[name] = own[entries[name].get("same_as", name)]
         with jax.set_mesh(None):
-            new = self._read(saved, layouts) | omitted | {n: arrays[x] for n, x in shared.items()}
-            self._compare_omitted(omitted)
+            new |= self._read({n: x for n, x in arrays.items() if n not in new}, layouts)
         return {
             owner: jax.tree.map_with_path(
                 lambda path, _, owner=owner: new[owner + jax.tree_util.keystr(path)], value
             )
-            for owner, value in values.items()
+            for owner, value in wanted.items()
         }
+
+    def pieces(self, wanted: Values) -> Iterator[list[str]]:
+        """Groups leaves to be read together: one large array, or a sixteenth of the whole."""
+        by_key: dict[str, list[str]] = {}  # Leaves that share an array must come back together.
+        sizes: dict[str, int] = {}
+        for owner, value in wanted.items():
+            arrays = named_arrays({owner: value})
+            key = next((self.entries[name]["key"] for name in arrays), None) or owner
+            by_key.setdefault(key, []).append(owner)
+            sizes[key] = sum(math.prod(x.shape) * x.dtype.itemsize for _, x in arrays.values())
+        budget = max(sum(sizes.values()) // _PIECES, _SMALLEST_PIECE, *sizes.values())
+        piece, size = list[str](), 0
+        for key, owners in by_key.items():
+            if size + sizes[key] > budget:
+                yield piece
+                piece, size = [], 0
+            piece += owners
+            size += sizes[key]
+        yield piece
 
     @functools.cached_property
     def has_average(self) -> bool:
         """Whether it holds an average that has started. Until then, the weights stand for it."""
-        if not any(name.startswith(averaging.PREFIX) for name in self.entries):
+        if not any(name.startswith(AVERAGE) for name in self.entries):
             return False
-        count = self.entries[averaging.COUNT]
+        count = self.entries[UPDATES]
         [zero] = fingerprints([np.zeros(count["shape"], count["dtype"])], self._version)  # type: ignore[list-item]
         return count["checksum"] != zero.checksum
 
     def use_average(self) -> Entries:
         """Makes the weights' names stand for their average. Returns those entries."""
-        names = [name for name in self.entries if name.startswith(averaging.PREFIX)]
+        names = [name for name in self.entries if name.startswith(AVERAGE)]
         if not names:
             raise CheckpointError(f"{self.path} was saved without average_weights. Drop averaged.")
         if not self.has_average:
             return {}
         renamed = {
-            "model" + name.removeprefix(averaging.PREFIX): self.entries[name] | {"averaged": True}
+            "model" + name.removeprefix(AVERAGE): self.entries[name] | {"averaged": True}
             for name in names
         }
         self.entries = self.entries | renamed
@@ -150,9 +192,13 @@ class Reader:
             context.pytree.loading.partial_load = True  # restore_model leaves the rest on disk.
             # Each process reads by itself. At Orbax's barriers, the others would wait for ever
             # for one whose read has failed.
-            context.multiprocessing.active_processes = {jax.process_index()}
-            context.multiprocessing.primary_host = jax.process_index()
+            # Orbax goes by the distributed client's id, which on a TPU pod is not JAX's index.
+            context.multiprocessing.active_processes = {ocp.v1.multihost.process_index()}
+            context.multiprocessing.primary_host = ocp.v1.multihost.process_index()
             with reading(self.path), context:
+                # Orbax reports an outage and a missing file alike, and reading tells them apart.
+                for name in "_CHECKPOINT_METADATA", "state/_METADATA":
+                    (self._folder / name).stat()
                 return ocp.v1.load(self._folder, {key: target(n) for key, n in names.items()})
 
         keys = {name: self.entries[name]["key"] for name in arrays}
@@ -176,13 +222,13 @@ class Reader:
 
         return {name: place(restored(name), layouts[name]) for name in arrays}
 
-    def _compare_omitted(self, arrays: Values) -> None:
-        given = (x if is_concrete(x) else jnp.asarray(x) for x in arrays.values())
-        data = [storable(x, self._version) for x in given]
-        for name, found in zip(arrays, fingerprints(data, self._version), strict=True):
+    def _check_omitted(self, arrays: Values) -> None:
+        with jax.set_mesh(None):
+            given = [x if is_concrete(x) else jnp.asarray(x) for x in arrays.values()]
+        for name, found in zip(arrays, fingerprints(given, self._version), strict=True):
             if found.checksum != self.entries[name]["checksum"]:
-                warn(
+                raise CheckpointError(
                     f"{self.path} was saved without its frozen weights, and {name} had other "
-                    "values then."
+                    "values then. Load the base that it was trained on. To put its weights on "
+                    "another base, use restore_model(..., strict=False)."
                 )
-                return

@@ -9,18 +9,18 @@ from jax import Array
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 
-from maxengine._device.batch import Batch
-from maxengine._device.graph import Values
 from maxengine._device.loss import Aux, training_loss
-from maxengine._device.mesh import restrict
 from maxengine._device.microbatches import scan_microbatches
 from maxengine._device.per_shard import scan_on_each_shard
 from maxengine._device.scaling import loss_scale
-from maxengine._device.state import State
 from maxengine._device.structure import Structure
 from maxengine._numerics.metrics import Mean, add_means, nonzero
 from maxengine._numerics.norm import PyTree, rescale, wide_dtype, widen
 from maxengine._numerics.rounding import GOLDEN_STEP, hashed_bits, round_stochastically
+from maxengine._runtime.batch import Batch
+from maxengine._runtime.graph import Values
+from maxengine._runtime.mesh import restrict
+from maxengine._runtime.state import State
 
 
 @jax.tree_util.register_dataclass
@@ -89,7 +89,7 @@ class Accumulator:
 
             grads = structure.pin_gradients(jax.tree.map(reduce, grads))
             fp8 = jax.tree.map(lambda x: x.max(axis=0), fp8)
-        if structure.fixed.loss_scaling:
+        if structure.options.loss_scaling:
             grads = rescale(grads, 1 / loss_scale(state))
         # An fp8 layer that the loss did not use has a zero gradient, which is not a new scale.
         scales = {name: jnp.where(x.any(), x, state.fp8[name]) for name, x in fp8.items()}
@@ -116,7 +116,7 @@ class Accumulator:
 
 
 def _is_per_shard(structure: Structure) -> bool:
-    return structure.fixed.reduce_once and structure.placement.row_shards > 1
+    return structure.options.reduce_once and structure.placement.row_shards > 1
 
 
 def training_scan(structure: Structure) -> Callable[..., tuple[Values, PyTree, PyTree]]:
@@ -125,14 +125,14 @@ def training_scan(structure: Structure) -> Callable[..., tuple[Values, PyTree, P
 
 
 def _sum_dtype(structure: Structure, weight: Array) -> DTypeLike:
-    if structure.grad_dtype is not None and jnp.issubdtype(weight.dtype, jnp.floating):
-        return structure.grad_dtype
+    if structure.options.grad_dtype is not None and jnp.issubdtype(weight.dtype, jnp.floating):
+        return structure.options.grad_dtype
     return wide_dtype(weight.dtype)
 
 
 def gradient_dtype(structure: Structure, weight: Array) -> DTypeLike:
     """Returns the dtype of `train_step`'s gradients. With nothing to sum, none is widened."""
-    as_computed = structure.num_microbatches == 1 and structure.grad_dtype is None
+    as_computed = structure.options.num_microbatches == 1 and structure.options.grad_dtype is None
     return weight.dtype if as_computed else _sum_dtype(structure, weight)
 
 
@@ -143,7 +143,7 @@ def accumulate(
     values = state.flat() | ({} if total is None else total.writes)
     if total is not None:
         total = total.with_(writes={}, aux={})
-    elif structure.num_microbatches > 1 or _is_per_shard(structure):
+    elif structure.options.num_microbatches > 1 or _is_per_shard(structure):
         total = Accumulator.zeros(structure, state)
     scan = training_scan(structure)
     written, added, (loss, aux) = scan(structure, _add_microbatch, values, total, batch)
@@ -160,7 +160,7 @@ def _add_microbatch(
         loss, aux, written = training_loss(structure, values | weights | fp8, batch)
         # The mean and not the total, so that a half-precision backward pass has its usual scale.
         mean = loss.total / nonzero(loss.weight)
-        scaled = mean * loss_scale(state) if structure.fixed.loss_scaling else mean
+        scaled = mean * loss_scale(state) if structure.options.loss_scaling else mean
         return scaled, (loss, aux, written)
 
     with jax.named_scope("forward_backward"):

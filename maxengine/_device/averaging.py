@@ -9,22 +9,15 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from maxengine._device.graph import Values
-from maxengine._device.state import State
 from maxengine._device.structure import Structure
 from maxengine._numerics.norm import PyTree, widen
-
-PREFIX = "optimizer.average"
-COUNT = "optimizer.step"  # Of updates. While it is 0, the average has not started.
-
-
-def name_of_average(weight: str) -> str:
-    return PREFIX + weight.removeprefix("model")
+from maxengine._runtime.graph import Values
+from maxengine._runtime.state import AVERAGE, UPDATES, State, name_of_average
 
 
 def _averages(values: Values, weights: Values) -> Values:
     """Until the first update it is the weights, which may be loaded after the engine is built."""
-    started = values[COUNT] > 0  # Of vmapped engines, one for each.
+    started = values[UPDATES] > 0  # Of vmapped engines, one for each.
 
     def choose(average: jax.Array, weight: jax.Array) -> jax.Array:
         is_started = jnp.expand_dims(started, range(started.ndim, average.ndim))
@@ -35,13 +28,13 @@ def _averages(values: Values, weights: Values) -> Values:
 
 def start_average(structure: Structure, values: Values) -> Values:
     """Returns the average that an update moves on from."""
-    if structure.fixed.average_weights is None:
+    if structure.options.average_weights is None:
         return {}
     weights = {name: values[name] for name in structure.names.weights}
     if structure.branches:
         # A select would read the weights while they are overwritten, so XLA would copy them.
         kept = {name: values[name_of_average(name)] for name in weights}
-        is_first = values[COUNT] == 0
+        is_first = values[UPDATES] == 0
         averages = jax.lax.cond(is_first, lambda _: widen(weights), lambda x: x, kept)
     else:
         averages = _averages(values, weights)
@@ -50,7 +43,7 @@ def start_average(structure: Structure, values: Values) -> Values:
 
 def move_average(structure: Structure, values: Values) -> Values:
     """Returns the average, moved towards the weights."""
-    if (decay := structure.fixed.average_weights) is None:
+    if (decay := structure.options.average_weights) is None:
         return {}
 
     def moved(x: jax.Array, weight: jax.Array) -> jax.Array:
@@ -63,7 +56,7 @@ def move_average(structure: Structure, values: Values) -> Values:
 
 def averaged_weights(state: State) -> Values:
     """Returns the average in the weights' own dtypes. No gradient flows through it."""
-    if not any(name.startswith(PREFIX) for name in state.optimizer):
+    if not any(name.startswith(AVERAGE) for name in state.optimizer):
         raise ValueError("This engine keeps no average. Build it with average_weights=0.999 or so.")
     averages = _averages(state.optimizer, state.weights)
     return jax.lax.stop_gradient(

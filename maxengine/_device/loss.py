@@ -1,7 +1,7 @@
 """Calls the user's loss, and checks what it returned and what it wrote."""
 
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,15 +9,12 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from maxengine._device.batch import Batch
-from maxengine._device.graph import Graph, Values, changes, is_key, shapes
-from maxengine._device.layout import as_written
-from maxengine._device.structure import Structure
+from maxengine._device.structure import Structure, Trainable
 from maxengine._numerics.metrics import Mean
 from maxengine._numerics.norm import PyTree, widen
-
-if TYPE_CHECKING:
-    from maxengine._engine import Engine
+from maxengine._runtime.batch import Batch
+from maxengine._runtime.graph import Graph, Values, changes, is_key, shapes
+from maxengine._runtime.layout import as_written
 
 Aux: TypeAlias = dict[str, Mean | Array]
 Result = TypeVar("Result")
@@ -55,7 +52,7 @@ def on_model_axes(
     return placement.with_explicit_fallback(fn, specs)
 
 
-def in_eval_mode(engine: "Engine") -> "Engine":
+def in_eval_mode(engine: Trainable) -> Trainable:
     """Puts every module of a throwaway engine in eval mode."""
     nodes = nnx.iter_graph(engine, graph=True)
     modules = {path: node for path, node in nodes if isinstance(node, nnx.Module)}

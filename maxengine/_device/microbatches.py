@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from maxengine._device.batch import Batch
-from maxengine._device.graph import Values, is_key
 from maxengine._device.structure import Structure
 from maxengine._numerics.metrics import Mean
 from maxengine._numerics.norm import PyTree
+from maxengine._runtime.batch import Batch
+from maxengine._runtime.graph import Values, is_key
 
 # Takes the engine's structure and values, a carry and a batch. Returns the values that it wrote,
 # the next carry and its outputs.
@@ -65,7 +65,7 @@ def count_microbatches(structure: Structure, batch: Batch) -> int:
 
     It does not depend on the mesh, since a loss that compares rows depends on the split.
     """
-    return max(n for n in range(1, structure.num_microbatches + 1) if batch.rows % n == 0)
+    return max(n for n in range(1, structure.options.num_microbatches + 1) if batch.rows % n == 0)
 
 
 def _join(x: Mean | Array) -> Mean | Array:

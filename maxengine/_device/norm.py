@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from maxengine._device.graph import Values
-from maxengine._device.mesh import axes_of
 from maxengine._device.structure import Structure
 from maxengine._numerics.norm import PyTree, squared_norm, squared_norms
+from maxengine._runtime.graph import Values
+from maxengine._runtime.mesh import axes_of
 
 
 def measure(structure: Structure, grads: Values) -> tuple[Array, Callable[[Array], Array]]:

@@ -11,10 +11,10 @@ import optax
 from flax import nnx
 from jax import Array
 
-from maxengine._device.graph import Path, Values, name_of, read, shapes
 from maxengine._device.structure import Structure, as_params, from_params
 from maxengine._numerics.norm import PyTree, wide_dtype, widen
 from maxengine._numerics.rounding import GOLDEN_STEP, hashed_bits, round_stochastically
+from maxengine._runtime.graph import Path, Values, name_of, read, shapes
 
 _UNSUPPORTED = {
     optax.contrib.DifferentiallyPrivateAggregateState: (
@@ -78,7 +78,7 @@ def optimize(
         "grad_fn": lambda params, _: clipped(jax.grad(value_fn)(params)),
     }
     opt_state = structure.moments_treedef.unflatten([values[name] for name in structure.moments])
-    stochastic = structure.fixed.stochastic_rounding
+    stochastic = structure.options.stochastic_rounding
 
     def run(opt_state: optax.OptState) -> tuple[PyTree, optax.OptState]:
         return _update(structure.tx, clipped(gradient), opt_state, params, extras)

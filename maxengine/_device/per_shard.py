@@ -11,13 +11,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
-from maxengine._device.batch import Batch
-from maxengine._device.graph import Values, is_key
-from maxengine._device.mesh import Placement
 from maxengine._device.microbatches import Body, scan_microbatches
 from maxengine._device.structure import Structure
 from maxengine._numerics.metrics import Mean
 from maxengine._numerics.norm import PyTree
+from maxengine._runtime.batch import Batch
+from maxengine._runtime.graph import Values, is_key
+from maxengine._runtime.mesh import Placement
 
 
 def scan_on_each_shard(

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from maxengine._device.graph import Values
-from maxengine._device.state import State
 from maxengine._device.structure import Structure
 from maxengine._numerics.metrics import Mean
 from maxengine._numerics.norm import PyTree, widen
+from maxengine._runtime.graph import Values
+from maxengine._runtime.state import State
 
 
 def loss_scale(state: State) -> Array:
@@ -38,7 +38,7 @@ def with_scaled_backward(
     def in_own_dtypes(weights: Values) -> Values:
         return jax.tree.map(lambda x, like: x.astype(like.dtype), weights, state.weights)
 
-    if not structure.fixed.loss_scaling:
+    if not structure.options.loss_scaling:
         loss = loss_of(in_own_dtypes(weights))
         return loss.value, loss.weight
     factor = jnp.maximum(loss_scale(state) / headroom, 1)

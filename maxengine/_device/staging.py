@@ -6,13 +6,13 @@ import jax
 from jax.sharding import PartitionSpec
 
 from maxengine._device.accumulator import Accumulator
-from maxengine._device.graph import Values, changes
 from maxengine._device.guards.guard import Report
-from maxengine._device.state import State
 from maxengine._device.step import StepFunction, train_steps
 from maxengine._device.structure import Structure
 from maxengine._numerics.metrics import EvalMetrics, Mean, StepMetrics, resolve
 from maxengine._numerics.norm import PyTree
+from maxengine._runtime.graph import Values, changes
+from maxengine._runtime.state import State
 
 
 def run(fn: StepFunction, structure: Structure, values: Values, *args: PyTree) -> PyTree:

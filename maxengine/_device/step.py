@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +10,16 @@ import numpy as np
 from jax import Array
 
 from maxengine._device.accumulator import Accumulator, accumulate, training_scan
-from maxengine._device.batch import Batch
-from maxengine._device.graph import Values, changes, is_key, shapes
 from maxengine._device.loss import Aux, checked, in_eval_mode, on_model_axes, per_row, training_loss
 from maxengine._device.microbatches import scan_batches, scan_microbatches
 from maxengine._device.scaling import with_scaled_backward
-from maxengine._device.state import State
-from maxengine._device.structure import Structure
+from maxengine._device.structure import Structure, Trainable
 from maxengine._device.update import Taken, update
 from maxengine._numerics.metrics import EvalMetrics, Mean
 from maxengine._numerics.norm import PyTree
-
-if TYPE_CHECKING:
-    from maxengine._engine import Engine
+from maxengine._runtime.batch import Batch
+from maxengine._runtime.graph import Values, changes, is_key, shapes
+from maxengine._runtime.state import State
 
 StepFunction: TypeAlias = Callable[..., tuple[State, PyTree]]
 
@@ -110,10 +107,10 @@ def eval_step(
     Noise depends on the batch's `index` and not on how far training has advanced the streams, so
     that evaluations compare. Training never counts as far as the upper half, which this uses.
     """
-    start = np.uint32(2**31) + index * np.uint32(structure.num_microbatches * _DRAWS)
+    start = np.uint32(2**31) + index * np.uint32(structure.options.num_microbatches * _DRAWS)
     counts = {n: jnp.full_like(x, start) for n, x in state.rngs.items() if not is_key(x)}
 
-    def loss_and_aux(engine: "Engine", batch: Batch) -> tuple[Mean, Aux]:
+    def loss_and_aux(engine: Trainable, batch: Batch) -> tuple[Mean, Aux]:
         return checked(engine.loss(engine.model, batch.unpack()), batch.rows)
 
     loss, aux = forward(structure, state.replace(counts), loss_and_aux, batch)
@@ -125,11 +122,11 @@ def eval_step(
 class Predict:
     """The step function for a user's `fn`. Two for the same `fn` are equal, and share a program."""
 
-    fn: Callable[["Engine", PyTree], PyTree]
+    fn: Callable[[PyTree, PyTree], PyTree]
     __name__ = "predict"
 
     def __call__(self, structure: Structure, state: State, batch: Batch) -> tuple[State, PyTree]:
-        def rows(engine: "Engine", batch: Batch) -> PyTree:
+        def rows(engine: Trainable, batch: Batch) -> PyTree:
             try:
                 result = self.fn(engine, batch.unpack())
             except (TypeError, AttributeError) as error:
@@ -145,7 +142,7 @@ class Predict:
 
 
 def forward(
-    structure: Structure, state: State, fn: Callable[["Engine", Batch], PyTree], batch: Batch
+    structure: Structure, state: State, fn: Callable[[Trainable, Batch], PyTree], batch: Batch
 ) -> PyTree:
     """Runs `fn` on an engine in eval mode, for each microbatch, and keeps none of its writes."""
     call = on_model_axes(structure, lambda v, batch: fn(in_eval_mode(structure.build(v)), batch))

@@ -10,15 +10,15 @@ from jax import Array
 
 from maxengine._device.accumulator import Accumulator
 from maxengine._device.averaging import move_average, start_average
-from maxengine._device.graph import Values
 from maxengine._device.guards.guard import Evidence, Report
 from maxengine._device.guards.skip_state import judge
 from maxengine._device.norm import measure
 from maxengine._device.optimizer import optimize
-from maxengine._device.state import State
 from maxengine._device.structure import Structure
 from maxengine._numerics.metrics import StepMetrics
 from maxengine._numerics.norm import PyTree, clip_scale, rescale
+from maxengine._runtime.graph import Values
+from maxengine._runtime.state import State
 
 # A step's metrics, its report, and its gradients.
 Taken: TypeAlias = tuple[StepMetrics, Report, Accumulator | None]
@@ -32,13 +32,13 @@ def update(
         loss, grads, writes = total.finish(structure, state)
         squared_norm, largest_gradient = measure(structure, grads)
         norm = jnp.sqrt(squared_norm)
-        scale = clip_scale(norm, structure.clip_norm)
+        scale = clip_scale(norm, structure.options.clip_norm)
     values = state.flat()
     before = state.weights | state.optimizer | {name: values[name] for name in writes}
     before |= structure.pin(start_average(structure, before))
 
     def clipped(grads: PyTree) -> PyTree:
-        return grads if structure.clip_norm is None else rescale(grads, scale)
+        return grads if structure.options.clip_norm is None else rescale(grads, scale)
 
     def apply(old: Values, grads: Values = grads) -> Values:
         new = old | writes | optimize(structure, old | writes, grads, clipped, loss.value, loss_at)

@@ -2,19 +2,17 @@
 
 import dataclasses
 import math
-from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 import numpy as np
 
-from maxengine._device.batch import Batch
 from maxengine._diagnosis import origin, probes
-from maxengine._host import calls, causes
+from maxengine._host.reporting import Explain
+from maxengine._host.runner import Runner
 from maxengine._numerics.metrics import html_table, to_host
 from maxengine._numerics.norm import PyTree
-
-if TYPE_CHECKING:
-    from maxengine._engine import Engine
+from maxengine._runtime.batch import Batch
+from maxengine._runtime.faults import on_host
 
 _SHOWN = 5
 _TIMES_THE_USUAL_INPUT = 3.0
@@ -75,17 +73,8 @@ class Diagnosis:
         return html_table("Diagnosis", self._lines())
 
 
-def diagnose(engine: "Engine", given: PyTree) -> Diagnosis:
-    calls.refuse_transform("diagnose", "Call it outside.")
-    runner = engine._host
-    if given is None:
-        # A stall is left for the next step to raise, or the skips behind it could not be examined.
-        runner.reporter.catch_up(engine)
-        if (skipped := runner.reporter.last_skipped) is None:
-            raise ValueError("No step has been skipped, so there is no batch to look at. Pass one.")
-        given = skipped.unpack()
-    batch = calls.prepare(engine, given, 1)
-    local = causes.on_host(batch)
+def diagnose(runner: Runner, batch: Batch, explain: Explain) -> Diagnosis:
+    local = on_host(batch)
     assert local is not None
     loss, by_weight = runner.forward(probes.whole_batch, batch)
     norms = {name: float(x) for name, x in by_weight.items()}
@@ -95,7 +84,7 @@ def diagnose(engine: "Engine", given: PyTree) -> Diagnosis:
         losses, weights, row_norms = map(to_host, runner.forward(probes.row_by_row, batch))
     cause = first = None
     if not (math.isfinite(loss) and math.isfinite(norm)):
-        cause = causes.cause_of_skip(engine, batch)
+        cause = explain(batch)
         operations, flags = runner.forward(origin.flag_values, batch)
         first = operations.first_nonfinite(np.asarray(flags.total))
         if first and math.isfinite(loss):

@@ -12,14 +12,14 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from maxengine._device.batch import Batch
-from maxengine._device.graph import Graph, Values, from_owner, name_of
 from maxengine._device.loss import checked, on_model_axes
 from maxengine._device.microbatches import scan_microbatches
-from maxengine._device.state import State
 from maxengine._device.structure import Structure
 from maxengine._numerics.metrics import Mean
 from maxengine._numerics.norm import PyTree
+from maxengine._runtime.batch import Batch
+from maxengine._runtime.graph import Graph, Values, from_owner, name_of
+from maxengine._runtime.state import State
 
 
 @jax.tree_util.register_static

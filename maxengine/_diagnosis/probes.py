@@ -5,15 +5,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from maxengine._device.accumulator import accumulate
-from maxengine._device.batch import Batch
-from maxengine._device.graph import Values
 from maxengine._device.loss import checked, in_eval_mode, on_model_axes
 from maxengine._device.microbatches import scan_batches
 from maxengine._device.scaling import with_scaled_backward
-from maxengine._device.state import State
 from maxengine._device.structure import Structure
 from maxengine._numerics.metrics import Mean
 from maxengine._numerics.norm import squared_norm, widen
+from maxengine._runtime.batch import Batch
+from maxengine._runtime.graph import Values
+from maxengine._runtime.state import State
 
 
 def whole_batch(

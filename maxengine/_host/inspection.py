@@ -1,7 +1,6 @@
 """Looks at an engine without changing it: copies, summaries and memory figures."""
 
 import math
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -9,26 +8,24 @@ import numpy as np
 from flax import nnx
 
 from maxengine._device.averaging import averaged_weights, read_average
-from maxengine._device.graph import Graph, Values, read, under_transform
-from maxengine._device.state import State
-from maxengine._host.arrays import duplicate, is_concrete
+from maxengine._host.binding import Bindable
 from maxengine._host.runner import Runner
 from maxengine._numerics.metrics import SkipReason
 from maxengine._numerics.norm import PyTree
+from maxengine._runtime.arrays import duplicate, is_concrete
+from maxengine._runtime.graph import Graph, Values, read, under_transform
+from maxengine._runtime.state import State
 
-if TYPE_CHECKING:
-    from maxengine._engine import Engine, M
 
-
-def copy_model(engine: "Engine[M]", averaged: bool) -> "M":
+def copy_model(engine: Bindable, runner: Runner, averaged: bool) -> PyTree:
     state = State.of(Graph.of(engine), engine.optimizer.wrt)
     copy = Graph(model := nnx.clone(engine.model, graph=True))
     if averaged:
         if under_transform():
             copy.assign(averaged_weights(state))
         else:
-            engine._host.bind(engine)
-            copy.assign(engine._host.forward(read_average).weights)
+            runner.bind(engine)
+            copy.assign(runner.forward(read_average).weights)
     # A weight that is frozen here may be one that another engine trains.
     donated_soon = Runner.donated_soon()
     for name, value in copy.values().items():
@@ -42,9 +39,9 @@ def copy_model(engine: "Engine[M]", averaged: bool) -> "M":
     return model
 
 
-def summary(engine: "Engine") -> dict[str, str]:
+def summary(engine: Bindable) -> dict[str, str]:
     """Returns the lines that describe an engine to a person."""
-    graph, placement = Graph.of(engine), engine._placement
+    graph, placement, options = Graph.of(engine), engine._placement, engine._options
     state = State.of(graph, engine.optimizer.wrt)
 
     def count(group: Values) -> str:
@@ -56,7 +53,7 @@ def summary(engine: "Engine") -> dict[str, str]:
         "model": type(engine.model).__name__,
         "parameters": f"{count(state.weights)} trainable, {count(state.frozen)} frozen",
         "sharding": "one device",
-        "guards": f"clip_norm={engine.clip_norm}, skip_spikes={engine.skip_state.rule or False}",
+        "guards": f"clip_norm={options.clip_norm}, skip_spikes={options.skip_spikes or False}",
     }
     if (mesh := placement.mesh) is not None:
         axes = ", ".join(f"{axis}={size}" for axis, size in mesh.shape.items())

@@ -4,9 +4,9 @@ import jax
 import jax.extend.core
 import jax.numpy as jnp
 
-from maxengine._device.graph import Values
-from maxengine._host.reporting import warn
 from maxengine._numerics.norm import wide_dtype
+from maxengine._runtime.graph import Values
+from maxengine._runtime.log import warn
 
 UNSCALED_FLOAT16 = (
     "The loss computes in float16, in which small gradients become 0 without an error. "

@@ -9,9 +9,9 @@ from flax import nnx
 
 from maxengine._device import staging, step
 from maxengine._device.accumulator import gradient_dtype
-from maxengine._device.graph import Values
 from maxengine._device.structure import Structure
 from maxengine._numerics.norm import PyTree
+from maxengine._runtime.graph import Values
 
 
 class Jitted(Protocol):

@@ -1,48 +1,29 @@
 """Reads the reports of finished steps, and turns them into warnings and errors."""
 
 import collections
-import logging
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
-import jax
-import numpy as np
-from jax import Array
-
-from maxengine._device.batch import Batch
-from maxengine._device.graph import under_transform
 from maxengine._device.guards import GUARDS
 from maxengine._device.guards.guard import Report
-from maxengine._device.structure import Structure
-from maxengine._host.causes import cause_of_skip
+from maxengine._host.launch import Launch
 from maxengine._numerics.metrics import SkipReason
+from maxengine._runtime.batch import Batch
+from maxengine._runtime.faults import nonfinite_input, on_host
+from maxengine._runtime.graph import under_transform
+from maxengine._runtime.log import logger, warn
 
-if TYPE_CHECKING:
-    from maxengine._engine import Engine
-
-logger = logging.getLogger("maxengine")
+# Returns a sentence on why the step on a batch was not finite.
+Explain = Callable[[Batch | None], str | None]
 
 # A few shapes or settings are a choice, such as length buckets. More are usually an accident.
 _MANY_COMPILATIONS = 4
 
 
-def warn(message: str) -> None:
-    """Logs a warning, in one process only."""
-    if jax.process_index() == 0:
-        logger.warning("%s", message)
-
-
-def _one_batch(batches: Batch | None, index: int) -> Batch | None:
-    if batches is None or under_transform():  # A dropped engine may be collected during a trace.
-        return None
-    with jax.set_mesh(None):
-        return batches.at(index) if batches.stacked else batches
-
-
 class TrainingStalled(RuntimeError):
-    """Raised after `max_consecutive_skips` skipped steps with no update between them.
+    """Raised after `max_consecutive_skips` skips in a row, or by `fit` on damaged weights.
 
     Attributes:
-      step: The step at which the limit was reached.
+      step: The step at which the limit was reached, or the damage was found.
       last_update: The last step before it that was applied, or 0.
     """
 
@@ -51,71 +32,91 @@ class TrainingStalled(RuntimeError):
         self.step, self.last_update = step, last_update
 
 
+def stall_at(report: Report, skip: str) -> TrainingStalled:
+    return TrainingStalled(
+        f"{report.streak} steps were skipped with no update between them, the last at {skip} "
+        "Check the data and the learning rate, restore an earlier checkpoint, or raise "
+        "max_consecutive_skips.",
+        step=report.step,
+        last_update=report.last_update,
+    )
+
+
+def _explain_from_the_batch(batch: Batch | None) -> str | None:
+    local = None if batch is None else on_host(batch)
+    return None if local is None else nonfinite_input(local)
+
+
 class Reporter:
-    """The reports that have not been read yet, and the warnings that are given only once.
+    """The launches that have not been reported yet, and the warnings that are given only once.
 
     Attributes:
       last_skipped: The batch of the last skipped step that was reported.
+      follower: While `fit` runs, the list to which each launch is added. Stalls are then its own.
+      stall: One that has been found, and not yet raised.
     """
 
     def __init__(self) -> None:
-        # With each, the names of the leaves. The structure itself may refer to the engine.
-        self._unread: collections.deque[tuple[Array, list[str], Batch | None]] = collections.deque()
+        self._unread: collections.deque[Launch] = collections.deque()
         self.last_skipped: Batch | None = None
+        self.follower: list[Launch] | None = None
+        self.stall: TrainingStalled | None = None
         self._warned: set[str] = set()
         self._shapes: dict[tuple[tuple[int, ...], ...], None] = {}
         self._recompilations = 0
-        self._stall: TrainingStalled | None = None
 
-    def expect(self, packed: Array, structure: Structure, batch: Batch | None) -> None:
-        self._unread.append((packed, structure.order, batch))
+    def expect(self, launch: Launch) -> None:
+        self._unread.append(launch)
+        if self.follower is not None:
+            self.follower.append(launch)
 
     def forget(self) -> None:
         self._unread.clear()
 
     def wait(self, leave: int) -> None:
-        """Waits for all but the newest `leave` calls, and raises if one failed on the device."""
+        """Waits for all but the newest `leave` launches, and raises if one failed on the device."""
         for index in range(len(self._unread) - leave):
-            np.asarray(self._unread[index][0])  # JAX keeps the copy for `deliver`.
+            _ = self._unread[index].reports
 
-    def deliver(self, engine: "Engine | None", *, leave: int = 0) -> TrainingStalled | None:
-        """Logs all but the newest `leave` calls' reports, or all of them if one shows a stall."""
-        stall, self._stall = self._stall, None
-        max_skips = None if engine is None else engine.max_consecutive_skips
-        while len(self._unread) > (0 if stall else leave):
-            packed, names, batches = self._unread[0]
-            reports = Report.unpack(packed)
+    def deliver(self, explain: Explain, max_skips: int | None, *, leave: int = 0) -> None:
+        """Logs the skips of all but the newest `leave` launches, or of all after a stall."""
+        while len(self._unread) > (0 if self.stall else leave):
+            launch = self._unread[0]
+            reports = launch.reports
             self._unread.popleft()  # Only now, in case the wait is interrupted.
+            launch.is_reported = True
             for index, report in enumerate(reports):
-                if not report.reason or (cause := GUARDS[report.guard].explain(report)) is None:
-                    continue
-                skip = f"step {report.step} ({SkipReason(report.reason).name}): {cause}."
-                if report.harmless:
-                    self.warn_once(cause, f"Skipped {skip}")
-                    continue
-                self.last_skipped = _one_batch(batches, index)
-                is_nonfinite = report.reason == SkipReason.NONFINITE
-                source = is_nonfinite and cause_of_skip(engine, self.last_skipped)
-                skip += f" {source}" if source else f" Most to blame: {names[report.culprit]}."
-                warn(f"Skipped {skip}")
-                if stall is None and max_skips is not None and report.streak >= max_skips:
-                    stall = TrainingStalled(
-                        f"{report.streak} steps were skipped with no update between them, the "
-                        f"last at {skip} Check the data and the learning rate, restore an earlier "
-                        "checkpoint, or raise max_consecutive_skips.",
-                        step=report.step,
-                        last_update=report.last_update,
-                    )
-        return stall
+                if report.reason:
+                    self._log_skip(launch, index, explain, max_skips)
 
-    def catch_up(self, engine: "Engine") -> None:
-        """Logs all reports. A stall among them is kept for the next delivery."""
-        self._stall = self.deliver(engine)
+    def _log_skip(
+        self, launch: Launch, index: int, explain: Explain, max_skips: int | None
+    ) -> None:
+        report = launch.reports[index]
+        cause = GUARDS[report.guard].explain(report)
+        if cause is None:
+            return
+        skip = f"step {report.step} ({SkipReason(report.reason).name}): {cause}."
+        if report.harmless:
+            self.warn_once(cause, f"Skipped {skip}")
+            return
+        # A dropped engine may be collected during a trace, where no batch can be sliced.
+        self.last_skipped = None if under_transform() else launch.batch_at(index)
+        source = None
+        if report.reason == SkipReason.NONFINITE:
+            source = explain(self.last_skipped)
+        source = source or f"Most to blame: {launch.names[report.culprit]}."
+        launch.skips[index] = skip = f"{skip} {source}"
+        warn(f"Skipped {skip}")
+        is_stall = max_skips is not None and report.streak >= max_skips
+        if is_stall and self.stall is None and self.follower is None:
+            self.stall = stall_at(report, skip)
 
     def drain(self) -> None:
         """Logs the unread reports where nothing should be raised, as when Python exits."""
+        self.stall = None
         try:
-            self.deliver(None)
+            self.deliver(_explain_from_the_batch, None)
         except Exception:
             self.forget()
             logger.exception("One of the last steps failed on the device.")
@@ -129,7 +130,11 @@ class Reporter:
         """Warns once if the engine keeps changing in ways that need a new program."""
         self._recompilations += 1
         if self._recompilations >= _MANY_COMPILATIONS:
-            cause = f"engine.{setting}" if setting else "the engine's structure"
+            cause = (
+                f"engine.{setting.removeprefix('_options.')}"
+                if setting
+                else "the engine's structure"
+            )
             self.warn_once(
                 "settings",
                 f"The step keeps compiling again, this time because {cause} changed. Keep "

@@ -1,7 +1,7 @@
 """Runs step functions on a live engine: it compiles, donates and writes back."""
 
 import weakref
-from typing import TYPE_CHECKING, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -9,27 +9,28 @@ from flax import nnx
 
 from maxengine._device import step
 from maxengine._device.accumulator import Accumulator
-from maxengine._device.batch import Batch
-from maxengine._device.graph import Graph, Values, read, signature
 from maxengine._device.loss import Aux
 from maxengine._device.structure import Structure
 from maxengine._host import precision, program
-from maxengine._host.arrays import duplicate, fits, place_leaves, shardings_of
-from maxengine._host.processes import awaiting
+from maxengine._host.binding import Bindable, structure_of
+from maxengine._host.launch import Launch
+from maxengine._host.placing import fits, place_leaves, shardings_of
 from maxengine._host.reporting import Reporter
-from maxengine._host.signals import HeldInterrupts
 from maxengine._host.user_code import warn_of_captured_state
 from maxengine._host.watch import Settings, Watch, changed_setting, same_objects
 from maxengine._numerics.metrics import EvalMetrics, StepMetrics
 from maxengine._numerics.norm import PyTree
-
-if TYPE_CHECKING:
-    from maxengine._engine import Engine
+from maxengine._runtime.arrays import duplicate
+from maxengine._runtime.batch import Batch
+from maxengine._runtime.graph import Graph, Values, read, signature
+from maxengine._runtime.processes import awaiting
+from maxengine._runtime.signals import HeldInterrupts
+from maxengine._runtime.state import State
 
 _KEPT_STRUCTURES = 4  # Enough to switch between train and eval mode without compiling again.
 _KEPT_PROGRAMS = 16
 _LOST = (
-    "The engine's state was lost when a step failed on the device. "
+    "The engine's state was lost when a step failed on the device, or a restore half-way. "
     "Call restore() with a checkpoint, or build a new engine."
 )
 _DIFFERENTIATING = step.train_step, step.train_steps, step.forward_backward
@@ -47,7 +48,9 @@ class Runner:
       abstract: Whether it holds shapes and no values.
       pending: What `forward_backward` has added since the last update.
       pending_aux: The aux of each of those batches.
-      latest: The batch and the packed report of the last call that trained.
+      is_lost: Whether its arrays are gone, until a restore.
+      launches: How many calls have updated the weights, or skipped.
+      objective: Goes up when anything changes the loss but the trained weights and scalars.
       reporter: Reads the reports of the steps that were launched.
     """
 
@@ -63,7 +66,7 @@ class Runner:
     def __init__(self) -> None:
         self.pending: Accumulator | None = None
         self.pending_aux: list[Aux] = []
-        self.latest: tuple[Batch | None, jax.Array | None] = None, None
+        self.launches = self.objective = 0
         self._last_added: Batch | None = None
         self.reporter = Reporter()
         self._carrier: nnx.Variable = nnx.Variable(None, hijax=False, ref=False)
@@ -71,11 +74,11 @@ class Runner:
         self._known: list[tuple[object, Settings, Structure, Programs]] = []  # The latest is last.
         self._owned: list[PyTree] = []  # What the engine made itself, and so may delete.
         self._buffers: Values | None = None
-        self._lost = False
+        self.is_lost = False
         self._all.add(self)
         weakref.finalize(self, self.reporter.drain)
 
-    def bind(self, engine: "Engine") -> None:
+    def bind(self, engine: Bindable) -> None:
         """Takes in whatever the user has changed or assigned since the last call."""
         self.check_alive()
         if self._watch is not None and not self._watch.changed():
@@ -85,13 +88,15 @@ class Runner:
             pairs = zip(self._names, now, self._seen, strict=True)
             assigned = [n for n, x, seen in pairs if x is not seen or n in self._nested]
             if not self.abstract and all(map(self._still_fits, assigned)):
+                self._note_assigned(assigned)
                 self._place(assigned)
                 return
         self._watch = None  # In case the engine turns out to be unusable.
+        self.objective += 1
         if not self._known:
             warn_of_captured_state(engine.loss_fn or type(engine).loss)
         self.graph = Graph.of(engine)
-        self.structure = Structure.of(engine, self.graph)
+        self.structure = structure_of(engine, self.graph)
         self.shardings = shardings_of(self.structure, self.graph)
         donated, others = program.donated_names(self.structure), program.other_names(self.structure)
         leaves, self._donated = self.graph.leaves, len(donated)
@@ -101,6 +106,14 @@ class Runner:
         self._others = dict.fromkeys(others)
         self._place(list(leaves))
         self._adopt(Watch(engine, self.graph, self.structure))
+
+    def _note_assigned(self, names: list[str]) -> None:
+        state, ignored = self.structure.names, {*self._scalars, *self.structure.batch_stats}
+        for name in names:
+            is_table = name in state.statistics and name not in ignored
+            if name not in self._nested and (name in state.frozen or is_table):
+                self.objective += 1
+                return
 
     def _still_fits(self, name: str) -> bool:
         value = read(self.graph.leaves[name])
@@ -119,6 +132,7 @@ class Runner:
         self._signatures = {name: signature(value) for name, value in values.items()}
         self.abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(values))
         self._nested = {name for name in self._names if not hasattr(values[name], "shape")}
+        self._scalars = [n for n in new.names.statistics if getattr(values[n], "size", 0) == 1]
         key = self._signatures, self.shardings, new.names, new.branches, new.graphdef
         for index, (old_key, settings, _, _) in enumerate(self._known):
             if changed_setting(settings, watch.settings) is None and old_key == key:
@@ -139,6 +153,9 @@ class Runner:
         """Returns the placed value of every leaf."""
         return self.graph.values() | self._others
 
+    def state(self) -> State:
+        return self.structure.names.replace(self.values())
+
     def train(self, fn: step.StepFunction, arg: Batch | Accumulator, donate: bool) -> StepMetrics:
         """Runs a function that updates the weights."""
         if donate and fn is step.train_step and self._buffers is None and not self.abstract:
@@ -148,6 +165,7 @@ class Runner:
             jitted = self._compile(fn, (arg,), buffers, trains=True, donate=donate)
             if donate:
                 self._claim(arg.leaves if isinstance(arg, Batch) else [])
+            scalars = {name: self._others[name] for name in self._scalars}
             with HeldInterrupts():
                 (held, kept), (metrics, report) = self._call(jitted, (arg,), buffers)
                 program.write_back(self._variables, held)
@@ -155,8 +173,11 @@ class Runner:
                 self._owned, self._owns_all = held if donate else [], donate
                 self._buffers = kept or self._buffers
                 self.pending, self.pending_aux = None, []
-                self.latest = arg if isinstance(arg, Batch) else self._last_added, report
-                self.reporter.expect(report, self.structure, self.latest[0])
+                self.launches += 1
+                batch = arg if isinstance(arg, Batch) else self._last_added
+                names, has_rate = self.structure.order, self.structure.learning_rate is not None
+                launch = Launch(metrics, report, batch, names, has_rate, self.objective, scalars)
+                self.reporter.expect(launch)
         return metrics
 
     def accumulate(self, batch: Batch, donate: bool) -> EvalMetrics:
@@ -222,7 +243,7 @@ class Runner:
             if not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
                 traced = self._trace(jitted, args, buffers)
                 traced.lower().compile()
-                is_unscaled = fn in _DIFFERENTIATING and not self.structure.fixed.loss_scaling
+                is_unscaled = fn in _DIFFERENTIATING and not self.structure.options.loss_scaling
                 if is_unscaled and precision.computes_in_float16(traced.traced.jaxpr):
                     self.reporter.warn_once("float16", precision.UNSCALED_FLOAT16)
             compiled_for.add(types)
@@ -278,21 +299,26 @@ class Runner:
         self.pending, self.pending_aux = None, []
 
     def check_alive(self) -> None:
-        if self._lost:
+        if self.is_lost:
             raise RuntimeError(_LOST)
 
     def lose(self, error: BaseException) -> None:
         """Notes that a step failed on the device after it was given the state."""
-        self._lost, self._buffers = True, None
+        self.is_lost, self._buffers = True, None
         self.discard_gradients()
         self.reporter.forget()
         error.add_note(_LOST)
 
-    def start_over(self, engine: "Engine", donate: bool) -> None:
-        """Forgets the steps before a restore, and takes the restored arrays as its own."""
+    def let_go(self) -> None:
+        """Drops every array before a restore, so that each is freed as it is replaced."""
         self.reporter.drain()
         self.discard_gradients()
-        self._watch, self._lost = None, False
+        self._seen, self._others, self._owned, self._buffers = [], {}, [], None
+        self._watch, self.is_lost = None, True  # Until all have been replaced.
+
+    def start_over(self, engine: Bindable, donate: bool) -> None:
+        """Takes the restored arrays as its own."""
+        self.is_lost = False
         if donate:
             self.bind(engine)
             self._claim([])

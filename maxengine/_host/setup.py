@@ -2,65 +2,23 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 import jax
-import jax.numpy as jnp
 import optax
 from flax import nnx
 
-from maxengine._device.averaging import name_of_average
-from maxengine._device.graph import Graph, Values, read, under_transform
-from maxengine._device.layout import chosen_spec
 from maxengine._device.optimizer import init_optimizer
-from maxengine._device.state import State
-from maxengine._device.structure import Structure, as_params
-from maxengine._host.arrays import duplicate, place_leaves, shardings_of, single_device
+from maxengine._device.structure import as_params
+from maxengine._host.binding import Bindable, structure_of
+from maxengine._host.placing import place_leaves, shardings_of, single_device
 from maxengine._host.precision import warn_of_half_precision_weights
-from maxengine._host.replicas import check_same_weights
 from maxengine._host.runner import Runner
-from maxengine._numerics.checks import flag, real_number, whole_number
-from maxengine._numerics.norm import PyTree, widen
-from maxengine._numerics.spikes import SpikeRule
-
-if TYPE_CHECKING:
-    from maxengine._engine import Engine
-
-
-def _grad_dtype(value: PyTree) -> jnp.dtype:
-    try:
-        if jnp.issubdtype(value, jnp.floating):
-            return jnp.dtype(value)
-    except TypeError:
-        pass
-    raise TypeError(f"grad_dtype={value!r} is not a float dtype. Pass one such as jnp.bfloat16.")
-
-
-def spike_rule(value: object) -> SpikeRule | None:
-    if value is None or isinstance(value, SpikeRule):
-        return value
-    return SpikeRule() if flag("skip_spikes", value, ", or a SpikeRule") else None
-
-
-def _or_none(check: Callable[[object], object]) -> Callable[[object], object]:
-    return lambda value: None if value is None else check(value)
-
-
-# The options that are plain attributes. Each assignment goes through its check.
-_OPTIONS: dict[str, Callable[[object], object]] = {
-    "clip_norm": _or_none(lambda x: real_number("clip_norm", x, positive=True)),
-    "max_consecutive_skips": _or_none(lambda x: whole_number("max_consecutive_skips", x)),
-    "num_microbatches": lambda x: whole_number("num_microbatches", x),
-    "grad_dtype": _or_none(_grad_dtype),
-    "donate": lambda x: flag("donate", x),
-}
-
-
-def checked_option(engine: "Engine", name: str, value: object) -> object:
-    """Returns the value to store for an assignment to one of the engine's attributes."""
-    if name in ("tx", "wrt", "mesh", "batch_spec", "strategy") and "optimizer" in vars(engine):
-        raise AttributeError(f"{name} is fixed when an engine is built. Build a new Engine.")
-    return _OPTIONS[name](value) if name in _OPTIONS else value
+from maxengine._numerics.norm import widen
+from maxengine._runtime.arrays import duplicate
+from maxengine._runtime.graph import Graph, Values, read, under_transform
+from maxengine._runtime.layout import chosen_spec
+from maxengine._runtime.replicas import check_same_weights
+from maxengine._runtime.state import State, name_of_average
 
 
 def has_batch_stats(model: nnx.Pytree) -> bool:
@@ -86,24 +44,24 @@ def check_arguments(model: object, tx: object, loss_fn: object, overrides_loss: 
 
 
 def attach_optimizer(
-    engine: "Engine", tx: optax.GradientTransformation, wrt: nnx.filterlib.Filter
+    engine: Bindable, tx: optax.GradientTransformation, wrt: nnx.filterlib.Filter
 ) -> None:
     """Gives the engine its optimizer. On a mesh, also lays out the model."""
     wrt = tuple(wrt) if isinstance(wrt, list) else wrt  # jit hashes it.
     graph = Graph.of(engine)
     state = State.of(graph, wrt)
     weights = state.weights
-    fixed = engine._fixed_options
-    if not fixed.stochastic_rounding:
+    options = engine._options
+    if not options.stochastic_rounding:
         warn_of_half_precision_weights(weights)
-    if fixed.reduce_once and engine._placement.strategy == "fsdp":
+    if options.reduce_once and engine._placement.strategy == "fsdp":
         raise ValueError(
             "reduce_once keeps whole gradients on each device, which strategy='fsdp' is there to "
             "avoid. Use 'ddp' or 'zero1', or leave it out."
         )
 
     def init(weights: Values) -> tuple[optax.OptState, Values]:
-        average = {} if fixed.average_weights is None else widen(weights)
+        average = {} if options.average_weights is None else widen(weights)
         return init_optimizer(tx, graph.paths, weights), average
 
     def attach(first: tuple[optax.OptState, Values]) -> None:
@@ -122,8 +80,8 @@ def attach_optimizer(
         first = jax.eval_shape(init, weights) if abstract else init(weights)
         donated_soon = Runner.donated_soon()
         attach(jax.tree.map(lambda x: duplicate(x) if id(x) in donated_soon else x, first))
-        if fixed.offload_optimizer and not (abstract or under_transform()):
-            structure = Structure.of(engine, graph := Graph.of(engine))
+        if options.offload_optimizer and not (abstract or under_transform()):
+            structure = structure_of(engine, graph := Graph.of(engine))
             place_leaves(structure, graph, shardings_of(structure, graph), structure.offloaded)
         return
     _record_layouts(engine, graph)
@@ -133,7 +91,7 @@ def attach_optimizer(
         _fill_on_mesh(engine, init)
 
 
-def _record_layouts(engine: "Engine", graph: Graph) -> None:
+def _record_layouts(engine: Bindable, graph: Graph) -> None:
     chosen = (
         (name, chosen_spec(engine._placement, name, leaf, read(leaf)))
         for name, leaf in graph.leaves.items()
@@ -144,11 +102,11 @@ def _record_layouts(engine: "Engine", graph: Graph) -> None:
 
 
 def _fill_on_mesh(
-    engine: "Engine", init: Callable[[Values], tuple[optax.OptState, Values]]
+    engine: Bindable, init: Callable[[Values], tuple[optax.OptState, Values]]
 ) -> None:
     """Lays out the state that exists, then creates the optimizer's directly in its shards."""
     graph, placement = Graph.of(engine), engine._placement
-    structure = Structure.of(engine, graph)
+    structure = structure_of(engine, graph)
     new = structure.names.optimizer.keys() - {"optimizer.step"}
     existing = [name for name in graph.leaves if name not in new]
 
@@ -178,7 +136,7 @@ def _fill_on_mesh(
         graph.assign(jax.jit(create, out_shardings=layouts)(weights()))
 
 
-def note_shared_arrays(engine: "Engine") -> None:
+def note_shared_arrays(engine: Bindable) -> None:
     """Remembers which frozen leaves hold one array, which is lost on leaving `nnx.eval_shape`."""
     first: dict[int, str] = {}
     frozen = State.of(Graph.of(engine), engine.optimizer.wrt).frozen

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 
 from flax import nnx
 
-from maxengine._host.reporting import warn
+from maxengine._runtime.log import warn
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 

@@ -5,16 +5,13 @@ import itertools
 import operator
 import types
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from flax import nnx
 
-from maxengine._device.graph import Graph, Path, name_of
 from maxengine._device.structure import Structure
 from maxengine._host.user_code import code_behind
-
-if TYPE_CHECKING:
-    from maxengine._engine import Engine
+from maxengine._runtime.graph import Graph, Path, name_of
 
 # All that is compiled into a step, in the order in which it was met, each with its path.
 Settings: TypeAlias = list[tuple[Path, object]]
@@ -35,7 +32,7 @@ class Watch:
         shares a mutable list or config with the engine, and changes when that does.
     """
 
-    def __init__(self, engine: "Engine", graph: Graph, structure: Structure) -> None:
+    def __init__(self, engine: object, graph: Graph, structure: Structure) -> None:
         self.settings: Settings = []
         self._tables: list[dict[str, object]] = []  # Compared with copies, which runs in C.
         self._views: list[Iterable[object]] = []  # Compared item by item, by identity.
@@ -87,7 +84,8 @@ class Watch:
         if dataclasses.is_dataclass(node) and not isinstance(node, type):
             # By field: it may have slots, or caches in its `__dict__`.
             names = [field.name for field in dataclasses.fields(node)]
-            self._attributes += [(node, name) for name in names]
+            if not node.__dataclass_params__.frozen:  # type: ignore[attr-defined]
+                self._attributes += [(node, name) for name in names]
             return [(name, getattr(node, name, None)) for name in names]
         return None
 

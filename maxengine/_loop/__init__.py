@@ -1,1 +1,1 @@
-"""`fit`, and what it shows and keeps of a run."""
+"""A run: `fit`, by the rules in docs/runs.md, and what it shows and keeps."""

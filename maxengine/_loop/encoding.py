@@ -1,4 +1,4 @@
-"""Turns a data loader's state into JSON and back, with its types as they were."""
+"""Turns the state of a loader or a callback into JSON and back, with its types as they were."""
 
 import base64
 
@@ -25,9 +25,7 @@ def encode(x: PyTree) -> PyTree:
             return {name: list(map(encode, x))}  # type: ignore[call-overload]
     if isinstance(x, jax.Array):
         return {"jax": encode(np.asarray(x))}
-    raise TypeError(
-        f"The data's state holds a {type(x).__name__}, which cannot be saved without pickling."
-    )
+    raise TypeError(f"holds a {type(x).__name__}, which cannot be saved without pickling.")
 
 
 def decode(x: PyTree) -> PyTree:

@@ -1,278 +1,334 @@
-"""A loop over `train_step`, with progress, evaluation, callbacks and checkpoints."""
+"""One call of `fit`: draw, launch, read, and then evaluate, call back and save, as is due.
 
-import collections
+Steps are read late, so that the device always has work. Before it evaluates or saves, the loop
+reads them all. Signals take effect between such rounds, or while the loop waits for data.
+"""
+
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator
 
 import jax
 
-from maxengine._checkpoint.errors import in_every_process
-from maxengine._device.batch import Batch, stack
-from maxengine._host.processes import awaiting, gather
-from maxengine._host.reporting import TrainingStalled, warn
-from maxengine._host.signals import watching_for_sigterm
-from maxengine._loop.data import END, Cursor
-from maxengine._loop.history import History, Row
-from maxengine._loop.launched import Launched, Speedometer
+from maxengine._checkpoint.errors import CheckpointError, in_every_process
+from maxengine._core import Core
+from maxengine._host.launch import Launch
+from maxengine._loop import settings
+from maxengine._loop.flights import Flight
+from maxengine._loop.history import History
+from maxengine._loop.keeper import Keeper, WentBack
 from maxengine._loop.plan import Plan
 from maxengine._loop.progress import Progress
+from maxengine._loop.record import Event
 from maxengine._loop.recovery import Recovery
-from maxengine._loop.watchers import KeepBest, StopTraining
-from maxengine._numerics.metrics import SkipReason, StepMetrics
+from maxengine._loop.run import Run, Session
+from maxengine._loop.run_state import Duties
+from maxengine._loop.start import Start
+from maxengine._loop.step_reader import StepReader
+from maxengine._loop.watchers import StopTraining
+from maxengine._numerics.metrics import StepMetrics
 from maxengine._numerics.norm import PyTree
+from maxengine._runtime.batch import stack
+from maxengine._runtime.log import warn
+from maxengine._runtime.signals import TERMINATED, Signals
 
-if TYPE_CHECKING:
-    from maxengine._engine import Engine
+
+def fit(engine: Core, plan: Plan, session: Session, progress: bool) -> History:
+    plan.check_engine(engine)
+    engine._refuse_pending("fit")
+    if not engine._host.is_lost:
+        engine.wait()
+    history = History(clip_norm=engine.clip_norm)
+    with _holding_the_directory(engine, plan):
+        start = Start(engine, plan, session.run)
+        run = session.run = start.run
+        session.history = history
+        run.was_replayed = start.is_replay
+        run.state.callbacks |= run.roster.states() if run.checkpointer else {}
+        plan.roster.load(run.state.callbacks, already=run.roster)
+        run.roster = plan.roster
+        if start.is_replay:
+            step = int(engine.step[...])
+            message = f"The run has passed the end of this call, and is at step {step}."
+            warn(f"{message} Nothing was trained.")
+            history.events.append(Event(step, "resume", f"{message} Nothing was trained."))
+        else:
+            Loop(engine, plan, run, history, progress).run(start.notes)
+    return history
 
 
-class _WentBack(Exception):
-    """The run was rolled back, so whatever the loop was doing no longer applies."""
+@contextlib.contextmanager
+def _holding_the_directory(engine: Core, plan: Plan) -> Iterator[None]:
+    with contextlib.ExitStack() as exits:
+        if plan.checkpoints is not None:
+            checkpointer = engine._checkpointers[plan.checkpoints.directory]
+            if jax.process_index() == 0:
+                in_every_process(lambda: exits.enter_context(checkpointer.store.locked()))
+            else:
+                in_every_process(lambda: None)
+            checkpointer.is_supervised = True
+            exits.callback(setattr, checkpointer, "is_supervised", False)
+        yield
 
 
 class Loop:
-    """One call of `Engine.fit`.
+    def __init__(
+        self, engine: Core, plan: Plan, run: Run, history: History, progress: bool
+    ) -> None:
+        self._engine, self._plan, self._run, self._history = engine, plan, run, history
+        self._state, self._cursor, self._position = run.state, run.cursor, run.state.position
+        self._signals = Signals(can_save=plan.checkpoints is not None)
+        step = int(engine.step[...])
+        self._bar = Progress(progress, step, self._last_step(step))
+        recovery = Recovery(engine, run, plan)
+        self._reader = StepReader(engine, run, recovery, history, self._bar)
+        self._keeper = Keeper(engine, run, plan, recovery, self._reader)
+        self._has_begun = False
 
-    Steps are read late, so that the device always has work. Before it evaluates or saves, the loop
-    reads them all. A rollback drops the steps launched since the trouble and uses their batches
-    again, so the run does not depend on how late the trouble was seen.
-    """
-
-    def __init__(self, engine: "Engine", plan: Plan) -> None:
-        plan.check_engine(engine)
-        self.engine, self.plan, self.run = engine, plan, engine._last_run
-        self.recovery = Recovery(engine, self.run, plan.checkpoints, plan.watchers)
-        self.history = self.run.history = History(clip_norm=engine.clip_norm)
-        self._launched: collections.deque[Launched] = collections.deque()
-        self._rows: collections.deque[tuple[Row, Callable[[], Batch] | None]] = collections.deque()
-        self._speedometer = Speedometer()
-        self._unevaluated: Launched | None = None  # The latest call, until its last step has been.
-        self._stopped = False
-        self._fatal: TrainingStalled | None = None  # One that is not to be recovered from.
-
-    def fit(self, progress: bool) -> History:
-        engine, store = self.engine, self.recovery.store
-        with contextlib.ExitStack() as exits:
-            if store is not None:
-                locks = jax.process_index() == 0
-                in_every_process(lambda: locks and exits.enter_context(store.locked()))
-            if not self.run.start(engine, self.plan.batches, store, self.plan.until_step):
-                return self.history
-            assert self.run.cursor is not None
-            self.cursor: Cursor = self.run.cursor
-            self._go_to(int(engine.step[...]))
-            terminated = exits.enter_context(watching_for_sigterm(store is not None))
-            self._bar = exits.enter_context(Progress(progress, self._step, self._end))
-            exits.callback(self._flush)
-            self.run.interrupted = True
-            self.recovery.begin(self._step, self.plan.is_past(self._step))
-            if any(watcher.has_stopped for watcher in self.plan.watchers):
-                self._stopped = True
-                warn("EarlyStopping had ended this run. Raise its patience to go on.")
-            while not self._finished(terminated):
-                pass
-            self.run.interrupted = self.history.preempted = self.history.preempted or terminated()
-            if self.history.preempted:
-                done = "saved" if store else "finished"
-                warn(f"Received SIGTERM: {done} step {self._step} and stopped.")
-        return self.history
-
-    def _go_to(self, step: int) -> None:
-        """Lines the count of steps up with the data, at the start and after a rollback."""
-        self._step, self._offset = step, self.cursor.position - step
-        ends = [] if self.plan.until_step is None else [max(self.plan.until_step, step)]
-        counts = gather(self.cursor.remaining())
-        if None not in counts:
-            fewest = min(counts)  # type: ignore[type-var]
-            if fewest != max(counts) and step + fewest < min(ends, default=math.inf):  # type: ignore[type-var,operator]
-                warn(f"The processes have {counts} batches left, so all stop after {fewest}.")
-            ends.append(step + fewest)  # type: ignore[operator]
-        self._end = min(ends, default=None)
-        # A lone loader may yield more than its length says. Several have to stop together.
-        self._limit = self._end if jax.process_count() > 1 else self.plan.until_step
-
-    def _finished(self, terminated: Callable[[], bool]) -> bool:
-        """Runs to the end. Returns False if a stall or a rollback came first."""
-        try:
+    def run(self, notes: list[str]) -> None:
+        for watcher in self._plan.roster.watchers:
+            watcher.join(self._state.id)
+        for note in notes:
+            self._reader.tell(self._reader.step, "resume", note)
+        with self._following_the_engine(), self._signals, self._bar:
             try:
-                while not (self._stopped or self.history.preempted) and self._advance():
-                    self.history.preempted = terminated()
-                self._finish()
-                return True
-            except TrainingStalled as stall:
-                if stall is self._fatal:
-                    raise
-                self._recover_from(stall)
-        except _WentBack:
-            self._stopped = False
-        return False
+                self._train_to_the_end()
+            except BaseException as error:
+                is_terminated = self._signals.terminated
+                if self._has_begun:
+                    self._keeper.save_what_there_is(is_terminated)
+                if is_terminated and not isinstance(error, SystemExit):
+                    raise SystemExit(TERMINATED) from error  # The loader's workers got it too.
+                raise
+        self._run.has_returned = True
 
-    def _advance(self) -> bool:
-        """Takes one step or one block, and does all that is due after it. False is the end."""
-        if self._limit is not None and self._step >= self._limit:
-            return False
-        if (call := self._launch(self.plan.steps_in_call(self._step, self._end))) is None:
-            return False
-        self._read(leave=1 if len(call.steps) > 1 else 2)
-        if self.plan.eval_sets and (self.plan.evaluates_at(self._step) or self._step == self._end):
-            self._evaluate(call, is_last=self._step == self._end)
-        for metrics in call.each if self.plan.callbacks else ():
-            self._call_back(self.plan.callbacks, metrics)
-        if self.plan.saves_at(self._step) and self._step != self._end:
-            self._settle()
-            self.recovery.save(self._step)
-        return True
+    @contextlib.contextmanager
+    def _following_the_engine(self) -> Iterator[None]:
+        reporter = self._engine._host.reporter
+        reporter.follower, self._run.catch_up = self._reader.launched, self._reader.catch_up
+        try:
+            yield
+        finally:
+            self._history.preempted = self._signals.terminated
+            reporter.follower = self._run.catch_up = None
+            if self._has_begun and not self._engine._host.is_lost:
+                self._reader.catch_up()
+                self._run.note_arrays(self._engine)
+            self._plan.roster.flush()
 
-    def _launch(self, count: int) -> Launched | None:
-        engine, position = self.engine, self._step + self._offset
-        may_reuse = self.plan.block > 1 or self.recovery.budget > 0
-        self.cursor.release(position - 4 * self.plan.block * may_reuse)
-        batches: list[PyTree] = []
-        for index in range(position, position + count):
-            if (batch := self.cursor.get(index, copy=may_reuse)) is END:
-                break
-            batches.append(batch)
+    def _train_to_the_end(self) -> None:
+        while True:
+            with contextlib.suppress(WentBack):
+                return self._train()
+
+    def _train(self) -> None:
+        if self._state.is_open and not self._has_begun:  # An interrupted call is taken up.
+            self._begin()
+        self._do_duties()
+        while not self._is_over():
+            self._signals.poll()
+            self._advance()
+        if self._has_begun:
+            self._close()
+        else:
+            self._explain_idleness()
+
+    def _is_halted(self) -> bool:
+        """Returns whether a callback has stopped the run, in this process or before a restart."""
+        state, roster = self._state, self._plan.roster
+        if self._has_begun:
+            return state.is_stopped
+        if any(watcher.has_stopped for watcher in roster.watchers):
+            return True
+        return self._run.checkpointer is not None and roster.made_any_of(
+            state.stops, self._plan.aim
+        )
+
+    def _is_over(self) -> bool:
+        plan = self._plan
+        is_done = plan.has_reached(self._reader.step) or plan.has_used_up(
+            self._position.epochs_done
+        )
+        return is_done or self._is_halted()
+
+    def _explain_idleness(self) -> None:
+        """Rule 3: says why a call has trained nothing, or refuses it."""
+        plan, step = self._plan, self._reader.step
+        if self._is_halted():
+            reason = "A callback has stopped the run. To go on, change or remove it"
+            reason += ", or raise its patience, until_step or epochs"
+        elif plan.has_reached(step):
+            reason = f"The run has reached until_step={plan.until_step}"
+        elif self._run.has_returned:
+            raise CheckpointError(
+                f"The run has used up its epochs={plan.epochs}, so this call would train nothing. "
+                "epochs is a total: in place of a loop of fit calls, make one with epochs=, or "
+                "raise it. Give another stage, or other data, a directory of its own."
+            )
+        else:
+            reason = f"The run has finished its epochs={plan.epochs}"
+        self._reader.tell(step, "resume", f"{reason}. Nothing was trained.")
+
+    def _begin(self) -> None:
+        """Opens the call, once it is known to have work to do."""
+        engine, state, step = self._engine, self._state, self._reader.step
+        state.is_stopped = state.is_stopped and self._is_halted()
+        options = settings.options_of(engine)
+        for name, value in settings.differences({**options}, state.settings).items():
+            change = settings.describe_change(name, state.settings[name], value)
+            self._reader.tell(step, "resume", change)
+        state.settings |= options
+        state.aim, state.is_open, state.clip_norm = self._plan.aim, True, engine.clip_norm
+        for tracker in self._plan.roster.trackers:
+            tracker.forget_after(step)
+        self._keeper.begin()
+        self._has_begun = True
+
+    def _advance(self) -> None:
+        """Takes one step or one block, and does all that is due after it."""
+        plan, before = self._plan, self._reader.step
+        count = 1 if self._position.to_drop else plan.steps_in_call(before)
+        after = before + count
+        is_saved_after = plan.saves_between(before, after) or plan.has_reached(after)
+        with self._waiting():
+            batches = self._cursor.peek(count, mark=is_saved_after)
         if not batches:
-            return None
+            self._end_epoch()
+        elif self._position.to_drop:
+            self._use(1)
+            self._position.to_drop -= 1
+        else:
+            if not self._has_begun:
+                self._begin()
+            self._state.duties = self._duties_after(before, self._launch(batches, count))
+            self._keeper.read(leave=plan.calls_in_flight)
+            self._do_duties()
+
+    def _duties_after(self, before: int, flights: list[Flight]) -> Duties:
+        plan, step = self._plan, self._reader.step
+        ends_epoch = self._position.index == self._cursor.length
+        ends_epochs = ends_epoch and plan.has_used_up(self._position.epoch + 1)
+        is_last = ends_epochs or plan.has_reached(step)
+        is_due = ends_epoch if plan.eval_every is None else plan.evaluates_between(before, step)
+        metrics = []
+        if plan.roster.called:  # Otherwise a block would be waited for in vain.
+            metrics = [each for flight in flights for each in flight.metrics()]
+        save = plan.saves_between(before, step) and not is_last  # The end is saved anyway.
+        return Duties(metrics, evaluate=is_due or is_last, save=save)
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        self._signals.is_waiting = True
+        try:
+            yield
+        finally:
+            self._signals.is_waiting = False
+
+    def _use(self, count: int) -> None:
+        self._cursor.use(count)
+        self._reader.batches += count
+        checkpoints = self._plan.checkpoints
+        if checkpoints is not None and checkpoints.check_data and self._position.index == count:
+            self._cursor.warn_if_order_is_lost()
+
+    def _launch(self, batches: list[PyTree], count: int) -> list[Flight]:
+        engine, reader = self._engine, self._reader
         block = stack(batches) if len(batches) == count > 1 else None
-        count, before = 1 if block is None else count, engine._host.latest
+        reader.collect()
+        # Compiling may take minutes, and until the first launch nothing has changed.
+        self._signals.may_interrupt = lambda: not reader.launched
         try:
             metrics = engine.train_step(batches[0]) if block is None else engine.train_steps(block)
-            self._count(count)
-        except BaseException as error:
-            # Ctrl-C may have come just after the step. A lone iterator's bad batch is dropped, or
-            # every later call would fail on it too.
-            if engine._host.latest is not before and self._step + self._offset == position:
-                self._count(count)
-            elif isinstance(error, TypeError | ValueError) and isinstance(
-                self.plan.batches, Iterator
-            ):
-                self.cursor.move_to(position + 1)
+        except BaseException:
+            self._keeper.is_whole = not reader.launched
             raise
-        batch, report = engine._host.latest if engine._host.latest is not before else (None, None)
-        has_rate = report is not None and engine._host.structure.learning_rate is not None
-        steps, rate = (
-            range(self._step - count + 1, self._step + 1),
-            self._speedometer.rate_after(count),
-        )
-        call = self._unevaluated = Launched(
-            steps, metrics, batch, report if has_rate else None, rate
-        )
-        self._launched.append(call)
-        return call
+        finally:
+            self._signals.may_interrupt = lambda: False
+        self._use(1 if block is None else count)
+        if isinstance(metrics, StepMetrics):
+            self._note_result(metrics)
+        return reader.collect()
 
-    def _count(self, steps: int) -> None:
-        self.cursor.move_to(self._step + self._offset + steps)
-        self._step += steps
+    def _note_result(self, metrics: StepMetrics) -> None:
+        """An override may have added to the metrics, or stepped under a transform of its own."""
+        reader = self._reader
+        if reader.launched:
+            if reader.launched[-1].count == metrics.loss.size:
+                reader.launched[-1].metrics = metrics
+            return
+        step = int(self._engine.step[...])
+        if step > reader.step:
+            reader.step = step - metrics.loss.size
+            reader.launched.append(Launch(metrics))
 
-    def _read(self, leave: int = 0, until: float = math.inf) -> None:
-        """Reads all but the last `leave` calls, up to step `until`, and looks at their losses."""
-        while (found := self._next_row(leave, until)) is not None:
-            row, fetch = found
-            if row["skip_reason"] != SkipReason.EMPTY and self.run.health.observe(
-                row["step"], row["loss"], not row["skipped"], fetch
-            ):
-                self._question(row["step"])
+    def _do_duties(self) -> None:
+        duties, callbacks = self._state.duties, self._plan.roster.called
+        if duties is None:
+            return
+        if duties.evaluate and self._plan.eval_sets:
+            results = self._evaluate()
+            for metrics in duties.metrics[-1:]:
+                metrics.aux.update(results)
+            duties.evaluate = False
+        while duties.called < len(duties.metrics) * len(callbacks):
+            index, which = divmod(duties.called, len(callbacks))
+            duties.called += 1  # First, so that a callback which saves is not called again.
+            self._call_back(callbacks[which], self._engine, duties.metrics[index])
+        if duties.save:
+            self._keeper.read()
+        self._state.duties = None
+        if duties.save:
+            self._keeper.save()
 
-    def _next_row(self, leave: int, until: float) -> tuple[Row, Callable[[], Batch] | None] | None:
-        if not self._rows and len(self._launched) > leave:
-            with awaiting("a training step"):
-                self._rows.extend(self._launched[0].rows())
-            self._launched.popleft()  # Only now, in case the wait is interrupted.
-        if not self._rows or self._rows[0][0]["step"] > until:
-            return None
-        row, fetch = self._rows.popleft()
-        self.history._append(row)
-        self._bar.show(row)
-        return row, fetch
-
-    def _question(self, step: int) -> None:
-        self._went_back_to(self.recovery.after_high_losses(step, step + self._offset))
-
-    def _went_back_to(self, step: int | None) -> None:
-        if step is not None:
-            self._launched.clear()
-            self._rows.clear()
-            self._unevaluated = None
-            self._go_to(step)
-            raise _WentBack
-
-    def _recover_from(self, stall: TrainingStalled) -> None:
-        self._read(until=stall.step)
+    def _call_back(self, callback: Callable[..., object], *arguments: PyTree) -> None:
+        state, step = self._state, self._reader.step
         try:
-            self._went_back_to(self.recovery.after_stall(stall, stall.step + self._offset))
-        except TrainingStalled:
-            self._fatal = stall
-            if self.run.health.damaged_at is None:  # Bad data should cost no training.
-                self.recovery.save(self._step)
-                self.engine.wait()
+            callback(*arguments)
+        except StopTraining as stop:
+            if not state.is_stopped:
+                state.is_stopped = True
+                state.stops.append(
+                    self._plan.roster.stop_key(
+                        getattr(callback, "__self__", callback), self._plan.aim
+                    )
+                )
+                self._keeper.read()  # So that the events stay in the order of their steps.
+                reason = f": {stop}" if str(stop) else "."
+                self._reader.tell(step, "stop", f"Stopping at step {step}{reason}")
+        except Exception:
+            self._keeper.is_whole = False  # It may have made half of an edit.
             raise
-        self._read()
-        # The steps launched after the stall count towards the next, however many there were.
-        reasons = self.history["skip_reason"][len(self.history) - (self._step - stall.step) :]
-        streak = 0
-        for reason in reasons:
-            streak = streak + (reason != SkipReason.EMPTY) if reason else 0
-        self.engine.skip_state.restart_streak(streak)
 
-    def _settle(self, is_last: bool = False) -> None:
-        """Waits for all steps, and deals with any trouble among them."""
-        try:
-            self.engine.wait()
-        except TrainingStalled as stall:
-            self._recover_from(stall)
-        self._read()
-        if is_last and self.run.health.ends_high and self.run.health.damaged_at is None:
-            self._question(self._step)
+    def _evaluate(self) -> dict[str, PyTree]:
+        self._keeper.read()
+        with self._waiting():
+            results = self._plan.evaluate(self._engine)
+        self._state.evaluated = self._reader.step
+        self._reader.add_evaluation(results)
+        return results
 
-    def _evaluate(self, call: Launched, is_last: bool) -> None:
-        self._settle(is_last)
-        if is_last:  # First, in case the evaluation fails.
-            self.recovery.save(self._step, last=True)
-        results = self.plan.evaluate(self.engine)
-        call.each[-1].aux.update(results)
-        self.history._amend(results)
-        self._bar.show_evaluation(results)
-        self._unevaluated = None
+    def _evaluate_unannounced(self) -> None:
+        """Evaluates a step whose callbacks have been called, since its end came without notice."""
+        if self._plan.eval_sets and self._state.evaluated != self._reader.step:
+            results = self._evaluate()
+            for watcher in self._plan.roster.watchers:
+                self._call_back(watcher.show, self._engine, results)
 
-    def _call_back(self, callbacks: Iterable[Callable[..., object]], metrics: StepMetrics) -> None:
-        for callback in callbacks:
-            try:
-                callback(self.engine, metrics)
-            except StopTraining as stop:
-                if str(stop) and not self._stopped:
-                    warn(f"Stopping at step {self._step}: {stop}")
-                self._stopped = True
+    def _end_epoch(self) -> None:
+        if self._has_begun and self._plan.eval_every is None:
+            self._evaluate_unannounced()
+        self._position.ended = True
 
-    def _finish(self) -> None:
-        preempted, health = self.history.preempted, self.run.health
-        self._settle(is_last=not preempted)
-        if self.plan.eval_sets and (call := self._unevaluated) and not preempted:
-            self._evaluate(call, is_last=True)  # The end came without notice.
-            self._call_back(self.plan.watchers, call.each[-1])
-        keepers = [watcher for watcher in self.plan.watchers if isinstance(watcher, KeepBest)]
-        took_no_step = self._step and not len(self.history)
-        if keepers and took_no_step and not (preempted or self.plan.is_past(self._step)):
-            # The last step is saved before its evaluation, which may have been cut short.
-            results = self.plan.evaluate(self.engine)
-            for keeper in keepers:
-                keeper.show(self.engine, results)
-        if health.damaged_at is not None and not preempted:
-            trouble = f"The run ends with weights that were damaged by step {health.damaged_at}."
-            if health.recent[-1] == math.inf:
-                last_update = int(self.engine.skip_state.last_update[...])
-                message = f"{trouble} Their loss is not finite. {self.recovery.advice()}"
-                self._fatal = TrainingStalled(message, step=self._step, last_update=last_update)
-                raise self._fatal
-            warn(f"{trouble} {self.recovery.advice()}")
-        self.recovery.save(self._step, last=not preempted)
-        self.engine.wait()
+    def _close(self) -> None:
+        """Makes sure that the weights are sound, and then evaluates and saves them."""
+        self._keeper.make_sure_of_the_weights()
+        self._evaluate_unannounced()
+        self._keeper.save_the_end()
 
-    def _flush(self) -> None:
-        """Runs however the loop ends."""
-        with contextlib.suppress(RuntimeError, ValueError):  # A failed step has raised already.
-            while self._next_row(0, math.inf):
-                pass
-        for callback in self.plan.callbacks:
-            getattr(callback, "flush", lambda: None)()
+    def _last_step(self, step: int) -> int | None:
+        """Returns where the call will end, if that is known, for the progress bar."""
+        plan, position, length = self._plan, self._position, self._cursor.length
+        ends = [math.inf if plan.until_step is None else plan.until_step]
+        if length is not None and plan.epochs is not None:
+            ends.append(step + (plan.epochs - position.epoch) * length - position.index)
+        return None if min(ends) == math.inf else max(int(min(ends)), step)

@@ -7,10 +7,9 @@ import collections
 import dataclasses
 import math
 import statistics
-from collections.abc import Callable
 from typing import NamedTuple
 
-from maxengine._device.batch import Batch
+from maxengine._host.launch import Launch
 
 _RECENT = 8  # The losses whose median is judged.
 _FIRST_STRETCH, _STRETCH, _STRETCHES = 4, 16, 16  # The level is that of the best recent stretch.
@@ -18,9 +17,11 @@ _LONGEST_WAIT = 64  # Between two questions while the losses stay high.
 
 
 class Witness(NamedTuple):
-    """A batch, and the loss that the weights had on it."""
+    """A step's batch, as an index into its launch, and the loss that the weights had on it."""
 
-    fetch: Callable[[], Batch]
+    launch: Launch
+    index: int  # type: ignore[assignment]
+    step: int
     loss: float
 
 
@@ -29,7 +30,7 @@ class Health:
     """What the losses have shown. The fields are JSON, and are saved with the run.
 
     Attributes:
-      start: The level of the first losses.
+      start: The level of the engine's first losses.
       stretches: The median and the spread of each recent stretch of applied steps.
       stretch: The losses of the one under way.
       recent: The last losses, applied or not, with `inf` for those that are not finite.
@@ -55,17 +56,25 @@ class Health:
         self.latest: Witness | None = None
         self._measure()
 
+    def start_afresh(self, step: int) -> None:
+        """Forgets the level of the losses, after a change that may move it on purpose."""
+        self.stretches, self.stretch, self.recent = [], [], []
+        self.vouched, self.asked, self.next_question, self.damaged_at = step, 0, 0, None
+        self.__post_init__()
+
     def _measure(self) -> None:
         """Sets the ordinary `level`, its `noise`, and the `margin` over it that is far worse."""
         self.level, self.noise, self.margin = 0.0, math.inf, math.inf
-        if self.start is not None:
-            self.level = min(median for median, _ in self.stretches)
-            self.noise = 3 * statistics.median(spread for _, spread in self.stretches)
-            # A ratio to the level is not enough: a converged classifier's loss wanders by a factor
-            # of 20, and a policy loss has either sign. Damage gives back much of the progress.
-            size, progress = abs(self.level), max(self.start - self.level, 0)
-            setback = min(max(300 * size, 0.002 * progress), 0.15 * progress)
-            self.margin = max(self.noise, setback, 0.25 * size)
+        if self.start is None or not self.stretches:
+            return
+        self.level = min(median for median, _ in self.stretches)
+        self.noise = 3 * statistics.median(spread for _, spread in self.stretches)
+        # A ratio to the level is not enough: a converged classifier's loss wanders by a factor of
+        # 20, and a policy loss has either sign. Damage gives back most of what the run has gained.
+        size, gain = abs(self.level), max(self.start - self.level, 0)
+        # Where next to nothing has been gained, as in a GAN, only a multiple of the level counts.
+        floor = size / 4 if gain > size / 4 else 2 * size
+        self.margin = max(self.noise, gain / 2, floor)
 
     @property
     def is_calm(self) -> bool:
@@ -81,29 +90,39 @@ class Health:
     def ends_high(self) -> bool:
         return bool(self.recent) and self.recent[-1] > self.level + self.margin
 
-    def observe(
-        self, step: int, loss: float, applied: bool, fetch: Callable[[], Batch] | None
-    ) -> bool:
+    @property
+    def is_high(self) -> bool:
+        """Whether the last loss, and most of those before it, were far above the level."""
+        return self.ends_high and statistics.median_low(self.recent) > self.level + self.margin
+
+    def observe(self, witness: Witness, applied: bool) -> bool:
         """Takes in one step that was not empty. Returns whether to question the weights now."""
-        loss = loss if math.isfinite(loss) else math.inf
+        step, loss = witness.step, witness.loss
+        if self.latest is not None and self.latest.launch.objective != witness.launch.objective:
+            self.start_afresh(step - 1)  # Such as a new target network, or a GAN's other player.
+        if not math.isfinite(loss):
+            loss = math.inf
         self.recent = [*self.recent[1 - _RECENT :], loss]
-        self.latest = None if fetch is None else Witness(fetch, loss)
+        self.latest = witness
         if applied and self.is_calm:
             # A loss speaks for the weights before its step, and a slow decline shows late.
-            self.vouched = max(self.vouched, step - (1 if self.start is None else _RECENT // 2))
-            self.last_calm, self.asked, self.damaged_at = step, 0, None
-            if self.latest is not None and loss <= self.level + self.noise:
-                self.witnesses.append(self.latest)
+            lag = _RECENT // 2 if self.stretches else 1
+            self.vouched = max(self.vouched, step - lag)
+            self.last_calm, self.asked = step, 0
+            if loss <= self.level + self.noise:
+                self.witnesses.append(witness)
+        if applied and statistics.median_high(self.recent) <= self.level + self.margin:
+            self.damaged_at = None
         if applied and self.damaged_at is None:
             self._record(loss)
-        is_high = statistics.median_low(self.recent) > self.level + self.margin
-        return is_high and self.ends_high and self.damaged_at is None and step >= self.next_question
+        return self.is_high and self.damaged_at is None and step >= self.next_question
 
     def _record(self, loss: float) -> None:
         self.stretch.append(loss)
         if len(self.stretch) == (_STRETCH if self.stretches else _FIRST_STRETCH):
             median, high = statistics.median(self.stretch), sorted(self.stretch)[-2]
-            self.start = median if self.start is None else self.start
+            if not self.stretches:
+                self.start = median if self.start is None else max(self.start, median)
             self.stretches = [*self.stretches[1 - _STRETCHES :], [median, high - median]]
             self.stretch = []
             self._measure()

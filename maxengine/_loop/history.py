@@ -1,31 +1,47 @@
-"""The numbers of a run, kept on the host."""
+"""The numbers and the events of a run, kept on the host."""
 
-import array
 import collections
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Self
 
 import jax
 import numpy as np
 
+from maxengine._checkpoint.errors import CheckpointError
+from maxengine._checkpoint.paths import PathLike, open_store
+from maxengine._checkpoint.reading import first_that_loads, has_step
+from maxengine._loop.journal import read_record
+from maxengine._loop.record import Event, Record
+from maxengine._numerics.checks import whole_number
 from maxengine._numerics.metrics import SkipReason, StepMetrics, html_table, to_host
-from maxengine._numerics.norm import PyTree
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-Row: TypeAlias = dict[str, PyTree]  # One step, as `StepMetrics.to_dict` gives it.
-
-_DTYPES = {"step": np.int64, "skipped": np.bool_, "skip_reason": np.int64}
+_DTYPES = {"step": np.int64, "skipped": np.bool_, "skip_reason": np.int64, "epoch": np.int64}
 _FIELDS = ("step", "loss", "grad_norm", "clip_scale", "weight", "skipped", "skip_reason")
+_UNSUMMARISED = {*_FIELDS, "epoch", "steps_per_second", "throughput"} - {"loss"}
+_EVENTS_SHOWN = 10
 
 
-def split_steps(metrics: StepMetrics) -> list[StepMetrics]:
-    """Waits for the metrics of `train_steps`, and returns those of each step, on the host."""
+def split(metrics: StepMetrics, axis: int = 0) -> list[StepMetrics]:
+    """Waits for metrics that are stacked along `axis`, and returns each, on the host."""
     leaves, treedef = jax.tree.flatten(metrics)
-    columns = [to_host(x) for x in leaves]
-    return [jax.tree.unflatten(treedef, step) for step in zip(*columns, strict=True)]
+    columns = [np.moveaxis(to_host(x), axis, 0) for x in leaves]
+    return [jax.tree.unflatten(treedef, each) for each in zip(*columns, strict=True)]
+
+
+def _by_engine(metrics: StepMetrics) -> list[list[StepMetrics]]:
+    """Returns each engine's steps. Along an axis of steps `step` rises, and along engines not."""
+    if not np.ndim(metrics.step):
+        return [[metrics]]
+    steps = to_host(metrics.step)
+    across = [a for a in range(steps.ndim) if not (np.diff(steps, axis=a) > 0).all()]
+    if steps.ndim == 1 and not across:
+        return [split(metrics)]
+    parts = split(metrics, across[0] if across else 0)
+    return [own for part in parts for own in _by_engine(part)]
 
 
 class History:
@@ -33,7 +49,8 @@ class History:
 
     A key that only some steps have, such as "eval/loss", is NaN at the others.
 
-    It is what `fit` returns, or is made from the results of `train_step` or `train_steps`.
+    It is what `fit` returns and what `load` reads, or is made from the results of `train_step`
+    or `train_steps`. For vmapped engines, each column has a second axis, of the engines.
 
     >>> history = History(engine.train_steps(jnp.stack([batch] * 2)))
     >>> (history + History([engine.train_step(batch)]))["step"].tolist()
@@ -48,83 +65,103 @@ class History:
         self, metrics: Iterable[StepMetrics] | StepMetrics = (), *, clip_norm: float | None = None
     ) -> None:
         self.clip_norm, self.preempted = clip_norm, False
-        self._length = 0
-        self._scalars = {name: array.array("d") for name in _FIELDS}
-        self._arrays: dict[str, dict[int, np.ndarray]] = {}
+        self._records = [Record()]  # One for each engine.
         for each in [metrics] if isinstance(metrics, StepMetrics) else metrics:
-            if not isinstance(each, StepMetrics) or np.ndim(each.loss) > 1:
+            if not isinstance(each, StepMetrics):
                 raise TypeError(
-                    f"History got a {type(each).__name__} that is not one run's StepMetrics. "
+                    f"History got a {type(each).__name__}, which is not StepMetrics. "
                     "Pass a list of what train_step or train_steps returned."
                 )
-            for step in split_steps(each) if np.ndim(each.loss) else [each]:
-                self._append(step.to_dict())
+            engines = _by_engine(each)
+            self._make_room_for(len(engines))
+            for record, steps in zip(self._records, engines, strict=True):
+                for step in steps:
+                    record.append(step.to_dict())
 
-    def _amend(self, row: Row) -> None:
-        """Adds keys to the last step."""
-        self._length -= 1
-        self._append(row)
+    @classmethod
+    def load(cls, directory: PathLike) -> Self:
+        """Reads a run's whole record, across restarts and rollbacks, up to its last checkpoint.
 
-    def _append(self, row: Row) -> None:
-        for name, value in row.items():
-            if isinstance(value, np.ndarray):
-                self._arrays.setdefault(name, {})[self._length] = value
-            else:
-                if (column := self._scalars.get(name)) is None:
-                    column = self._scalars[name] = array.array("d")
-                if len(column) != self._length:  # The last steps lacked it, or were interrupted.
-                    column[self._length :] = array.array(
-                        "d", [np.nan] * (self._length - len(column))
-                    )
-                column.append(value)
-        self._length += 1
+        >>> from maxengine import Checkpoints
+        >>> for end in 2, 3:
+        ...     checkpoints = Checkpoints("run", every=10)
+        ...     _ = engine.fit([batch] * 3, until_step=end, checkpoints=checkpoints, progress=False)
+        >>> History.load("run")["step"].tolist()
+        [1, 2, 3]
+        """
+        store, run = open_store(directory), None
+        if has_step(store, None):
+            run = first_that_loads(store, None, lambda reader: reader.manifest.get("run"))
+        if run is None or "record_files" not in run:
+            raise CheckpointError(
+                f"{store.root} holds no record of a run. Pass the directory of fit's Checkpoints."
+            )
+        history = cls(clip_norm=run["clip_norm"])
+        history._records = [read_record(store, run["record_files"])]
+        return history
+
+    def _make_room_for(self, engines: int) -> None:
+        if engines == len(self._records):
+            return
+        if len(self):
+            raise ValueError(
+                f"These metrics are of {engines} engines, and those before them of "
+                f"{len(self._records)}. Make a History of each."
+            )
+        self._records = [Record() for _ in range(engines)]
+
+    @property
+    def events(self) -> list[Event]:
+        """What happened in `fit`, in order: skips, resumes, rollbacks, damage and stops."""
+        return self._records[0].events
 
     def __len__(self) -> int:
-        return self._length
+        return self._records[0].length
 
     def __iter__(self) -> Iterator[str]:
-        return iter(dict.fromkeys([*self._scalars, *self._arrays]))
-
-    def _padded(self, name: str) -> np.ndarray:
-        values = np.full(self._length, np.nan)
-        known = self._scalars.get(name, ())[: self._length]
-        values[: len(known)] = known
-        return values
+        record = self._records[0]
+        return iter(dict.fromkeys([*_FIELDS, *record.scalars, *record.arrays]))
 
     def __getitem__(self, name: str) -> np.ndarray:
-        if name in self._scalars:
-            return self._padded(name).astype(_DTYPES.get(name, np.float64))
-        if name not in self._arrays:
+        if name not in list(self):
             raise KeyError(f"{name!r} is not in this history, which has {list(self)}.")
-        rows = [self._arrays[name].get(index) for index in range(self._length)]
-        if len({getattr(row, "shape", None) for row in rows}) == 1:
-            return np.array(rows)
-        return np.fromiter(rows, object)
+        columns = [_column(record, name) for record in self._records]
+        return columns[0] if len(columns) == 1 else np.stack(columns, axis=1)
 
     def to_dict(self) -> dict[str, np.ndarray]:
         """Returns one-dimensional columns of equal length, as `pandas.DataFrame` takes them."""
         columns = {name: self[name] for name in self}
         return {name: np.fromiter(x, object) if x.ndim > 1 else x for name, x in columns.items()}
 
-    def __add__(self, later: "History") -> "History":
-        """Joins two histories, such as those of two calls of `fit`."""
+    def __iadd__(self, later: "History") -> Self:
+        """Appends another history, such as that of the next call of `fit`, in place."""
         if not isinstance(later, History):
             return NotImplemented
-        joined = History(clip_norm=later.clip_norm if len(later) else self.clip_norm)
-        joined.preempted, joined._length = later.preempted, len(self) + len(later)
-        for name in self._scalars | later._scalars:
-            joined._scalars[name] = array.array(
-                "d", np.concatenate([self._padded(name), later._padded(name)])
-            )
-        for name in self._arrays | later._arrays:
-            moved = {len(self) + index: x for index, x in later._arrays.get(name, {}).items()}
-            joined._arrays[name] = self._arrays.get(name, {}) | moved
+        if len(later):
+            self._make_room_for(len(later._records))
+            self.clip_norm = later.clip_norm
+        for record, more in zip(self._records, later._records, strict=False):
+            record.extend(more)
+        self.preempted = later.preempted
+        return self
+
+    def __add__(self, later: "History") -> "History":
+        if not isinstance(later, History):
+            return NotImplemented
+        joined = History(clip_norm=self.clip_norm)
+        joined += self
+        joined += later
         return joined
 
     def plot(
-        self, *keys: str, axes: "Axes | Sequence[Axes] | None" = None, label: str | None = None
+        self,
+        *keys: str,
+        axes: "Axes | Sequence[Axes] | None" = None,
+        label: str | None = None,
+        smooth: int | None = None,
+        log: bool = False,
     ) -> "Figure":
-        """Draws the run with matplotlib. Skipped steps are left out of the curves.
+        """Draws the run with matplotlib, and marks its events. Skipped steps are left out.
 
         >>> first, second = (engine.fit([batch] * 5, progress=False) for _ in range(2))
         >>> figure = first.plot("loss", label="first")
@@ -135,34 +172,75 @@ class History:
           *keys: What to draw. By default the losses, the gradient norm, its limit and the skips.
           axes: Where to draw them: one for each key, or one for all. By default a new figure's.
           label: The run's name in the legend.
+          smooth: Draws the mean of the last this many steps. Evaluations stay as they are.
+          log: Whether the vertical axes are logarithmic.
 
         Returns:
           The figure.
         """
-        from maxengine._loop.plot import plot_run
+        from maxengine._loop.plot import Style, plot_run
 
+        names = [name for name in self if name not in self._records[0].arrays]
         for key in keys:
-            if self[key].ndim > 1 or key not in self._scalars:
+            if key not in names:
+                self[key]  # It raises for a key that is missing altogether.
                 raise ValueError(
                     f"{key!r} has an array at each step. Plot a key that has a number."
                 )
+        window = 1 if smooth is None else whole_number("smooth", smooth)
         given = None if axes is None else list(np.array(axes, object).ravel())
-        columns = {name: self[name] for name in self._scalars}
-        return plot_run(columns, keys, given, label, self.clip_norm)
+        runs = [{name: _column(record, name) for name in names} for record in self._records]
+        return plot_run(runs, self.events, keys, given, Style(label, window, log, self.clip_norm))
 
     def _summary(self) -> dict[str, str]:
-        reasons = collections.Counter(self["skip_reason"].tolist())
+        reasons = collections.Counter(self["skip_reason"].ravel().tolist())
         skips = [f"{reasons[r]} {r.name}" for r in SkipReason if r and reasons[r]]
-        lines = {"steps": f"{len(self):,}", "skipped": ", ".join(skips) or "none"}
-        for name in self._scalars:
-            if name == "loss" or name not in (*_FIELDS, "steps_per_second", "throughput"):
-                counts = name.startswith("eval/") or ~self["skipped"]
-                finite = self[name][np.isfinite(self[name]) & counts]
-                lines[name] = f"{finite[0]:.4g} to {finite[-1]:.4g}" if finite.size else "none"
+        lines = {"steps": f"{len(self):,}"}
+        if len(self._records) > 1:
+            lines["engines"] = str(len(self._records))
+        if "epoch" in list(self) and len(set(self["epoch"].tolist())) > 1:
+            lines["epochs"] = f"{self['epoch'][0]} to {self['epoch'][-1]}"
+        lines["skipped"] = ", ".join(skips) or "none"
+        for name in self._records[0].scalars:
+            if name not in _UNSUMMARISED:
+                lines[name] = ", ".join(_first_and_last(each, name) for each in self._records)
+        return lines
+
+    def _story(self) -> dict[str, str]:
+        """Returns the latest events but the skips, which the summary counts."""
+        events = [event for event in self.events if event.kind != "skip"]
+        hidden = max(len(events) - _EVENTS_SHOWN, 0)
+        lines = {"...": f"{hidden} more in events"} if hidden else {}
+        for number, event in enumerate(events[hidden:], hidden + 1):
+            lines[f"{number}. {event.kind}"] = event.message
         return lines
 
     def __repr__(self) -> str:
-        return f"History({'; '.join(map(': '.join, self._summary().items()))})"
+        summary = "; ".join(f"{name}: {text}" for name, text in self._summary().items())
+        story = "".join(f"\n  {name}: {text}" for name, text in self._story().items())
+        return f"History({summary}){story}"
 
     def _repr_html_(self) -> str:
-        return html_table("History", self._summary())
+        return html_table("History", self._summary() | self._story())
+
+
+def _column(record: Record, name: str) -> np.ndarray:
+    if name not in record.arrays:
+        values = record.column(name)
+        if name in _DTYPES and not np.isnan(values).any():
+            return values.astype(_DTYPES[name])
+        return values
+    rows = [record.arrays[name].get(index) for index in range(record.length)]
+    if len({getattr(row, "shape", None) for row in rows}) == 1:
+        return np.array(rows)
+    return np.fromiter(rows, object)
+
+
+def _first_and_last(record: Record, name: str) -> str:
+    values = record.column(name)
+    counts = np.isfinite(values)
+    if not name.startswith("eval/"):
+        counts &= record.column("skipped") == 0
+    if not counts.any():
+        return "none"
+    return f"{values[counts][0]:.4g} to {values[counts][-1]:.4g}"

@@ -8,8 +8,8 @@ import time
 
 import jax
 
-from maxengine._host.reporting import logger
-from maxengine._loop.history import Row
+from maxengine._loop.record import Row
+from maxengine._runtime.log import logger
 
 # Shorter than tqdm's own, so that the numbers fit in 80 columns.
 _FORMAT = "{n_fmt}/{total_fmt} |{bar}| {remaining}, {rate_fmt}{postfix}"

@@ -1,174 +1,147 @@
-"""How `fit` keeps a run safe: it saves it, and brings it back from damaged weights or a stall."""
+"""Decides what a run does about damaged weights or a stall. The loop acts on it."""
 
-import weakref
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
-import jax
+from maxengine._core import Core
+from maxengine._host.reporting import TrainingStalled
+from maxengine._loop.examination import Examination, Verdict
+from maxengine._loop.plan import Plan
+from maxengine._loop.run import Run
 
-from maxengine._checkpoint.errors import StateNotFinite
-from maxengine._checkpoint.reading import available_steps
-from maxengine._checkpoint.store import open_store
-from maxengine._host.reporting import TrainingStalled, warn
-from maxengine._host.signals import HeldInterrupts
-from maxengine._loop.examination import Verdict, examine
-from maxengine._loop.resume import Checkpoints, Run, Snapshot
-from maxengine._loop.watchers import Watcher
-from maxengine._numerics.norm import PyTree
+_GRACE = 100  # Steps in which damage that cannot be rolled back may heal, before the run is ended.
 
-if TYPE_CHECKING:
-    from maxengine._engine import Engine
+
+class Decision(NamedTuple):
+    """To go on, to go back to the step `back_to`, or to stop with `error`.
+
+    Attributes:
+      kind, message: The event to record, if any.
+    """
+
+    kind: str = ""
+    message: str = ""
+    back_to: int | None = None
+    error: TrainingStalled | None = None
 
 
 class Recovery:
-    """One call's use of its checkpoints. Without any, it can only warn."""
+    def __init__(self, engine: Core, run: Run, plan: Plan) -> None:
+        self._engine, self._run, self._state = engine, run, run.state
+        self._budget = plan.checkpoints.max_rollbacks if plan.checkpoints else 0
+        self._raises = plan.on_damage == "raise"
 
-    def __init__(
-        self, engine: "Engine", run: Run, options: Checkpoints | None, watchers: Sequence[Watcher]
-    ) -> None:
-        self.engine, self.run, self.options, self.watchers = engine, run, options, watchers
-        self.store = open_store(options.directory) if options else None
-        self.budget = options.max_rollbacks if options else 0
-        self._good: int | None = None  # A checkpoint from before a damage that was not undone.
+    @property
+    def _has_budget(self) -> bool:
+        return len(self._state.rollbacks) < self._budget
 
-    def begin(self, step: int, is_past: bool) -> None:
-        if not is_past:  # Or the saved states are those of a later call's callbacks.
-            self._load_watchers()
-        if self.run.resumed:
-            self.run.saved = self._snapshot()
-        elif self.budget and not self._snapshot().has_arrays_of(self.run.saved):
-            self.save(step)  # So that no rollback has to undo what the user did before this call.
+    def reconsider(self) -> None:
+        """Lets a known damage be questioned again, if there is now a budget to undo it."""
+        if self._has_budget and self._state.good is not None:
+            self._state.health.reopen()
 
-    def _load_watchers(self) -> None:
-        for name, watcher in self._named_watchers().items():
-            if name in self.run.callbacks:
-                watcher.set_state(self.run.callbacks[name])
-        self.run.callbacks = {}
-
-    def _named_watchers(self) -> dict[str, Watcher]:
-        return {f"{type(each).__name__} {each.metric}": each for each in self.watchers}
-
-    def _watcher_states(self) -> dict[str, PyTree]:
-        states = {name: each.get_state() for name, each in self._named_watchers().items()}
-        return states | self.run.callbacks
-
-    def _snapshot(self) -> Snapshot:
-        assert self.run.cursor is not None
-        self.engine._host.bind(self.engine)
-        arrays = list(map(weakref.ref, jax.tree.leaves(self.engine._host.values())))
-        rest = self.run.cursor.position, len(self.run.rollbacks), self._watcher_states()
-        return Snapshot(self.store and self.store.root, arrays, rest)
-
-    def save(self, step: int, *, last: bool = False) -> None:
-        if self.options is None or self.store is None:
-            return
-        now, before = self._snapshot(), self.run.saved
-        if before is not None and now.has_arrays_of(before) and now.rest == before.rest:
-            return
-        health, steps = self.run.health, available_steps(self.store)
-        vouched = [other for other in steps if other <= health.vouched] or steps[:1]
-        good = max(vouched, default=None) if health.damaged_at is None else self._good
-        is_over = last and health.is_calm and health.damaged_at is None
-        likely = (
-            None
-            if health.is_calm
-            else max((x for x in steps if x < health.last_calm), default=None)
-        )
-        self.engine._saver.protect(self.store, set() if is_over else {good, likely})
-        try:
-            self.engine.save(
-                self.store.root,
-                extra={"fit": self.run.as_json(self._watcher_states())},
-                keep=self.options.keep,
-                include_frozen=self.options.include_frozen,
-                overwrite=self.engine._saver.went_back_in == self.store.root,
-            )
-        except StateNotFinite as error:
-            if last:
-                raise
-            warn(f"No checkpoint at step {step}: {error}")  # A stall follows, and says the rest.
-        else:
-            self.run.saved = now
-
-    def _examine(self, onset: int, step: int) -> Verdict:
-        """Judges the weights, given a trouble that began at `onset` and showed at `step`."""
-        health, rollbacks = self.run.health, self.run.rollbacks
-        steps = available_steps(self.store) if self.store else []
-        # A trouble that is back before the run has passed it may have a cause further back.
-        is_repeat = bool(rollbacks) and onset <= rollbacks[-1][0]
-        before = min(onset, rollbacks[-1][1]) if is_repeat else onset
-        # With nothing further back, the oldest is worth another try on new data.
-        earlier = [x for x in steps if x < before] or [x for x in steps[:1] if x <= onset]
-        vouched = sum(x <= health.vouched for x in earlier)
-        verdict = examine(self.engine, health, self.store, earlier[max(vouched - 2, 0) :])
-        health.note_answer(step, verdict.damaged)
-        if verdict.damaged:
-            self._good = (
-                max(earlier[:vouched], default=None) if verdict.good is None else verdict.good
-            )
-        return verdict
-
-    def after_high_losses(self, step: int, position: int) -> int | None:
-        """Questions the weights. Returns the step that it went back to, if it did."""
+    def after_high_losses(self, step: int) -> Decision:
         verdict = self._examine(step, step)
         if not verdict.damaged:
-            return None
+            return Decision()
         trouble = f"By step {step} the weights are damaged: {verdict.evidence}."
-        if verdict.good is not None and len(self.run.rollbacks) < self.budget:
-            return self._roll_back(trouble, step, verdict.good, position)
-        warn(f"{trouble} {self.advice()}")
-        return None
+        return self._roll_back(trouble, step) or Decision("damage", f"{trouble} {self._advice()}")
 
-    def after_stall(self, stall: TrainingStalled, position: int) -> int | None:
-        """Uses up one rollback, or raises. Returns the step that it went back to, if it did."""
-        if self.store is None:
-            raise stall
-        verdict = self._examine(stall.last_update, stall.step)
+    def after_stall(self, stall: TrainingStalled) -> Decision:
         trouble = (
             f"Training stalled at step {stall.step}, with no update since step {stall.last_update}."
         )
-        if len(self.run.rollbacks) >= self.budget or (verdict.damaged and verdict.good is None):
-            sound = f"The weights are sound, so the data is at fault. {self._budget_note()}"
-            stall.add_note(
-                f"The weights are damaged. {self.advice()}" if verdict.damaged else sound
-            )
-            raise stall
-        if verdict.good is not None:
-            return self._roll_back(trouble, stall.last_update, verdict.good, position)
-        self.run.rollbacks.append([-1, stall.step])
-        warn(
-            f"{trouble} The weights are sound, so the data is at fault. Keeping them and going on "
-            f"(rollback {len(self.run.rollbacks)} of {self.budget})."
-        )
-        return None
+        if self._examine(stall.last_update, stall.step).damaged:
+            stall.add_note(f"The weights are damaged. {self._advice()}")
+            stop = Decision("damage", f"{trouble} The weights are damaged.", error=stall)
+            return self._roll_back(trouble, stall.last_update) or stop
+        trouble += " The weights are sound, so the data is at fault."
+        if not self._has_budget:
+            stall.add_note(f"The weights are sound, so the data is at fault. {self._budget_note()}")
+            return Decision("stop", trouble, error=stall)
+        self._state.rollbacks.append([-1, stall.step])
+        return Decision("skip", f"{trouble} Keeping them and going on ({self._spent()}).")
 
-    def advice(self) -> str:
+    def after_nonfinite(self, step: int, cause: str) -> Decision:
+        """Deals with weights that hold NaN or Inf, whatever their loss is."""
+        verdict = self._examine(step, step)
+        self._state.health.note_answer(step, damaged=True)
+        if not verdict.damaged:
+            self._state.good = self._last_vouched(self._candidates(step))
+        trouble = f"By step {step} the weights are damaged: {cause}."
+        return self._roll_back(trouble, step) or self._stop(trouble, step)
+
+    def on_lasting_damage(self, step: int, *, is_end: bool) -> Decision:
+        """Ends a run whose damage has not healed."""
+        health = self._state.health
+        if health.damaged_at is None or not (is_end or step >= health.damaged_at + _GRACE):
+            return Decision()
+        trouble = f"The run ends with weights that were damaged by step {health.damaged_at}."
+        is_finite = not health.recent or health.recent[-1] < float("inf")
+        if self._raises or (is_end and not is_finite):
+            return self._stop(trouble, step)
+        return Decision("damage", f"{trouble} {self._advice()}") if is_end else Decision()
+
+    def _stop(self, trouble: str, step: int) -> Decision:
+        last_update = int(self._engine.skip_state.last_update[...])
+        message = f"{trouble} {self._advice()}"
+        error = TrainingStalled(message, step=step, last_update=last_update)
+        return Decision("damage", message, error=error)
+
+    def _roll_back(self, trouble: str, onset: int) -> Decision | None:
+        state = self._state
+        if state.good is None or not self._has_budget:
+            return None
+        furthest = max([onset, *(earlier for earlier, _ in state.rollbacks)])
+        state.rollbacks.append([furthest, state.good])
+        message = f"{trouble} Rolled back to step {state.good}, and going on ({self._spent()})."
+        return Decision("rollback", message, back_to=state.good)
+
+    def _candidates(self, onset: int) -> list[int]:
+        """Returns the checkpoints that may be from before a trouble that began at `onset`."""
+        steps, rollbacks = self._run.steps_to_go_back_to(), self._state.rollbacks
+        before = onset
+        # A trouble that is back before the run has passed it may have a cause further back.
+        if rollbacks and onset <= rollbacks[-1][0]:
+            before = min(onset, rollbacks[-1][1])
+        # With nothing further back, the oldest is worth another try on new data.
+        return [x for x in steps if x < before] or [x for x in steps[:1] if x <= onset]
+
+    def _last_vouched(self, steps: list[int]) -> int | None:
+        return max((x for x in steps if x <= self._state.health.vouched), default=None)
+
+    def _examine(self, onset: int, step: int) -> Verdict:
+        """Judges the weights, given a trouble that began at `onset` and showed at `step`."""
+        health, candidates = self._state.health, self._candidates(onset)
+        vouched = [x for x in candidates if x <= health.vouched]
+        worth_scoring = vouched[-2:] + candidates[len(vouched) :]
+        self._engine._host.bind(self._engine)
+        examination = Examination(self._engine._host, health)
+        verdict = examination.verdict(self._run.checkpointer, worth_scoring)
+        health.note_answer(step, verdict.damaged)
+        if verdict.damaged and verdict.good is not None:
+            self._state.good = verdict.good
+        elif verdict.damaged:
+            self._state.good = self._last_vouched(self._candidates(onset))
+        return verdict
+
+    def _advice(self) -> str:
         """Says what to do about damaged weights that were not rolled back."""
-        if self.store is None:
-            return "To have such damage undone, pass Checkpoints(..., max_rollbacks=3) to fit."
-        if self._good is None:
-            return f"{self.store.root} has no whole checkpoint from before that."
-        call = f"engine.restore({str(self.store.root)!r}, step={self._good})"
-        return f"Step {self._good} is from before that, and is kept: {call}. {self._budget_note()}"
+        checkpointer, good = self._run.checkpointer, self._state.good
+        advice = "To have such damage undone, pass Checkpoints to fit."
+        if checkpointer is not None and good is None:
+            advice = f"{checkpointer.store.root} has no whole checkpoint from before that."
+        elif checkpointer is not None:
+            fork = f"Checkpoints(..., fork_from='{checkpointer.store.path(good or 0)}')"
+            advice = f"Step {good} is from before that, and is kept: go on from it with {fork}."
+            advice += f" {self._budget_note()}"
+        if self._raises:
+            advice += " If the loss is meant to rise, pass on_damage='warn'."
+        return advice
+
+    def _spent(self) -> str:
+        return f"rollback {len(self._state.rollbacks)} of {self._budget}"
 
     def _budget_note(self) -> str:
-        if self.budget and len(self.run.rollbacks) >= self.budget:
-            return f"All {self.budget} rollbacks have been used."
-        return "" if self.budget else "With max_rollbacks, fit would go on by itself."
-
-    def _roll_back(self, trouble: str, onset: int, step: int, position: int) -> int:
-        """Restores `step`. The data goes on from `position`, just after the trouble."""
-        assert self.store is not None and self.run.cursor is not None
-        run, engine = self.run, self.engine
-        with HeldInterrupts():
-            extra = engine.restore(self.store.root, step=step)
-            engine._saver.take_restored()
-            engine.skip_state.restart_streak()
-            run.go_back(extra, onset, step, position)
-        self._load_watchers()
-        warn(
-            f"{trouble} Rolled back to step {step}, and going on after batch {position} "
-            f"(rollback {len(run.rollbacks)} of {self.budget})."
-        )
-        self.save(step)  # So that a restart does not repeat the trouble.
-        return step
+        if self._budget:
+            return f"All {self._budget} rollbacks have been used."
+        return "With Checkpoints and max_rollbacks above 0, fit would go on by itself."

@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Iterable, Mapping
 
 import jax
 import numpy as np
@@ -42,3 +43,19 @@ def flag(name: str, value: object, alternative: str = "") -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name}={value!r} is not a bool. Pass True or False{alternative}.")
     return value
+
+
+_CONTAINERS = dict, list, tuple, Mapping
+DEEPEST = 64  # Far beyond real nests, and well within Python's limit on recursion.
+
+
+def check_depth(name: str, nest: object) -> None:
+    """Raises on containers that are nested so deep that walking them would overflow the stack."""
+    level: Iterable[object] = [nest]
+    for _ in range(DEEPEST + 1):
+        # By identity, so that a container which holds itself twice does not double each level.
+        containers = {id(x): x for x in level if isinstance(x, _CONTAINERS)}.values()
+        if not containers:
+            return
+        level = [part for x in containers for part in (x.values() if isinstance(x, Mapping) else x)]
+    raise ValueError(f"{name} is nested more than {DEEPEST} deep. Flatten it.")

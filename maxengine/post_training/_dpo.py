@@ -57,7 +57,7 @@ class DPOEngine(TokenEngine[M]):
         super().__init__(model, tx, **options)
         self._keep_reference(reference, dropout)
 
-    def _refuse_unfit_batch(self, batch: Batch) -> None:
+    def check_batch(self, batch: Batch) -> None:
         if any(map(is_packed, token_batches(batch))):
             raise ValueError(
                 "DPO compares one answer in each row, so it cannot take a packed batch. Use pad."

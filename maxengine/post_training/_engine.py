@@ -194,7 +194,7 @@ class TokenEngine(Engine[M]):
             batch.get("segment_ids") is None or is_own or "segment_ids" in _named_arguments(model)
         )
 
-    def _refuse_unfit_batch(self, batch: Batch) -> None:
+    def check_batch(self, batch: Batch) -> None:
         for part in token_batches(batch):
             if (
                 callable(self.model)
@@ -207,7 +207,7 @@ class TokenEngine(Engine[M]):
                     "logits or hidden_states to use batch['segment_ids'], or pad and do not pack."
                 )
 
-    def _fault_in_batch(self, batch: Batch) -> str | None:
+    def explain_skip(self, batch: Batch) -> str | None:
         parts = list(token_batches(batch))
         try:
             # For every part first, since all processes must launch the same programs.

@@ -115,8 +115,8 @@ class GRPOEngine(TokenEngine[M]):
         super().__init__(model, tx, **options)
         self._keep_reference(reference, dropout)
 
-    def _refuse_unfit_batch(self, batch: Batch) -> None:
-        super()._refuse_unfit_batch(batch)
+    def check_batch(self, batch: Batch) -> None:
+        super().check_batch(batch)
         lacks_reference = self.reference is None and "reference_logprobs" not in batch
         if lacks_reference and "advantages" in batch and self.beta.get_value() != 0:
             raise ValueError(

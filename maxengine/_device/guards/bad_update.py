@@ -5,23 +5,23 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from maxengine._device import averaging
-from maxengine._device.graph import Values
 from maxengine._device.guards.guard import Evidence, Finding, Guard, Report
 from maxengine._device.guards.nonfinite import turned_nonfinite
-from maxengine._device.layout import weight_finder
 from maxengine._numerics.metrics import SkipReason
+from maxengine._runtime.graph import Values
+from maxengine._runtime.layout import weight_finder
+from maxengine._runtime.state import AVERAGE
 
 
 def check(step: Evidence, memory: Values) -> tuple[Finding, Values]:
-    if not step.structure.fixed.check_updates:
+    if not step.structure.options.check_updates:
         return Finding(0), {}
     new, weight_behind = step.dry_run(), weight_finder(step.structure.paths, step.state.weights)
     # A weight and its moments are tested together, and as bytes. On a CPU, a reduction of booleans
     # for each takes three times as long.
     flags: dict[str, list[jax.Array]] = {}
     for name, old in (step.state.weights | step.state.optimizer).items():
-        if not name.startswith(averaging.PREFIX):  # It lies between weights that are finite.
+        if not name.startswith(AVERAGE):  # It lies between weights that are finite.
             for flag in turned_nonfinite(old, new[name]):
                 weight = weight_behind(name, flag)
                 flags.setdefault(weight or name, []).append(flag if weight else flag.any())

@@ -2,9 +2,9 @@
 
 import jax.numpy as jnp
 
-from maxengine._device.graph import Values
 from maxengine._device.guards.guard import Evidence, Finding, Guard, Report
 from maxengine._numerics.metrics import SkipReason
+from maxengine._runtime.graph import Values
 
 
 def check(step: Evidence, memory: Values) -> tuple[Finding, Values]:

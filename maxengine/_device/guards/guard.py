@@ -1,7 +1,7 @@
 """What a guard is given, and what it answers."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple, get_type_hints
+from typing import NamedTuple, get_type_hints
 
 import jax
 import jax.numpy as jnp
@@ -9,13 +9,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from maxengine._device.graph import Values
-from maxengine._device.state import State
 from maxengine._device.structure import Structure
 from maxengine._numerics.metrics import Mean
-
-if TYPE_CHECKING:
-    from maxengine._device.guards.skip_state import SkipState
+from maxengine._runtime.graph import Values
+from maxengine._runtime.options import Options
+from maxengine._runtime.state import State
 
 
 class Evidence(NamedTuple):
@@ -96,6 +94,13 @@ class Report(NamedTuple):
 _LAYOUT = np.dtype([(n, "f4" if t is float else "i4") for n, t in get_type_hints(Report).items()])
 
 
+class Setup(NamedTuple):
+    """What decides the size of a guard's memory."""
+
+    options: Options
+    has_batch_stats: bool
+
+
 class Guard(NamedTuple):
     """One reason to skip a step.
 
@@ -109,4 +114,4 @@ class Guard(NamedTuple):
 
     check: Callable[[Evidence, Values], tuple[Finding, Values]]
     explain: Callable[[Report], str | None]
-    memory: Callable[["SkipState"], Values] = lambda skip_state: {}
+    memory: Callable[[Setup], Values] = lambda setup: {}

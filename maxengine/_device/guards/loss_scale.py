@@ -1,24 +1,19 @@
 """Finds the factor on the loss that keeps float16 gradients from vanishing or overflowing."""
 
-from typing import TYPE_CHECKING
-
 import jax.numpy as jnp
 
-from maxengine._device.graph import Values
-from maxengine._device.guards.guard import Evidence, Finding, Guard, Report
+from maxengine._device.guards.guard import Evidence, Finding, Guard, Report, Setup
 from maxengine._numerics.metrics import SkipReason
-
-if TYPE_CHECKING:
-    from maxengine._device.guards.skip_state import SkipState
+from maxengine._runtime.graph import Values
 
 _FIRST_SCALE = 2.0**15  # The largest power of two that float16 holds.
 _LARGEST_SCALE = 2.0**32
 _STEPS_BEFORE_DOUBLING = 2000
 
 
-def memory(skip_state: "SkipState") -> Values:
+def memory(setup: Setup) -> Values:
     first = {"loss_scale": jnp.float32(_FIRST_SCALE), "steps_at_scale": jnp.int32(0)}
-    return first if skip_state.scales_loss else {}
+    return first if setup.options.loss_scaling else {}
 
 
 def check(step: Evidence, memory: Values) -> tuple[Finding, Values]:

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from maxengine._device.graph import Values
 from maxengine._device.guards.guard import Evidence, Finding, Guard, Report
 from maxengine._numerics.metrics import SkipReason
 from maxengine._numerics.norm import PyTree
+from maxengine._runtime.graph import Values
 
 
 def turned_nonfinite(old: PyTree, new: PyTree) -> list[Array]:

@@ -8,11 +8,11 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from maxengine._device.graph import Values
 from maxengine._device.guards import GUARDS
-from maxengine._device.guards.guard import Evidence, Finding, Report
+from maxengine._device.guards.guard import Evidence, Finding, Report, Setup
 from maxengine._numerics.metrics import SkipReason
-from maxengine._numerics.spikes import SpikeRule
+from maxengine._runtime.graph import Values
+from maxengine._runtime.options import Options
 
 PREFIX = "skip_state."
 
@@ -21,7 +21,6 @@ class SkipState(nnx.Pytree):
     """The tally of skipped steps, and each guard's memory.
 
     Attributes:
-      rule: The `SpikeRule`, or None if spikes are not skipped.
       counts: The number of steps with each `SkipReason`, indexed by it.
       streak: The skips since the last update, `EMPTY` ones not counted.
       last_update: The `engine.step` of the last update.
@@ -31,29 +30,31 @@ class SkipState(nnx.Pytree):
       loss_scale: The factor on the loss, with `loss_scaling`.
     """
 
-    def __init__(self, rule: SpikeRule | None, *, scales_loss: bool, has_batch_stats: bool) -> None:
-        self.scales_loss, self.has_batch_stats = scales_loss, has_batch_stats
+    def __init__(self, options: Options, *, has_batch_stats: bool) -> None:
+        self.has_batch_stats = has_batch_stats
         self.counts = nnx.Variable(jnp.zeros(len(SkipReason), jnp.int32))
         self.streak = nnx.Variable(jnp.zeros((), jnp.int32))
         self.last_update = nnx.Variable(jnp.zeros((), jnp.int32))
-        self.rule = rule
+        self.resize(options)
 
-    def __setattr__(self, name: str, value: object) -> None:
-        super().__setattr__(name, value)
-        if name == "rule":  # A memory that no longer has the right shape starts afresh.
-            for memory in (guard.memory(self) for guard in GUARDS):
-                have = {key: getattr(vars(self).get(key), "shape", None) for key in memory}
-                if have != {key: x.shape for key, x in memory.items()}:
-                    for key, x in memory.items():
-                        setattr(self, key, nnx.Variable(x))
+    def resize(self, options: Options) -> None:
+        """Starts afresh each memory that lacks the shape which these options need."""
+        for memory in self._memories(options):
+            shapes = {key: getattr(vars(self).get(key), "shape", None) for key in memory}
+            if shapes != {key: x.shape for key, x in memory.items()}:
+                for key, x in memory.items():
+                    setattr(self, key, nnx.Variable(x))
 
-    def initial_memories(self) -> list[Values]:
+    def _memories(self, options: Options) -> list[Values]:
+        return [guard.memory(Setup(options, self.has_batch_stats)) for guard in GUARDS]
+
+    def initial_memories(self, options: Options) -> list[Values]:
         """Returns what each guard remembers before the first step, by its name in the engine."""
-        return [{PREFIX + key: x for key, x in guard.memory(self).items()} for guard in GUARDS]
+        return [{PREFIX + key: x for key, x in each.items()} for each in self._memories(options)]
 
-    def restart_streak(self, skips: int = 0) -> None:
+    def restart_streak(self) -> None:
         """Starts to count towards the next stall."""
-        self.streak.set_value(jnp.full_like(self.streak[...], skips))
+        self.streak.set_value(jnp.zeros_like(self.streak[...]))
 
 
 def judge(evidence: Evidence, largest_gradient: Callable[[Array], Array]) -> tuple[Report, Values]:

@@ -1,25 +1,21 @@
 """Skips a step whose loss or gradient norm is far above those of recent steps."""
 
-from typing import TYPE_CHECKING
-
 import jax.numpy as jnp
 
-from maxengine._device.graph import Values
-from maxengine._device.guards.guard import Evidence, Finding, Guard, Report
+from maxengine._device.guards.guard import Evidence, Finding, Guard, Report, Setup
 from maxengine._numerics.metrics import SkipReason
 from maxengine._numerics.spikes import Window, judge
-
-if TYPE_CHECKING:
-    from maxengine._device.guards.skip_state import SkipState
+from maxengine._runtime.graph import Values
 
 
-def memory(skip_state: "SkipState") -> Values:
-    window = Window.empty(skip_state.rule.interval if skip_state.rule else 0)
+def memory(setup: Setup) -> Values:
+    rule = setup.options.skip_spikes
+    window = Window.empty(rule.interval if rule else 0)
     return {"window": window.values, "recorded": window.recorded}
 
 
 def check(step: Evidence, memory: Values) -> tuple[Finding, Values]:
-    if (rule := step.structure.spike_rule) is None:
+    if (rule := step.structure.options.skip_spikes) is None:
         return Finding(0), {}
     window, norm = Window(memory["window"], memory["recorded"]), jnp.sqrt(step.squared_norm)
     reason, limit, window = judge(rule, window, step.loss.value, norm, step.cleared)

@@ -3,18 +3,13 @@
 BatchNorm hides a wrongly scaled input from the loss and the gradients, and keeps it in these.
 """
 
-from typing import TYPE_CHECKING
-
 import jax
 import jax.numpy as jnp
 
-from maxengine._device.graph import Values
-from maxengine._device.guards.guard import Evidence, Finding, Guard, Report
+from maxengine._device.guards.guard import Evidence, Finding, Guard, Report, Setup
 from maxengine._numerics.metrics import SkipReason
 from maxengine._numerics.norm import squared_norm, widen
-
-if TYPE_CHECKING:
-    from maxengine._device.guards.skip_state import SkipState
+from maxengine._runtime.graph import Values
 
 # On a CNN, clean batches stay within 2.2 times the median, and inputs scaled by 4 exceed 8 times.
 _TIMES_THE_MEDIAN = 5.0
@@ -23,10 +18,11 @@ _TIMES_THE_TOP_TENTH = 2.0
 _WARM_UP = 8  # A median needs far fewer steps than a standard deviation.
 
 
-def memory(skip_state: "SkipState") -> Values:
+def memory(setup: Setup) -> Values:
     """The sizes of the last changes, newest first, with 0 in the places not yet filled."""
-    window = jnp.zeros(skip_state.rule.interval if skip_state.rule else 0, jnp.float32)
-    return {"state_window": window} if skip_state.has_batch_stats else {}
+    rule = setup.options.skip_spikes
+    window = jnp.zeros(rule.interval if rule else 0, jnp.float32)
+    return {"state_window": window} if setup.has_batch_stats else {}
 
 
 def check(step: Evidence, memory: Values) -> tuple[Finding, Values]:

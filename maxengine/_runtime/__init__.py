@@ -1,0 +1,1 @@
+"""What every layer stands on: graphs, batches, meshes, processes, signals and the log."""
