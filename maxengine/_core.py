@@ -23,6 +23,7 @@ from maxengine._checkpoint.restoring import Restoration
 from maxengine._device import staging, step
 from maxengine._device.averaging import OnAverage
 from maxengine._device.guards.skip_state import SkipState
+from maxengine._device.loss import in_eval_mode
 from maxengine._diagnosis.diagnosis import Diagnosis, diagnose
 from maxengine._host import inspection, setup
 from maxengine._host.binding import structure_of
@@ -104,9 +105,9 @@ class Core(nnx.Pytree, _Hosted, Generic[M]):
         batch_spec: PartitionSpec | None = None,
         strategy: str = "ddp",
         check_updates: bool = False,
-        average_weights: float | None = None,
-        stochastic_rounding: bool = False,
-        loss_scaling: bool = False,
+        average_weights: float | optax.Schedule | None = None,
+        stochastic_rounding: bool | None = None,
+        loss_scaling: bool | None = None,
         reduce_once: bool = False,
         offload_optimizer: bool = False,
     ) -> None:
@@ -181,8 +182,8 @@ class Core(nnx.Pytree, _Hosted, Generic[M]):
 
     @property
     def averaged_model(self) -> M:
-        """A copy of the model with the averaged weights. In `loss` it is a target network."""
-        return inspection.copy_model(self, self._host, averaged=True)
+        """A copy of the model in eval mode, with the averaged weights: a target for `loss`."""
+        return in_eval_mode(inspection.copy_model(self, self._host, averaged=True))
 
     def loss(self, model: M, batch: PyTree) -> PyTree:
         """Computes the loss of a batch. It calls `loss_fn`, unless a subclass overrides it.
@@ -217,8 +218,8 @@ class Core(nnx.Pytree, _Hosted, Generic[M]):
         ...             raise ValueError("Divide the images by 255.")
 
         Args:
-          batch: This process's rows, before any method computes on them. From `train_steps` they
-            have a leading axis of steps.
+          batch: This process's rows, before any method computes on them. Of a block that is on
+            the device, only the first step is shown.
         """
 
     def explain_skip(self, batch: PyTree) -> str | None:
@@ -234,6 +235,17 @@ class Core(nnx.Pytree, _Hosted, Generic[M]):
           A sentence for the warning, or None to have the batch searched for a NaN.
         """
         return None
+
+    def loaded_modules(self) -> list[nnx.Pytree]:
+        """Lets a subclass say whose frozen weights `include_frozen=False` leaves out.
+
+        >>> engine.loaded_modules() == [engine.model]
+        True
+
+        Returns:
+          The modules that the script loads by itself on every start, such as a teacher.
+        """
+        return [self.model]
 
     def train_step(self, batch: PyTree) -> StepMetrics:
         """Takes one guarded step, and returns without waiting for it.
@@ -399,6 +411,11 @@ class Core(nnx.Pytree, _Hosted, Generic[M]):
         if batch is None:
             self._report()  # A stall is left for the next step, or its skips could not be examined.
             skipped = self._host.reporter.last_skipped
+            if skipped is None and self._host.reporter.has_skipped:
+                raise ValueError(
+                    "The last skipped step was an update() over several batches, which are not "
+                    "kept. Pass each of them to diagnose."
+                )
             if skipped is None:
                 raise ValueError(
                     "No step has been skipped, so there is no batch to look at. Pass one."
@@ -434,7 +451,7 @@ class Core(nnx.Pytree, _Hosted, Generic[M]):
         Returns:
           The lowered program.
         """
-        flat = self._prepare(batch, self.num_microbatches)
+        flat = self._place(Batch.of(batch), self.num_microbatches)
         return self._host.lower(flat, self._may_donate())[0]
 
     def memory_report(self, batch: PyTree) -> dict[str, int]:
@@ -452,7 +469,7 @@ class Core(nnx.Pytree, _Hosted, Generic[M]):
           The bytes of "parameters", "optimizer_state", "other_state", "temporaries" and "total".
           With `offload_optimizer`, "host" has those in the host's memory, which are in no other.
         """
-        flat = self._prepare(batch, self.num_microbatches)
+        flat = self._place(Batch.of(batch), self.num_microbatches)
         lowered, buffers = self._host.lower(flat, self._may_donate())
         return inspection.memory_report(self._host, lowered.compile(), buffers)
 
@@ -563,13 +580,19 @@ class Core(nnx.Pytree, _Hosted, Generic[M]):
         To train, its rows must divide among the devices and into `count` microbatches.
         """
         runner, placement = self._host, self._placement
-        runner.bind(self)
         flat = Batch.of(batch, stacked)
-        runner.reporter.note_overflow(flat)
-        if not any(isinstance(x, jax.ShapeDtypeStruct) for x in flat.leaves):
-            self.check_batch(flat.unpack())
-            if placement.spans_processes and not runner.launches and not runner.pending:
+        has_hook = type(self).check_batch is not Core.check_batch
+        is_first_of_many = placement.spans_processes and not (runner.launches or runner.pending)
+        if (has_hook or is_first_of_many) and not flat.is_abstract:
+            if is_first_of_many:
                 check_same_batch(placement, flat)
+            for each in flat.steps() if has_hook else ():
+                self.check_batch(each.unpack())
+        return self._place(flat, count)  # Only now, since the hook may have changed the engine.
+
+    def _place(self, flat: Batch, count: int | None) -> Batch:
+        runner, placement = self._host, self._placement
+        runner.bind(self)
         flat = place_batch(placement, flat, runner.shardings["step"], ragged=count is None)
         flat.check_rows(count or 1, placement.row_shards if count else 1)
         return flat
@@ -582,7 +605,10 @@ class Core(nnx.Pytree, _Hosted, Generic[M]):
         if placement.mesh is not None:
             placement.check_batch(batch, ragged=count is None)
         batch.check_rows(count or 1, placement.row_shards if count else 1)
-        changed, result = staging.run(fn, structure_of(self, graph), graph.values(), batch, *args)
+        batch.refuse_overflow([True] * len(batch.leaves))
+        changed, result = staging.run_inline(
+            fn, structure_of(self, graph), graph.values(), batch, *args
+        )
         try:
             graph.assign(changed)
         except flax.errors.TraceContextError as error:
@@ -638,7 +664,10 @@ class Core(nnx.Pytree, _Hosted, Generic[M]):
             raise CheckpointError("With several processes, only an engine with a mesh can save.")
         names = runner.structure.names
         in_model = {name for name, path in runner.graph.paths.items() if path[0] == "model"}
-        omitted = () if include_frozen else in_model & names.frozen.keys()
+        omitted: set[str] = set()
+        if not include_frozen:
+            loaded = set(map(id, Graph(None, self.loaded_modules()).leaves.values()))
+            omitted = {name for name in names.frozen if id(runner.graph.leaves[name]) in loaded}
         learned = in_model | names.optimizer.keys()
         values = runner.values()
         return Contents(runner.graph, values, names.weights, learned, names.frozen, omitted)

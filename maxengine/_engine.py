@@ -32,7 +32,7 @@ class Engine(Core[M]):
       wrt: An NNX filter for the model's variables to train.
       clip_norm: The global gradient norm to clip to.
       skip_spikes: True or a `SpikeRule`, to skip spikes in the loss, the gradient norm and the
-        batch statistics.
+        batch statistics. Statistics that would be wrecked are skipped regardless.
       max_consecutive_skips: After this many skips in a row, `TrainingStalled` is raised.
       num_microbatches: How many parts each batch is split into, to save memory.
       grad_dtype: The dtype in which gradients are summed. By default at least float32.
@@ -42,10 +42,12 @@ class Engine(Core[M]):
       strategy: For state with no layout of its own: "ddp" replicates it, "zero1" shards the
         optimizer's, and "fsdp" shards the weights too.
       check_updates: Whether to skip a step that would leave a weight or a moment non-finite.
-      average_weights: The decay of an exponential average of the weights, such as 0.999.
+      average_weights: The decay of an exponential average of the weights, such as 0.999, or an
+        optax schedule of it.
       stochastic_rounding: Whether half-precision weights and moments round up or down at random,
-        so that small updates add up.
+        so that small updates add up. By default they do if a trained weight is in half precision.
       loss_scaling: Whether to scale the loss dynamically, so that float16 gradients survive.
+        By default it is if the step computes in float16.
       reduce_once: Whether gradients cross devices once a step, and not once a microbatch. Each
         batch shard is then a microbatch of its own.
       offload_optimizer: Whether the optimizer's state lives in the host's memory between steps.

@@ -76,8 +76,8 @@ class Odd(nnx.Module):
 
 
 class OddEngine(Engine):
-    def __init__(self, fill):
-        super().__init__(Odd(fill), optax.adam(0.1), skip_spikes=SpikeRule(4))
+    def __init__(self, fill, **options):
+        super().__init__(Odd(fill), optax.adam(0.1), skip_spikes=SpikeRule(4), **options)
         self.calls = nnx.Variable(jnp.int32(fill))
         self.teacher = nnx.Dict(w=nnx.Param(jnp.float32(fill)))
 

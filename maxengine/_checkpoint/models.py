@@ -24,7 +24,7 @@ def restore_model(
     *,
     step: int | None = None,
     strict: bool = True,
-    averaged: bool = False,
+    averaged: bool | None = None,
 ) -> Model:
     """Loads the model of an engine's checkpoint. No optimizer is needed.
 
@@ -40,6 +40,7 @@ def restore_model(
       strict: False loads the arrays whose names and shapes match, casts floats, and logs the
         rest. That takes a model from one stage of tuning to the next.
       averaged: Whether to load the average that `average_weights` kept, in place of the weights.
+        By default it is if that is what `KeepBest` scored.
 
     Returns:
       `model`.
@@ -52,12 +53,13 @@ def restore_model(
         entries = {n: x for n, x in reader.entries.items() if n.startswith(("model.", "model["))}
         if not entries:
             raise CheckpointError(f"{reader.path} is not one engine's. Use maxengine.restore.")
-        if averaged:
+        wants_average = _was_scored_averaged(reader) if averaged is None else averaged
+        if wants_average:
             entries |= reader.use_average()
         if not strict:
             return _load_what_matches(reader, entries, values, shardings)
         remedy = "Build the model as it was saved, or pass strict=False to load what matches."
-        if not averaged:
+        if not wants_average:
             return reader.load(entries, values, shardings, remedy)
         # The average is in float32 where the weights are in half precision.
         is_wide = {name for name, entry in entries.items() if entry.get("averaged")}
@@ -67,6 +69,12 @@ def restore_model(
 
     assign(graph, first_that_loads(open_store(directory), step, load))
     return model
+
+
+def _was_scored_averaged(reader: Reader) -> bool:
+    extra = reader.manifest["extra"]
+    is_best = isinstance(extra, dict) and {"metric", "mode", "value"} <= extra.keys()
+    return is_best and "/averaged/" in str(extra["metric"])
 
 
 def _load_what_matches(

@@ -44,10 +44,12 @@ class Upgrade:
         return tuple(self.entries[name]["shape"]) if name in self.entries else None
 
     def _fit_guards(self, prefix: str, guards: list[Values]) -> None:
-        for memory in guards:  # Each is restored whole or not at all.
+        for memory in guards:
             shapes = {prefix + name: self.wanted[prefix + name].shape for name in memory}
-            if any(self._saved_shape(name) != shape for name, shape in shapes.items()):
-                for (name, shape), x in zip(shapes.items(), memory.values(), strict=True):
+            # If any part has another shape, the rest no longer describes it.
+            fits = all(self._saved_shape(name) in (None, shape) for name, shape in shapes.items())
+            for (name, shape), x in zip(shapes.items(), memory.values(), strict=True):
+                if not fits or name not in self.entries:
                     self._fresh[name] = np.broadcast_to(x, shape)  # Under vmap, for each seed.
                     del self.wanted[name]
         for name in list(self.entries):

@@ -15,7 +15,7 @@ from maxengine._device.per_shard import scan_on_each_shard
 from maxengine._device.scaling import loss_scale
 from maxengine._device.structure import Structure
 from maxengine._numerics.metrics import Mean, add_means, nonzero
-from maxengine._numerics.norm import PyTree, rescale, wide_dtype, widen
+from maxengine._numerics.norm import PyTree, rescale, uphill, wide_dtype, widen
 from maxengine._numerics.rounding import GOLDEN_STEP, hashed_bits, round_stochastically
 from maxengine._runtime.batch import Batch
 from maxengine._runtime.graph import Values
@@ -81,7 +81,8 @@ class Accumulator:
         loss, grads, fp8 = self.loss, self.grads, self.fp8
         if self.count.ndim:  # The one place where gradients then cross devices.
             loss = Mean(loss.total.sum(), loss.weight.sum())
-            shares = self.loss.weight / nonzero(loss.weight)
+            # A shard whose weight is 0 has kept the gradient of its total.
+            shares = nonzero(self.loss.weight) / nonzero(loss.weight)
 
             def reduce(x: Array) -> Array:
                 weighed = x * jnp.expand_dims(shares, range(1, x.ndim)).astype(x.dtype)
@@ -89,7 +90,7 @@ class Accumulator:
 
             grads = structure.pin_gradients(jax.tree.map(reduce, grads))
             fp8 = jax.tree.map(lambda x: x.max(axis=0), fp8)
-        if structure.options.loss_scaling:
+        if structure.scales_loss:
             grads = rescale(grads, 1 / loss_scale(state))
         # An fp8 layer that the loss did not use has a zero gradient, which is not a new scale.
         scales = {name: jnp.where(x.any(), x, state.fp8[name]) for name, x in fp8.items()}
@@ -160,13 +161,14 @@ def _add_microbatch(
         loss, aux, written = training_loss(structure, values | weights | fp8, batch)
         # The mean and not the total, so that a half-precision backward pass has its usual scale.
         mean = loss.total / nonzero(loss.weight)
-        scaled = mean * loss_scale(state) if structure.options.loss_scaling else mean
+        scaled = mean * loss_scale(state) if structure.scales_loss else mean
         return scaled, (loss, aux, written)
 
     with jax.named_scope("forward_backward"):
         differentiate = jax.grad(mean_loss, (0, 1), has_aux=True)
         (grads, fp8), (loss, aux, written) = differentiate(state.weights, state.fp8)
     with jax.named_scope("accumulate"):
+        grads = uphill(grads)
         if total is not None:
             return written, total.add(structure, loss, grads, fp8), (loss, aux)
         grads = jax.tree.map(lambda x: x.astype(gradient_dtype(structure, x)), grads)

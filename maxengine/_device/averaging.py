@@ -43,8 +43,11 @@ def start_average(structure: Structure, values: Values) -> Values:
 
 def move_average(structure: Structure, values: Values) -> Values:
     """Returns the average, moved towards the weights."""
-    if (decay := structure.options.average_weights) is None:
+    decay = structure.options.average_weights
+    if decay is None:
         return {}
+    if callable(decay):
+        decay = jnp.clip(decay(values[UPDATES]), 0, 1).astype(jnp.float32)
 
     def moved(x: jax.Array, weight: jax.Array) -> jax.Array:
         # A weight that stays at -inf, as a mask, would otherwise give NaN.

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from maxengine._device.structure import Structure, Trainable
+from maxengine._device.structure import Structure
 from maxengine._numerics.metrics import Mean
 from maxengine._numerics.norm import PyTree, widen
 from maxengine._runtime.batch import Batch
@@ -18,6 +18,7 @@ from maxengine._runtime.layout import as_written
 
 Aux: TypeAlias = dict[str, Mean | Array]
 Result = TypeVar("Result")
+Node = TypeVar("Node")
 
 _NUMBERS = (jax.Array, np.ndarray, np.generic, int, float)
 
@@ -52,8 +53,8 @@ def on_model_axes(
     return placement.with_explicit_fallback(fn, specs)
 
 
-def in_eval_mode(engine: Trainable) -> Trainable:
-    """Puts every module of a throwaway engine in eval mode."""
+def in_eval_mode(engine: Node) -> Node:
+    """Puts every module of a throwaway engine or model in eval mode."""
     nodes = nnx.iter_graph(engine, graph=True)
     modules = {path: node for path, node in nodes if isinstance(node, nnx.Module)}
     for path, module in modules.items():

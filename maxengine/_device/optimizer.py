@@ -12,9 +12,10 @@ from flax import nnx
 from jax import Array
 
 from maxengine._device.structure import Structure, as_params, from_params
-from maxengine._numerics.norm import PyTree, wide_dtype, widen
+from maxengine._numerics.norm import PyTree, uphill, wide_dtype, widen
 from maxengine._numerics.rounding import GOLDEN_STEP, hashed_bits, round_stochastically
 from maxengine._runtime.graph import Path, Values, name_of, read, shapes
+from maxengine._runtime.jaxprs import inputs_read
 
 _UNSUPPORTED = {
     optax.contrib.DifferentiallyPrivateAggregateState: (
@@ -75,10 +76,13 @@ def optimize(
         "grad": gradient,
         "value_fn": value_fn,
         "obj_fn": value_fn,
-        "grad_fn": lambda params, _: clipped(jax.grad(value_fn)(params)),
+        "grad_fn": lambda params, _: clipped(uphill(jax.grad(value_fn)(params))),
     }
     opt_state = structure.moments_treedef.unflatten([values[name] for name in structure.moments])
     stochastic = structure.options.stochastic_rounding
+    if stochastic is None:
+        dtypes = [x.dtype for x in jax.tree.leaves([values[name] for name in names])]
+        stochastic = any(wide_dtype(dtype) != dtype for dtype in dtypes)
 
     def run(opt_state: optax.OptState) -> tuple[PyTree, optax.OptState]:
         return _update(structure.tx, clipped(gradient), opt_state, params, extras)
@@ -103,6 +107,28 @@ def optimize(
         return x if getattr(x, "dtype", None) == old.dtype else jnp.asarray(x, old.dtype)
 
     return {n: jax.tree.map(functools.partial(stored, n), values[n], x) for n, x in new.items()}
+
+
+def without_unused(
+    structure: Structure, values: Values, grads: Values, loss_at: Callable[[Values], Array]
+) -> Values:
+    """Zeroes the gradients that `tx` ignores, as under `optax.set_to_zero`.
+
+    They would count in the norm, and so clip those that do train.
+    """
+    state = structure.moments_treedef.unflatten([values[name] for name in structure.moments])
+    parts = jax.tree.leaves(state, is_leaf=lambda x: isinstance(x, optax.MaskedState))
+    if not any(isinstance(part, optax.MaskedState) for part in parts):  # No need to trace it.
+        return grads
+
+    def update(grads: Values) -> Values:
+        return optimize(structure, values, grads, lambda x: x, jnp.float32(0), loss_at)
+
+    leaves, treedef = jax.tree.flatten(grads)
+    pairs = zip(leaves, inputs_read(jax.make_jaxpr(update)(grads).jaxpr), strict=True)
+    return jax.tree.unflatten(
+        treedef, [x if is_read else jnp.zeros_like(x) for x, is_read in pairs]
+    )
 
 
 def _unrounded(fn: Callable[[PyTree], PyTree], state: PyTree) -> PyTree:

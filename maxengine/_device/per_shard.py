@@ -11,12 +11,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import PartitionSpec
 
+from maxengine._device.loss import training_loss
 from maxengine._device.microbatches import Body, scan_microbatches
 from maxengine._device.structure import Structure
 from maxengine._numerics.metrics import Mean
 from maxengine._numerics.norm import PyTree
 from maxengine._runtime.batch import Batch
 from maxengine._runtime.graph import Values, is_key
+from maxengine._runtime.jaxprs import only_adds_to
 from maxengine._runtime.mesh import Placement
 
 
@@ -53,6 +55,7 @@ def scan_on_each_shard(
         if "Manual" in str(error) or "manual" in str(error):
             error.add_note(f"Under reduce_once the model sees one shard, and may not name {axes}.")
         raise
+    _check_counters(local, values, batch, written)
     written = {name: _merged(structure, name, values[name], x) for name, x in written.items()}
     return written, carry, jax.tree.map(_join, outputs, is_leaf=lambda x: isinstance(x, Mean))
 
@@ -61,6 +64,31 @@ def _fold(keys: Array, number: Array) -> Array:
     return (
         jax.vmap(_fold, (0, None))(keys, number) if keys.ndim else jax.random.fold_in(keys, number)
     )
+
+
+def _check_counters(local: Structure, values: Values, batch: Batch, written: Values) -> None:
+    """Raises on an integer that the loss does not merely add to: the shards' would be summed."""
+    names = [name for name in written if name in local.names.statistics]
+    counters = {
+        n: values[n]
+        for n in names
+        if jnp.issubdtype(jnp.result_type(*jax.tree.leaves(values[n])), jnp.integer)
+    }
+    if not counters:
+        return
+
+    def counted(counters: Values) -> Values:
+        after = training_loss(local, values | counters, batch)[2]
+        return {name: after[name] for name in counters}
+
+    jaxpr = jax.make_jaxpr(counted)(counters).jaxpr
+    for index, (path, _) in enumerate(jax.tree.leaves_with_path(counters)):
+        if not only_adds_to(jaxpr, index, index):
+            raise ValueError(
+                f"The loss writes {path[0].key}, and under reduce_once each shard writes its own. "
+                "Only counters can be merged: write it with += or .at[...].add, return it in aux, "
+                "or leave reduce_once out."
+            )
 
 
 def _merged(structure: Structure, name: str, old: PyTree, by_shard: PyTree) -> PyTree:

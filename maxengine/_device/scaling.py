@@ -38,7 +38,7 @@ def with_scaled_backward(
     def in_own_dtypes(weights: Values) -> Values:
         return jax.tree.map(lambda x, like: x.astype(like.dtype), weights, state.weights)
 
-    if not structure.options.loss_scaling:
+    if not structure.scales_loss:
         loss = loss_of(in_own_dtypes(weights))
         return loss.value, loss.weight
     factor = jnp.maximum(loss_scale(state) / headroom, 1)

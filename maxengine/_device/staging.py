@@ -1,17 +1,19 @@
 """Runs a step function on the engine's mesh, and readies its results for the host."""
 
 import dataclasses
+import functools
 
 import jax
 from jax.sharding import PartitionSpec
 
 from maxengine._device.accumulator import Accumulator
 from maxengine._device.guards.guard import Report
-from maxengine._device.step import StepFunction, train_steps
+from maxengine._device.step import DIFFERENTIATING, StepFunction, train_steps
 from maxengine._device.structure import Structure
 from maxengine._numerics.metrics import EvalMetrics, Mean, StepMetrics, resolve
 from maxengine._numerics.norm import PyTree
 from maxengine._runtime.graph import Values, changes
+from maxengine._runtime.jaxprs import computes_in_float16
 from maxengine._runtime.state import State
 
 
@@ -27,6 +29,17 @@ def run(fn: StepFunction, structure: Structure, values: Values, *args: PyTree) -
     parts = StepMetrics, EvalMetrics, Report
     result = jax.tree.map(_finished, result, is_leaf=lambda x: isinstance(x, parts))
     return _moved(structure, changed, jax.memory.Space.Host), result
+
+
+def run_inline(fn: StepFunction, structure: Structure, values: Values, *args: PyTree) -> PyTree:
+    """As `run`, inside the caller's own transform, with the loss scaled if it needs that."""
+    if structure.may_scale_loss and fn in DIFFERENTIATING:
+        # Under jit, looking at the program costs no second trace of the loss.
+        unscaled = jax.jit(functools.partial(run, fn, structure), inline=True)
+        if not computes_in_float16(unscaled.trace(values, *args).jaxpr.jaxpr):
+            return unscaled(values, *args)
+        structure = structure.with_loss_scaling()
+    return run(fn, structure, values, *args)
 
 
 def _moved(structure: Structure, values: Values, space: object) -> Values:

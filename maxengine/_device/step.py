@@ -16,7 +16,7 @@ from maxengine._device.scaling import with_scaled_backward
 from maxengine._device.structure import Structure, Trainable
 from maxengine._device.update import Taken, update
 from maxengine._numerics.metrics import EvalMetrics, Mean
-from maxengine._numerics.norm import PyTree
+from maxengine._numerics.norm import PyTree, squared_norm
 from maxengine._runtime.batch import Batch
 from maxengine._runtime.graph import Values, changes, is_key, shapes
 from maxengine._runtime.state import State
@@ -63,6 +63,14 @@ def score(structure: Structure, state: State, batch: Batch, values: Values) -> t
     return state, loss_at(structure, other, batch, other.weights)
 
 
+def whole_batch(
+    structure: Structure, state: State, batch: Batch
+) -> tuple[State, tuple[Array, dict[str, Array]]]:
+    """Returns the loss that a training step would have, and each weight's gradient norm."""
+    loss, grads, _ = accumulate(structure, state, batch)[0].finish(structure, state)
+    return state, (loss.value, {name: jnp.sqrt(squared_norm(x)) for name, x in grads.items()})
+
+
 def zero_gradients(structure: Structure, state: State) -> tuple[State, Accumulator]:
     return state, Accumulator.zeros(structure, state)
 
@@ -85,6 +93,10 @@ def apply_gradients(structure: Structure, state: State, total: Accumulator) -> t
 
     state, (metrics, report, _) = update(structure, state, _checked_pending(state, total), no_batch)
     return state, (metrics, report, None)
+
+
+# Those whose backward pass may need scaling.
+DIFFERENTIATING = train_step, train_steps, forward_backward, whole_batch
 
 
 def _checked_pending(state: State, total: Accumulator) -> Accumulator:

@@ -39,6 +39,7 @@ class Structure:
       batch_stats: The model's other `nnx.BatchStat`s.
       offloaded: The moments that live in the host's memory.
       branches: Whether a skip is a `cond`, and not a `where`.
+      scales_loss: Whether the backward pass is scaled.
     """
 
     graphdef: nnx.GraphDef
@@ -56,6 +57,15 @@ class Structure:
     offloaded: frozenset[str]
     branches: bool
     options: Options
+    scales_loss: bool
+
+    @property
+    def may_scale_loss(self) -> bool:
+        """Whether scaling is off only because no float16 has been met."""
+        return self.options.loss_scaling is None and not self.scales_loss
+
+    def with_loss_scaling(self) -> "Structure":
+        return dataclasses.replace(self, scales_loss=True)
 
     @functools.cached_property
     def learning_rate(self) -> str | None:

@@ -13,7 +13,7 @@ from maxengine._device.averaging import move_average, start_average
 from maxengine._device.guards.guard import Evidence, Report
 from maxengine._device.guards.skip_state import judge
 from maxengine._device.norm import measure
-from maxengine._device.optimizer import optimize
+from maxengine._device.optimizer import optimize, without_unused
 from maxengine._device.structure import Structure
 from maxengine._numerics.metrics import StepMetrics
 from maxengine._numerics.norm import PyTree, clip_scale, rescale
@@ -30,6 +30,7 @@ def update(
     """Applies `total`, unless a guard objects. Then only the clock and the guards move."""
     with jax.named_scope("norm"):
         loss, grads, writes = total.finish(structure, state)
+        grads = without_unused(structure, state.flat(), grads, loss_at)
         squared_norm, largest_gradient = measure(structure, grads)
         norm = jnp.sqrt(squared_norm)
         scale = clip_scale(norm, structure.options.clip_norm)

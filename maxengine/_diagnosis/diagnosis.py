@@ -6,6 +6,7 @@ import math
 import jax.numpy as jnp
 import numpy as np
 
+from maxengine._device import step
 from maxengine._diagnosis import origin, probes
 from maxengine._host.reporting import Explain
 from maxengine._host.runner import Runner
@@ -76,7 +77,7 @@ class Diagnosis:
 def diagnose(runner: Runner, batch: Batch, explain: Explain) -> Diagnosis:
     local = on_host(batch)
     assert local is not None
-    loss, by_weight = runner.forward(probes.whole_batch, batch)
+    loss, by_weight = runner.forward(step.whole_batch, batch)
     norms = {name: float(x) for name, x in by_weight.items()}
     norm = math.hypot(*norms.values())
     losses, weights, row_norms = np.array([[float(loss)], [1], [norm]])

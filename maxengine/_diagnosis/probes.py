@@ -1,10 +1,9 @@
-"""Step functions that measure a batch, as a whole and row by row, and change nothing."""
+"""A step function that measures a batch row by row, and changes nothing."""
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from maxengine._device.accumulator import accumulate
 from maxengine._device.loss import checked, in_eval_mode, on_model_axes
 from maxengine._device.microbatches import scan_batches
 from maxengine._device.scaling import with_scaled_backward
@@ -14,14 +13,6 @@ from maxengine._numerics.norm import squared_norm, widen
 from maxengine._runtime.batch import Batch
 from maxengine._runtime.graph import Values
 from maxengine._runtime.state import State
-
-
-def whole_batch(
-    structure: Structure, state: State, batch: Batch
-) -> tuple[State, tuple[Array, dict[str, Array]]]:
-    """Returns the loss that a training step would have, and each weight's gradient norm."""
-    loss, grads, _ = accumulate(structure, state, batch)[0].finish(structure, state)
-    return state, (loss.value, {name: jnp.sqrt(squared_norm(x)) for name, x in grads.items()})
 
 
 def row_by_row(

@@ -64,6 +64,7 @@ def structure_of(engine: Bindable, graph: Graph) -> Structure:
         ),
         branches=_platform(placement, state) in BRANCHING_PLATFORMS,
         options=options,
+        scales_loss=bool(options.loss_scaling),
     )
 
 
@@ -79,3 +80,17 @@ def _platform(placement: Placement, state: State) -> str:
     weight = jax.tree.leaves(state.weights)[0]
     is_placed = isinstance(weight, jax.Array) and not isinstance(weight, jax.core.Tracer)
     return next(iter(weight.sharding.device_set)).platform if is_placed else jax.default_backend()
+
+
+def is_in_eval_mode(model: nnx.Pytree) -> bool:
+    """Returns whether a model has layers that behave otherwise in training, and none does."""
+    modes = []
+    for _, node in nnx.iter_graph(model, graph=True):
+        if not isinstance(node, nnx.Module):
+            continue
+        settings = vars(node)
+        if "use_running_average" in settings:
+            modes.append(settings["use_running_average"])
+        elif "deterministic" in settings and settings.get("rate", settings.get("dropout_rate", 1)):
+            modes.append(settings["deterministic"])
+    return bool(modes) and all(mode is True for mode in modes)

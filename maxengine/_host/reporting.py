@@ -6,10 +6,11 @@ from collections.abc import Callable
 from maxengine._device.guards import GUARDS
 from maxengine._device.guards.guard import Report
 from maxengine._host.launch import Launch
+from maxengine._host.watch import IN_A_HELPER, OUTSIDE
 from maxengine._numerics.metrics import SkipReason
 from maxengine._runtime.batch import Batch
 from maxengine._runtime.faults import nonfinite_input, on_host
-from maxengine._runtime.graph import under_transform
+from maxengine._runtime.graph import Path, name_of, under_transform
 from maxengine._runtime.log import logger, warn
 
 # Returns a sentence on why the step on a batch was not finite.
@@ -17,6 +18,10 @@ Explain = Callable[[Batch | None], str | None]
 
 # A few shapes or settings are a choice, such as length buckets. More are usually an accident.
 _MANY_COMPILATIONS = 4
+_KEEP_IN_VARIABLES = "Keep numbers that change in an nnx.Variable, and logs outside the engine."
+_PUT_ON_THE_ENGINE = (
+    "Put it on the engine, as a module or an nnx.Variable, and read it from self in a subclass."
+)
 
 
 class TrainingStalled(RuntimeError):
@@ -51,13 +56,15 @@ class Reporter:
     """The launches that have not been reported yet, and the warnings that are given only once.
 
     Attributes:
-      last_skipped: The batch of the last skipped step that was reported.
+      has_skipped: Whether a skip has been reported.
+      last_skipped: The batch of the last, unless it was an update over several.
       follower: While `fit` runs, the list to which each launch is added. Stalls are then its own.
       stall: One that has been found, and not yet raised.
     """
 
     def __init__(self) -> None:
         self._unread: collections.deque[Launch] = collections.deque()
+        self.has_skipped = False
         self.last_skipped: Batch | None = None
         self.follower: list[Launch] | None = None
         self.stall: TrainingStalled | None = None
@@ -102,7 +109,7 @@ class Reporter:
             return
         # A dropped engine may be collected during a trace, where no batch can be sliced.
         self.last_skipped = None if under_transform() else launch.batch_at(index)
-        source = None
+        self.has_skipped, source = True, None
         if report.reason == SkipReason.NONFINITE:
             source = explain(self.last_skipped)
         source = source or f"Most to blame: {launch.names[report.culprit]}."
@@ -126,28 +133,18 @@ class Reporter:
             self._warned.add(kind)
             warn(message)
 
-    def note_recompilation(self, setting: str | None) -> None:
+    def note_recompilation(self, setting: Path | None) -> None:
         """Warns once if the engine keeps changing in ways that need a new program."""
         self._recompilations += 1
-        if self._recompilations >= _MANY_COMPILATIONS:
-            cause = (
-                f"engine.{setting.removeprefix('_options.')}"
-                if setting
-                else "the engine's structure"
-            )
-            self.warn_once(
-                "settings",
-                f"The step keeps compiling again, this time because {cause} changed. Keep "
-                "numbers that change in an nnx.Variable, and logs outside the engine.",
-            )
-
-    def note_overflow(self, batch: Batch) -> None:
-        for name in map(batch.name, batch.overflowed):
-            self.warn_once(
-                name,
-                f"{name} holds integers that do not fit in 32 bits, so the step sees other "
-                "numbers. Leave it out of the batch, split it in two, or set jax_enable_x64.",
-            )
+        if self._recompilations < _MANY_COMPILATIONS:
+            return
+        cause, remedy = "the engine's structure", _KEEP_IN_VARIABLES
+        if setting and setting[0] in (OUTSIDE, IN_A_HELPER):
+            cause, remedy = f"`{setting[1]}`, which the loss refers to,", _PUT_ON_THE_ENGINE
+        elif setting:
+            cause = f"engine.{name_of(setting).removeprefix('_options.')}"
+        message = f"The step keeps compiling again, this time because {cause} changed. {remedy}"
+        self.warn_once("settings", message)
 
     def note_shapes(self, batch: Batch) -> None:
         """Warns once if batches keep arriving in new shapes."""

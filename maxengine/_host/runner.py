@@ -11,18 +11,19 @@ from maxengine._device import step
 from maxengine._device.accumulator import Accumulator
 from maxengine._device.loss import Aux
 from maxengine._device.structure import Structure
-from maxengine._host import precision, program
-from maxengine._host.binding import Bindable, structure_of
+from maxengine._host import program
+from maxengine._host.binding import Bindable, is_in_eval_mode, structure_of
 from maxengine._host.launch import Launch
+from maxengine._host.outside import out_of_reach
 from maxengine._host.placing import fits, place_leaves, shardings_of
 from maxengine._host.reporting import Reporter
-from maxengine._host.user_code import warn_of_captured_state
-from maxengine._host.watch import Settings, Watch, changed_setting, same_objects
+from maxengine._host.watch import IN_A_HELPER, Settings, Watch, changed_settings, same_objects
 from maxengine._numerics.metrics import EvalMetrics, StepMetrics
 from maxengine._numerics.norm import PyTree
 from maxengine._runtime.arrays import duplicate
 from maxengine._runtime.batch import Batch
-from maxengine._runtime.graph import Graph, Values, read, signature
+from maxengine._runtime.graph import Graph, Path, Values, read, signature
+from maxengine._runtime.jaxprs import computes_in_float16, inputs_read
 from maxengine._runtime.processes import awaiting
 from maxengine._runtime.signals import HeldInterrupts
 from maxengine._runtime.state import State
@@ -33,11 +34,15 @@ _LOST = (
     "The engine's state was lost when a step failed on the device, or a restore half-way. "
     "Call restore() with a checkpoint, or build a new engine."
 )
-_DIFFERENTIATING = step.train_step, step.train_steps, step.forward_backward
+_IN_EVAL_MODE = (
+    "The model is being trained in eval mode: dropout is off, and batch statistics stay as they "
+    "are. Call model.train() first, unless that is meant."
+)
 _get = nnx.Variable.get_raw_value
 
-# For each step function and way of donating: its jitted form, and what it has been compiled for.
-Programs = dict[object, tuple[program.Jitted, set[object]]]
+# For each step function and way of donating: its jitted form, and each signature that it has been
+# compiled for, with which of those arguments it reads, once that has been asked.
+Programs = dict[object, tuple[program.Jitted, dict[object, list[bool]]]]
 
 
 class Runner:
@@ -67,14 +72,14 @@ class Runner:
         self.pending: Accumulator | None = None
         self.pending_aux: list[Aux] = []
         self.launches = self.objective = 0
-        self._last_added: Batch | None = None
+        self._only_batch: Batch | None = None  # Of the pending gradients, if they have one.
         self.reporter = Reporter()
         self._carrier: nnx.Variable = nnx.Variable(None, hijax=False, ref=False)
         self._watch: Watch | None = None
         self._known: list[tuple[object, Settings, Structure, Programs]] = []  # The latest is last.
         self._owned: list[PyTree] = []  # What the engine made itself, and so may delete.
         self._buffers: Values | None = None
-        self.is_lost = False
+        self.is_lost = self._has_met_float16 = False
         self._all.add(self)
         weakref.finalize(self, self.reporter.drain)
 
@@ -92,11 +97,11 @@ class Runner:
                 self._place(assigned)
                 return
         self._watch = None  # In case the engine turns out to be unusable.
-        self.objective += 1
-        if not self._known:
-            warn_of_captured_state(engine.loss_fn or type(engine).loss)
         self.graph = Graph.of(engine)
         self.structure = structure_of(engine, self.graph)
+        if self._has_met_float16:
+            self.structure = self.structure.with_loss_scaling()
+        self._is_in_eval_mode = is_in_eval_mode(engine.model)
         self.shardings = shardings_of(self.structure, self.graph)
         donated, others = program.donated_names(self.structure), program.other_names(self.structure)
         leaves, self._donated = self.graph.leaves, len(donated)
@@ -133,21 +138,32 @@ class Runner:
         self.abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(values))
         self._nested = {name for name in self._names if not hasattr(values[name], "shape")}
         self._scalars = [n for n in new.names.statistics if getattr(values[n], "size", 0) == 1]
-        key = self._signatures, self.shardings, new.names, new.branches, new.graphdef
+        key = (
+            self._signatures,
+            self.shardings,
+            new.names,
+            new.branches,
+            new.graphdef,
+            new.scales_loss,
+        )
         for index, (old_key, settings, _, _) in enumerate(self._known):
-            if changed_setting(settings, watch.settings) is None and old_key == key:
+            if not list(changed_settings(settings, watch.settings)) and old_key == key:
                 self._known.append(self._known.pop(index))
                 break
         else:
             if self._known:
-                self.reporter.note_recompilation(
-                    changed_setting(self._known[-1][1], watch.settings)
-                )
+                self._note_changes(list(changed_settings(self._known[-1][1], watch.settings)))
             self._known = [*self._known, (key, watch.settings, new, {})][-_KEPT_STRUCTURES:]
+        self.objective += 1
         self._buffer_shapes = program.gradient_buffers(new, values)
         self._buffers = None
         _, _, self.structure, self._programs = self._known[-1]
         self._watch = watch
+
+    def _note_changes(self, paths: list[Path]) -> None:
+        self.reporter.note_recompilation(paths[0] if paths else None)
+        if any(path[:1] == (IN_A_HELPER,) for path in paths):
+            jax.clear_caches()  # jit, scan and remat keep a helper's trace, with its old values.
 
     def values(self) -> Values:
         """Returns the placed value of every leaf."""
@@ -174,7 +190,7 @@ class Runner:
                 self._buffers = kept or self._buffers
                 self.pending, self.pending_aux = None, []
                 self.launches += 1
-                batch = arg if isinstance(arg, Batch) else self._last_added
+                batch = arg if isinstance(arg, Batch) else self._only_batch
                 names, has_rate = self.structure.order, self.structure.learning_rate is not None
                 launch = Launch(metrics, report, batch, names, has_rate, self.objective, scalars)
                 self.reporter.expect(launch)
@@ -195,7 +211,7 @@ class Runner:
                 _, (metrics, added) = self._call(jitted, args, {})
                 self.pending = added.with_(writes=total.writes | added.writes, aux={})
                 self.pending_aux.append(added.aux)
-                self._last_added = batch
+                self._only_batch = batch if len(self.pending_aux) == 1 else None
         return metrics
 
     def forward(self, fn: step.StepFunction, *args: PyTree) -> PyTree:
@@ -207,27 +223,46 @@ class Runner:
         """Lowers `train_step`. Also returns the shapes of the buffers that it keeps."""
         buffers = self._buffer_shapes if donate else {}
         with self.structure.placement.context():
-            jitted, _ = self._jit(step.train_step, trains=True, donate=donate)
-            return self._trace(jitted, (batch,), buffers).lower(), buffers
+            traced = self._trace(step.train_step, (batch,), buffers, trains=True, donate=donate)
+            return traced.lower(), buffers
 
     def _jit(
         self, fn: step.StepFunction, *, trains: bool, donate: bool
-    ) -> tuple[program.Jitted, set[object]]:
+    ) -> tuple[program.Jitted, dict[object, list[bool]]]:
         found = self._programs.pop((fn, donate), None)
         if found is None:
             jitted = program.jit(fn, self.structure, self._carrier, trains=trains, donate=donate)
-            found = jitted, set()
+            found = jitted, {}
             if len(self._programs) >= _KEPT_PROGRAMS:
                 del self._programs[next(iter(self._programs))]
         self._programs[fn, donate] = found  # The least recently used one is first.
         return found
 
-    def _trace(self, jitted: program.Jitted, args: PyTree, buffers: PyTree) -> PyTree:
+    def _trace(
+        self, fn: step.StepFunction, args: PyTree, buffers: PyTree, *, trains: bool, donate: bool
+    ) -> PyTree:
+        """Traces `fn`, and again with the loss scaled if it turns out to need that."""
+        assert self._watch is not None
+        jitted, _ = self._jit(fn, trains=trains, donate=donate)
         program.write_back([self._carrier], [(self._seen[: self._donated], buffers)])
         try:
-            return jitted.trace(list(self._others.values()), args[:-1], args[-1:])
+            with out_of_reach(self.graph, self._watch.out_of_reach):
+                traced = jitted.trace(list(self._others.values()), args[:-1], args[-1:])
         finally:
             program.write_back([self._carrier], [None])
+        may_need_scaling = self.structure.may_scale_loss and fn in step.DIFFERENTIATING
+        if not (may_need_scaling and computes_in_float16(traced.traced.jaxpr)):
+            return traced
+        if self.pending is not None:
+            raise ValueError(
+                "The loss computes in float16 for this batch, and did not for those that are "
+                "pending. Build the engine with loss_scaling=True."
+            )
+        self._has_met_float16 = True
+        self.structure, self._programs = self.structure.with_loss_scaling(), {}
+        key, settings, _, _ = self._known.pop()
+        self._known = [((*key[:-1], True), settings, self.structure, self._programs)]  # type: ignore[index]
+        return self._trace(fn, args, buffers, trains=trains, donate=donate)
 
     def _compile(
         self, fn: step.StepFunction, args: PyTree, buffers: PyTree, *, trains: bool, donate: bool
@@ -239,16 +274,21 @@ class Runner:
                 "Call restore() first, or build it outside nnx.eval_shape."
             )
         jitted, compiled_for = self._jit(fn, trains=trains, donate=donate)
-        if (types := signature(args)) not in compiled_for:
+        types = signature(args)
+        if types not in compiled_for:
             if not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-                traced = self._trace(jitted, args, buffers)
-                traced.lower().compile()
-                is_unscaled = fn in _DIFFERENTIATING and not self.structure.options.loss_scaling
-                if is_unscaled and precision.computes_in_float16(traced.traced.jaxpr):
-                    self.reporter.warn_once("float16", precision.UNSCALED_FLOAT16)
-            compiled_for.add(types)
+                self._trace(fn, args, buffers, trains=trains, donate=donate).lower().compile()
+            jitted, compiled_for = self._jit(fn, trains=trains, donate=donate)
+            compiled_for[types] = []
             assert self._watch is not None
             self._watch.reset()  # Tracing ran the user's code, which may keep a log.
+            if self._is_in_eval_mode and trains:
+                self.reporter.warn_once("eval mode", _IN_EVAL_MODE)
+        if args and isinstance(args[0], Batch) and args[0].overflowed:
+            if not compiled_for[types]:
+                traced = self._trace(fn, args, buffers, trains=trains, donate=donate)
+                compiled_for[types] = inputs_read(traced.traced.jaxpr.jaxpr)
+            args[0].refuse_overflow(compiled_for[types][-len(jax.tree.leaves(args)) :])
         return jitted
 
     def _call(self, jitted: program.Jitted, args: PyTree, buffers: PyTree) -> tuple[PyTree, PyTree]:

@@ -11,7 +11,6 @@ from maxengine._device.optimizer import init_optimizer
 from maxengine._device.structure import as_params
 from maxengine._host.binding import Bindable, structure_of
 from maxengine._host.placing import place_leaves, shardings_of, single_device
-from maxengine._host.precision import warn_of_half_precision_weights
 from maxengine._host.runner import Runner
 from maxengine._numerics.norm import widen
 from maxengine._runtime.arrays import duplicate
@@ -52,8 +51,6 @@ def attach_optimizer(
     state = State.of(graph, wrt)
     weights = state.weights
     options = engine._options
-    if not options.stochastic_rounding:
-        warn_of_half_precision_weights(weights)
     if options.reduce_once and engine._placement.strategy == "fsdp":
         raise ValueError(
             "reduce_once keeps whole gradients on each device, which strategy='fsdp' is there to "

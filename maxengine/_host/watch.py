@@ -1,20 +1,26 @@
-"""Notices, in microseconds, that any attribute anywhere in an engine was changed."""
+"""Notices quickly that anything in an engine, or that its loss refers to, has changed."""
 
 import dataclasses
 import itertools
 import operator
 import types
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeAlias, TypeGuard
 
+import jax
+import numpy as np
 from flax import nnx
 
 from maxengine._device.structure import Structure
-from maxengine._host.user_code import code_behind
-from maxengine._runtime.graph import Graph, Path, name_of
+from maxengine._host.binding import Bindable
+from maxengine._host.references import LONGEST, References
+from maxengine._runtime.graph import Graph, Path, is_variable, name_of
 
 # All that is compiled into a step, in the order in which it was met, each with its path.
 Settings: TypeAlias = list[tuple[Path, object]]
+# The paths of what the code refers to outside the engine start with one of these.
+OUTSIDE, IN_A_HELPER = "<outside>", "<in a helper>"
+_LARGEST_ARRAY = 16 * 1024  # In bytes. Comparing a larger one at every step would cost too much.
 
 
 def same_objects(first: Sequence[object], second: Sequence[object]) -> bool:
@@ -30,22 +36,59 @@ class Watch:
     Attributes:
       settings: What a program depends on. The graphdef cannot stand in for them, because it
         shares a mutable list or config with the engine, and changes when that does.
+      out_of_reach: The leaves that steps rewrite and that the code could read from outside, each
+        with the name under which it could.
     """
 
-    def __init__(self, engine: object, graph: Graph, structure: Structure) -> None:
+    def __init__(self, engine: Bindable, graph: Graph, structure: Structure) -> None:
         self.settings: Settings = []
         self._tables: list[dict[str, object]] = []  # Compared with copies, which runs in C.
         self._views: list[Iterable[object]] = []  # Compared item by item, by identity.
         self._attributes: list[tuple[object, str]] = []  # Those that no view shows.
+        self._entries: list[tuple[dict, str]] = []  # Globals, and keys that the code mentions.
+        self._constants: list[nnx.Variable] = []  # Variables whose values are compiled in.
+        self._arrays: list[np.ndarray] = []  # Small ones, which may be written to in place.
         self._leaves = {id(leaf) for leaf in graph.leaves.values()}
         self._visited: dict[int, str] = {}
         self._visit((), engine)
-        code = code_behind(type(engine), [x for _, x in self.settings])
-        self.settings += [(("loss",), getattr(owner, name, None)) for owner, name in code]
-        self._owners, self._names = zip(*self._attributes, *code, strict=True)
+        self._arrays += [x for x in graph.leaves.values() if _is_small_array(x)]
+        self._follow_references(engine, graph, structure)
+        self._owners, self._names = zip(*self._attributes, strict=True)
+        self._dicts, self._keys = [x for x, _ in self._entries], [x for _, x in self._entries]
         leaves = (x for name, x in graph.leaves.items() if name not in structure.names.optimizer)
         self._variables = [leaf for leaf in leaves if isinstance(leaf, nnx.Variable)]
         self.reset()
+
+    def _follow_references(self, engine: Bindable, graph: Graph, structure: Structure) -> None:
+        names = structure.names
+        kept = (names.frozen.keys() | names.statistics.keys()) - set(structure.batch_stats)
+        moving = {id(leaf): name for name, leaf in graph.leaves.items() if name not in kept}
+        self.out_of_reach: dict[str, str] = {}
+        held = [x for _, x in self.settings]
+        references = References(type(engine), engine.loss_fn, held)
+        self._growing = list(references.tables.values())
+        for reference in references.found.values():
+            owner, key, name, is_in_helper = reference
+            places: list = self._entries if isinstance(owner, dict) else self._attributes
+            places.append((owner, key))
+            path, value = (IN_A_HELPER if is_in_helper else OUTSIDE, name), reference.value()
+            self._note_value(path, value)
+            for node in _nnx_objects_in(value):
+                if not isinstance(node, nnx.Variable):
+                    self._visit(path, node)
+                leaves = Graph(None, node).leaves.values()
+                for variable in (x for x in leaves if isinstance(x, nnx.Variable)):
+                    if id(variable) in moving:
+                        self.out_of_reach[moving[id(variable)]] = name
+                    else:
+                        self._constants.append(variable)
+                        self._note_value(path, variable.get_raw_value())
+
+    def _note_value(self, path: Path, value: object) -> None:
+        self.settings.append((path, value))
+        if _is_small_array(value):
+            self._arrays.append(value)
+            self.settings.append((path, value.tobytes()))
 
     def _visit(self, path: Path, node: object) -> None:
         if isinstance(node, nnx.Variable) or id(node) in self._leaves:
@@ -89,18 +132,27 @@ class Watch:
             return [(name, getattr(node, name, None)) for name in names]
         return None
 
-    def _snapshot(self) -> tuple[list[object], list[Mapping[str, object]]]:
+    def _snapshot(self) -> tuple[list[object], list[object]]:
+        """Returns what is compared by identity, and what by equality."""
         objects = list(itertools.chain.from_iterable(self._views))
         objects += map(getattr, self._owners, self._names, itertools.repeat(None))
-        return objects, list(map(nnx.Variable.get_metadata, self._variables))
+        objects += map(dict.get, self._dicts, self._keys)
+        objects += map(nnx.Variable.get_raw_value, self._constants)
+        contents: list[object] = list(map(nnx.Variable.get_metadata, self._variables))
+        contents += map(np.ndarray.tobytes, self._arrays)
+        contents += map(len, self._growing)
+        return objects, contents
 
     def reset(self) -> None:
-        self._objects, self._metadata = self._snapshot()
+        self._objects, self._contents = self._snapshot()
         self._copies = [table.copy() for table in self._tables]
 
     def changed(self) -> bool:
-        objects, metadata = self._snapshot()
-        if not same_objects(objects, self._objects) or metadata != self._metadata:
+        try:
+            objects, contents = self._snapshot()
+        except ValueError:  # A closure's variable has been deleted.
+            return True
+        if not same_objects(objects, self._objects) or contents != self._contents:
             return True
         try:
             return self._tables != self._copies
@@ -115,10 +167,23 @@ def _equality_will_do(x: object) -> bool:
     return isinstance(x, int | float | str | type | None) or type(x).__eq__ is object.__eq__
 
 
-def changed_setting(old: Settings, new: Settings) -> str | None:
-    """Returns the name of the first setting that differs, if any does."""
+def _is_small_array(x: object) -> TypeGuard[np.ndarray]:
+    return isinstance(x, np.ndarray) and x.nbytes <= _LARGEST_ARRAY
+
+
+def _nnx_objects_in(x: object, depth: int = 3) -> Iterator[nnx.Pytree | nnx.Variable]:
+    if isinstance(x, nnx.Pytree | nnx.Variable):
+        yield x
+    elif isinstance(x, nnx.State):
+        yield from filter(is_variable, jax.tree.leaves(x, is_leaf=is_variable))
+    elif depth and isinstance(x, list | tuple | dict) and len(x) <= LONGEST:
+        for part in x.values() if isinstance(x, dict) else x:
+            yield from _nnx_objects_in(part, depth - 1)
+
+
+def changed_settings(old: Settings, new: Settings) -> Iterator[Path]:
+    """Yields the path of each setting that differs."""
     for (path, a), (other, b) in itertools.zip_longest(old, new, fillvalue=(("model",), None)):
-        equal = a is b or (type(a) is type(b) and isinstance(a, int | float | str) and a == b)
-        if path != other or not equal:
-            return name_of(other)
-    return None
+        is_plain = type(a) is type(b) and isinstance(a, int | float | str | bytes)
+        if path != other or not (a is b or (is_plain and a == b)):
+            yield other

@@ -64,6 +64,14 @@ class Examination:
                 warn(str(error))
         return self._against_checkpoints(now, saved) or self._against_the_past(now, saved)
 
+    def has_healed(self) -> bool:
+        """Returns whether the weights know the batches from before the trouble again."""
+        health = self._health
+        if health.latest is None or health.latest.launch.batch is None:
+            return False
+        now = self._score(self._weights)
+        return now.rise <= health.margin and now.latest < math.inf
+
     def _load(self, reader: Reader) -> Values:
         """Reads the trained weights alone, which take no more room than a step's gradients."""
         wanted = self._weights if reader.has_average else self._state.weights

@@ -44,7 +44,12 @@ class Recovery:
         if not verdict.damaged:
             return Decision()
         trouble = f"By step {step} the weights are damaged: {verdict.evidence}."
-        return self._roll_back(trouble, step) or Decision("damage", f"{trouble} {self._advice()}")
+        if rollback := self._roll_back(trouble, step):
+            return rollback
+        if self._raises and verdict.good is None:
+            # Harder data can jolt sound weights too. Only time tells, so nothing is said yet.
+            return Decision()
+        return Decision("damage", f"{trouble} {self._advice()}")
 
     def after_stall(self, stall: TrainingStalled) -> Decision:
         trouble = (
@@ -77,6 +82,9 @@ class Recovery:
             return Decision()
         trouble = f"The run ends with weights that were damaged by step {health.damaged_at}."
         is_finite = not health.recent or health.recent[-1] < float("inf")
+        if (self._raises or is_end) and self._examination().has_healed():
+            health.start_afresh(step)  # The losses are high because the data is harder.
+            return Decision()
         if self._raises or (is_end and not is_finite):
             return self._stop(trouble, step)
         return Decision("damage", f"{trouble} {self._advice()}") if is_end else Decision()
@@ -109,14 +117,16 @@ class Recovery:
     def _last_vouched(self, steps: list[int]) -> int | None:
         return max((x for x in steps if x <= self._state.health.vouched), default=None)
 
+    def _examination(self) -> Examination:
+        self._engine._host.bind(self._engine)
+        return Examination(self._engine._host, self._state.health)
+
     def _examine(self, onset: int, step: int) -> Verdict:
         """Judges the weights, given a trouble that began at `onset` and showed at `step`."""
         health, candidates = self._state.health, self._candidates(onset)
         vouched = [x for x in candidates if x <= health.vouched]
         worth_scoring = vouched[-2:] + candidates[len(vouched) :]
-        self._engine._host.bind(self._engine)
-        examination = Examination(self._engine._host, health)
-        verdict = examination.verdict(self._run.checkpointer, worth_scoring)
+        verdict = self._examination().verdict(self._run.checkpointer, worth_scoring)
         health.note_answer(step, verdict.damaged)
         if verdict.damaged and verdict.good is not None:
             self._state.good = verdict.good

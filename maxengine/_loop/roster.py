@@ -61,7 +61,7 @@ class Roster:
     def __init__(self, callbacks: Iterable[Callable[..., object]]) -> None:
         if callable(callbacks):
             raise TypeError("callbacks is one function. Put it in a list: callbacks=[callback].")
-        self._all = list(callbacks)
+        self._all: list[PyTree] = list(callbacks)
         if not all(map(callable, self._all)):
             raise TypeError("Each of callbacks must be a function of (engine, metrics).")
         self.trackers: list[Tracker] = [each for each in self._all if isinstance(each, Tracker)]

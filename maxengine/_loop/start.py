@@ -126,7 +126,7 @@ class Start:
         state = self._run_of(manifest)
         cursor = self._cursor_at(state.position, live or self._last)
         checkpointer.interim = {manifest["step"]} if state.is_interim else set()
-        checkpointer.files = {}
+        checkpointer.files, state.is_interim = {}, False
         self.notes.append(f"Resumed from step {manifest['step']} in {checkpointer.store.root}.")
         return Run(state, checkpointer, cursor)
 

@@ -157,8 +157,7 @@ class KeepBest(Watcher):
         if self._label is None:  # In a loop of the user's own.
             self.join(None)
         if self._is_gain(value):
-            # With this, restore_model loads the weights that were scored.
-            extra = {**(self._label or {}), "value": value, "averaged": "/averaged/" in self.metric}
+            extra = {**(self._label or {}), "value": value}
             frozen = self.include_frozen
             engine.save(self.directory, extra=extra, keep=1, include_frozen=frozen, overwrite=True)
             self.best = value

@@ -87,6 +87,21 @@ class Mean:
 
     __rmul__ = __mul__
 
+    def __add__(self, number: ArrayLike) -> "Mean":
+        """Adds a number, such as a penalty, to the mean and keeps its weight.
+
+        >>> float((Mean(6.0, 2.0) + 0.5).value)
+        3.5
+        """
+        if isinstance(number, Mean):
+            raise TypeError(
+                "Two Means may have different weights, so their sum is ambiguous. Add the values "
+                "inside one Mean.of, or add `other.value` to the one whose weight should count."
+            )
+        return Mean(self.total + number * self.weight, self.weight)
+
+    __radd__ = __add__
+
     @property
     def value(self) -> Array:
         """`total / weight`. With no weight it is 0, unless the total is not finite."""

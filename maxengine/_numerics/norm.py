@@ -31,6 +31,11 @@ def widen(tree: PyTree) -> PyTree:
     return jax.tree.map(cast, tree)
 
 
+def uphill(grads: PyTree) -> PyTree:
+    """JAX's gradient for a complex weight is the conjugate of the way that raises the loss."""
+    return jax.tree.map(lambda x: x.conj() if jnp.iscomplexobj(x) else x, grads)
+
+
 def _sum_of_squares(x: Array, axis: int | None = None) -> Array:
     x = jnp.abs(x) if jnp.iscomplexobj(x) else x
     x = widen(x) if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(jnp.float32)

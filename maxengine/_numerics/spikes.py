@@ -14,6 +14,9 @@ from jax.typing import ArrayLike
 from maxengine._numerics.checks import real_number, whole_number
 from maxengine._numerics.metrics import SkipReason
 
+_NEARLY_RIGHT = 20  # The median loss is under the first by this factor.
+_EARLY_STEPS, _EARLY_NORMS = 8, 10
+
 
 @dataclasses.dataclass(frozen=True)
 class SpikeRule:
@@ -24,7 +27,8 @@ class SpikeRule:
       scaling_factor: How many standard deviations over the mean make a spike.
       winsorize: The share of the largest values that are capped at the next largest, so that
         one spike does not hide those after it. Unless it is 0, a spike must also exceed
-        `cap * cap / median`, which spares the ordinary steps of a heavy-tailed loss.
+        `cap * cap / median`, which spares the ordinary steps of a heavy-tailed loss, and once the
+        model is nearly right, a step that is no worse than its first ones is none.
       min_norm_ratio: A norm must also exceed this multiple of its mean.
 
     `SpikeRule(winsorize=0, min_norm_ratio=0)` is the rule that OLMo-core published.
@@ -107,25 +111,51 @@ def find_spikes(rule: SpikeRule, window: Window, observed: Array) -> tuple[Array
     return spikes, jnp.maximum(mean + margin, floor)
 
 
+def no_origin() -> Array:
+    return jnp.zeros(2, jnp.float32)
+
+
+def _is_rare_example(rule: SpikeRule, window: Window, origin: Array, observed: Array) -> Array:
+    """Once a model is nearly right, the batches that it still gets wrong stand out, and teach.
+
+    They look as all batches did at the start, and corrupt ones look worse.
+    """
+    n = jnp.clip(window.recorded, 1, rule.interval)
+    losses = jnp.where(np.arange(rule.interval) < n, window.values[0], -jnp.inf)
+    largest, _ = jax.lax.top_k(losses, rule.interval // 2 + 1)
+    median = largest[(n - 1) // 2] / 2 + largest[n // 2] / 2
+    first_loss, early_norm = origin
+    is_nearly_right = (median > 0) & (median < first_loss / _NEARLY_RIGHT)
+    return is_nearly_right & (observed[0] < first_loss) & (observed[1] < _EARLY_NORMS * early_norm)
+
+
 def judge(
-    rule: SpikeRule, window: Window, loss: Array, norm: Array, record: ArrayLike
-) -> tuple[Array, Array, Window]:
-    """Returns a step's kind of spike or 0, the limit that it broke, and the window after it."""
+    rule: SpikeRule, window: Window, origin: Array, loss: Array, norm: Array, record: ArrayLike
+) -> tuple[Array, Array, Window, Array]:
+    """Returns a step's kind of spike or 0, the limit that it broke, and the memory after it.
+
+    Args:
+      origin: The run's first loss, and the largest of its first norms.
+    """
     observed = jnp.stack([loss, norm]).astype(jnp.float32)
     spikes, limits = find_spikes(rule, window, observed)
+    if rule.winsorize:
+        spikes &= ~_is_rare_example(rule, window, origin, observed)
     reason = jnp.where(spikes[1], int(SkipReason.GRAD_SPIKE), 0)
     reason = jnp.where(spikes[0], int(SkipReason.LOSS_SPIKE), reason)
     # A run of zero norms would make every ordinary norm after it a spike.
-    window = window.record(observed, jnp.logical_and(record, norm != 0))
-    return reason, jnp.where(spikes[0], limits[0], limits[1]), window
+    keep = jnp.logical_and(record, norm != 0)
+    is_early = keep & (window.recorded < np.array([1, _EARLY_STEPS]))
+    origin = jnp.where(is_early, jnp.maximum(origin, observed), origin)
+    return reason, jnp.where(spikes[0], limits[0], limits[1]), window.record(observed, keep), origin
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _replay(rule: SpikeRule, losses: Array, norms: Array) -> Array:
-    def step(window: Window, observed: tuple[Array, Array]) -> tuple[Window, Array]:
-        loss, norm = observed
-        finite = jnp.isfinite(loss) & jnp.isfinite(norm)
-        reason, _, window = judge(rule, window, loss, norm, finite)
-        return window, jnp.where(finite, reason, int(SkipReason.NONFINITE))
+    def step(memory: tuple[Window, Array], observed: Array) -> tuple[tuple[Window, Array], Array]:
+        finite = jnp.isfinite(observed).all()
+        reason, _, window, origin = judge(rule, *memory, observed[0], observed[1], finite)
+        return (window, origin), jnp.where(finite, reason, int(SkipReason.NONFINITE))
 
-    return jax.lax.scan(step, Window.empty(rule.interval), (losses, norms))[1]
+    first = Window.empty(rule.interval), no_origin()
+    return jax.lax.scan(step, first, jnp.stack([losses, norms], axis=1))[1]

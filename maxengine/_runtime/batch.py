@@ -180,11 +180,34 @@ class Batch:
         return "batch" + jax.tree_util.keystr(path).replace("'", '"')
 
     def replace(self, leaves: list[PyTree]) -> "Batch":
-        return Batch(leaves, self.treedef, self.stacked)
+        batch = Batch(leaves, self.treedef, self.stacked)
+        batch.overflowed = self.overflowed
+        return batch
+
+    def refuse_overflow(self, is_read: Sequence[bool]) -> None:
+        """Raises if a field that is read has wrapped around. One that is only carried may."""
+        for index in self.overflowed:
+            if is_read[index]:
+                raise ValueError(
+                    f"{self.name(index)} holds integers that do not fit in 32 bits, so the step "
+                    "would see other numbers. Split it in two, or set jax_enable_x64."
+                )
 
     def at(self, index: int) -> "Batch":
         """Returns one of several stacked batches."""
         return self.filled([x[index] if jnp.ndim(x) else None for x in self.leaves])
+
+    def steps(self) -> list["Batch"]:
+        """Returns each stacked batch, or on the device, where slicing costs, only the first."""
+        if not self.stacked:
+            return [self]
+        is_on_device = any(isinstance(x, jax.Array) and x.ndim > 1 for x in self.leaves)
+        with jax.set_mesh(None):
+            return [self.at(index) for index in range(1 if is_on_device else len(self.leaves[0]))]
+
+    @property
+    def is_abstract(self) -> bool:
+        return any(isinstance(x, jax.ShapeDtypeStruct) for x in self.leaves)
 
     def filled(self, slices: list[PyTree]) -> "Batch":
         """Returns the batch with these leaves. None stands for a scalar that all batches share."""

@@ -2,7 +2,9 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
+import optax
 from jax.typing import DTypeLike
 
 from maxengine._numerics.checks import flag, real_number, whole_number
@@ -30,9 +32,9 @@ class Options:
     grad_dtype: DTypeLike | None
     donate: bool
     check_updates: bool
-    average_weights: float | None
-    stochastic_rounding: bool
-    loss_scaling: bool
+    average_weights: float | optax.Schedule | None
+    stochastic_rounding: bool | None
+    loss_scaling: bool | None
     reduce_once: bool
     offload_optimizer: bool
 
@@ -41,7 +43,8 @@ class Options:
         for name in "donate", "check_updates", "reduce_once", "offload_optimizer":
             flag(name, fields[name])
         for name in "stochastic_rounding", "loss_scaling":
-            flag(name, fields[name])
+            if fields[name] is not None:
+                flag(name, fields[name], ", or None to go by the dtypes")
         fields["skip_spikes"] = _spike_rule(self.skip_spikes)
         fields["num_microbatches"] = whole_number("num_microbatches", self.num_microbatches)
         if self.clip_norm is not None:
@@ -51,7 +54,10 @@ class Options:
             fields["max_consecutive_skips"] = limit
         if self.grad_dtype is not None:
             fields["grad_dtype"] = _float_dtype(self.grad_dtype)
-        if self.average_weights is not None:
+        if callable(self.average_weights):
+            with jax.core.eval_context():  # The engine may be built under a transform.
+                real_number("average_weights(0)", self.average_weights(0), below=1)
+        elif self.average_weights is not None:
             decay = real_number("average_weights", self.average_weights, below=1)
             fields["average_weights"] = decay
 

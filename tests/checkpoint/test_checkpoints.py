@@ -69,7 +69,7 @@ def test_every_kind_of_state_comes_back(tmp_path):
 @pytest.mark.parametrize("version", [1, 2, 3])
 def test_the_fixture_of_each_format_opens_whole(version):
     """Each fixture is OddEngine(1) after two steps. None must ever be written again."""
-    engine, expected = OddEngine(2), OddEngine(1)
+    engine, expected = OddEngine(2), OddEngine(1, stochastic_rounding=False, loss_scaling=False)
     train(expected, [BATCH] * 2)
     assert engine.restore(FIXTURE.with_name(f"checkpoint_v{version}")) == {"format": version}
     actual, wanted = (

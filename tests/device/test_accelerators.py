@@ -14,7 +14,7 @@ WEIGHTS = 4 * (4096 + 1) * 4096  # In the benchmark's dense model.
 
 @pytest.fixture(scope="module")
 def compiled():
-    script = shlex.quote(str(TESTS.parent / "benchmarks" / "accelerators.py"))
+    script = shlex.quote(str(TESTS.parent / "benchmarks" / "compiled" / "accelerators.py"))
     run = in_loopback_namespace(f"{os.environ['TPU_PYTHON']} {script} --json", timeout=900)
     assert run.returncode == 0, run.stderr[-4000:]
     return json.loads(run.stdout.splitlines()[-1])

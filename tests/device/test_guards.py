@@ -61,9 +61,6 @@ def test_a_scaled_batch_that_batch_norm_hides_is_skipped_until_it_is_the_rule(wa
     )
     skipped = [bool(m.skipped) for m in train(engine, map(scaled, make_batches(30)))]
     assert all(skipped[:10]) and not any(skipped[15:])
-    assert not train(make_engine(MLP(batch_norm=True)), [*make_batches(20), scaled(make_batch())])[
-        -1
-    ].skipped
 
 
 def test_a_heavy_tail_is_no_spike_but_a_fault_beyond_it_is():

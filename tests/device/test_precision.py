@@ -37,12 +37,12 @@ def bfloat16_engine(tx, **options):
     return make_engine(Weights([1.0] * SIZE, jnp.bfloat16), tx, dot, **options)
 
 
-@pytest.mark.parametrize(("stochastic", "expected"), [(False, 1.0), (True, 0.95)])
+@pytest.mark.parametrize(("stochastic", "expected"), [(False, 1.0), (None, 0.95)])
 def test_small_updates_to_a_bfloat16_weight_add_up(stochastic, expected, warnings_of):
     engine = bfloat16_engine(optax.adam(1e-4), stochastic_rounding=stochastic)
     engine.train_steps(stacked([ONES] * 500))
     assert np.float64(engine.model.w[...]).mean() == pytest.approx(expected, abs=1e-3)
-    assert ["stochastic_rounding=True" in w for w in warnings_of()] == [True] * (not stochastic)
+    assert not warnings_of()
 
 
 def test_a_bfloat16_moment_reaches_its_mean():
@@ -84,12 +84,11 @@ def target(share, y=1.0):
 @pytest.mark.parametrize("count", [1, 2])
 def test_a_float16_gradient_that_would_vanish_trains_with_loss_scaling(count, warnings_of):
     tiny = target(2.0**-26)  # What each pixel gets of a mean over 256 large images.
-    assert train(float16_engine(num_microbatches=count), [tiny] * 2)[0].grad_norm == 0
-    [warning] = warnings_of()
-    assert "loss_scaling=True" in warning
-    metrics = train(float16_engine(loss_scaling=True, num_microbatches=count), [tiny] * 9)
+    unscaled = float16_engine(loss_scaling=False, num_microbatches=count)
+    assert train(unscaled, [tiny] * 2)[0].grad_norm == 0
+    metrics = train(float16_engine(num_microbatches=count), [tiny] * 9)
     assert metrics[0].grad_norm == 2.0**-25 and metrics[-1].loss < metrics[0].loss / 10
-    assert len(warnings_of()) == 1
+    assert not warnings_of()
 
 
 def test_the_scale_is_found_quietly_and_saved_and_a_bad_batch_still_warns(tmp_path, warnings_of):

@@ -70,7 +70,8 @@ def test_nan_batch_under_debug_nans_raises_and_keeps_the_weights():
 
 
 def test_float16_gradient_of_300_is_clipped_to_1():
-    engine = make_engine(Weights(dtype=jnp.float16), optax.sgd(1.0), dot, clip_norm=1.0)
+    model = Weights(dtype=jnp.float16)
+    engine = make_engine(model, optax.sgd(1.0), dot, clip_norm=1.0, loss_scaling=False)
     assert engine.train_step(dictated(grad=300)).grad_norm == 300
     assert engine.model.w[...].tolist() == [-1]
 
@@ -211,8 +212,7 @@ def test_bfloat16_weights_keep_their_dtype_and_compile_once(clip_norm, warnings_
     assert {path: x.dtype for path, x in learned(engine).items()} == dtypes
     adam = engine.optimizer.opt_state[0]
     assert adam.mu.first.kernel.dtype == jnp.bfloat16 and adam.nu.first.kernel.dtype == jnp.float32
-    [warning] = warnings_of()
-    assert "dtype=jnp.bfloat16, param_dtype=jnp.float32" in warning
+    assert not warnings_of()
 
 
 def test_float64_is_not_narrowed():

@@ -1,8 +1,6 @@
-import functools
 import gc
 import subprocess
 import sys
-import types
 import weakref
 
 import jax
@@ -139,46 +137,6 @@ def test_exit_delivers_the_last_warning():
     script = "from helpers import *; e = make_engine(); e.train_step(poisoned(make_batch()))"
     run = subprocess.run([sys.executable, "-c", script], cwd=TESTS, capture_output=True, text=True)
     assert run.returncode == 0 and "Skipped step 1 (NONFINITE)" in run.stderr
-
-
-CRITIC = MLP(seed=1)
-
-
-def judged_by(critic, model, batch):
-    return jnp.mean((model(batch["x"]) - critic(batch["x"])) ** 2)
-
-
-class Judge(types.SimpleNamespace):
-    def loss(self, model, batch):
-        return judged_by(self.critics[0], model, batch)
-
-    __hash__ = object.__hash__
-
-
-@pytest.mark.parametrize(
-    ("make_loss", "name"),
-    [
-        (lambda other: lambda model, batch: judged_by(other, model, batch), "other"),
-        (lambda other: lambda model, batch: judged_by(CRITIC, model, batch), "CRITIC"),
-        (lambda other: functools.partial(judged_by, other), "argument 0"),
-        (lambda other: lambda model, batch, x=other: judged_by(x, model, batch), "a default"),
-        (lambda other: Judge(critics=[other]).loss, "critics"),
-    ],
-)
-def test_a_loss_that_closes_over_a_module_warns_once(make_loss, name, warnings_of):
-    engine = make_engine(loss_fn=make_loss(MLP(seed=1)))
-    train(engine, [make_batch()] * 2)
-    engine.clip_norm = 1.0
-    engine.eval_step(make_batch())
-    [warning] = warnings_of()
-    assert f"closes over {name}" in warning
-
-
-def test_an_attribute_with_the_name_of_a_global_module_is_no_capture(warnings_of):
-    engine = make_engine(loss_fn=lambda model, batch: judged_by(model.CRITIC, model, batch))
-    engine.model.CRITIC = jnp.sum
-    train(engine, [make_batch()])
-    assert warnings_of() == []
 
 
 def test_an_engine_that_is_collected_during_a_trace_still_warns(warnings_of):

@@ -202,7 +202,7 @@ def test_nan_weights_are_not_saved_and_the_run_rolls_back(tmp_path):
         )
 
     assert np.isfinite(run(tmp_path / "long", 12)["loss"][-1])
-    assert run(tmp_path / "short", 4)["step"].tolist() == [1, 2, 3, 4, 1, 2, 3, 4]
+    assert run(tmp_path / "short", 4)["step"].tolist() == [1, 2, 3, 4, 3, 4]
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import optax
 import pytest
 from flax import nnx
 
+import healthy
 from helpers import (
     MLP,
     add_noise,
@@ -278,3 +279,37 @@ def test_a_penalty_that_grows_with_the_updates_costs_no_training(tmp_path):
     engine = Penalised(MLP(), optax.adam(0.03), average_weights=0.9)
     engine.fit(data(160), checkpoints=Checkpoints(tmp_path, every=20, max_rollbacks=3))
     assert engine.step[...] == 160
+
+
+@pytest.mark.parametrize("saves", [False, True])
+def test_with_default_options_ruined_weights_are_never_returned(tmp_path, saves):
+    engine, ruin = make_engine(), at(180, lambda: add_noise(engine.model, 30))
+    if saves:  # Even the first checkpoint is better than a ruin.
+        engine.fit(data(400), callbacks=[ruin], checkpoints=Checkpoints(tmp_path, every=1000))
+        assert held_out_loss(engine.model) < GOOD
+        return
+    with pytest.raises(TrainingStalled, match=r"damaged by step 185.*on_damage='warn'"):
+        engine.fit(data(400), callbacks=[ruin])
+    assert engine.step[...] < 300
+    engine, ruin = make_engine(), at(180, lambda: add_noise(engine.model, 30))
+    history = engine.fit(data(400), callbacks=[ruin], on_damage="warn")
+    assert len(history) == 400 and history.events[0][:2] == (185, "damage")
+
+
+@pytest.mark.parametrize("saves", [False, True])
+def test_a_last_update_that_makes_the_weights_infinite_is_not_returned(tmp_path, saves):
+    def loss(model, batch):
+        return mse(model, batch) * batch["scale"]
+
+    batches = data(12, lambda step, batch: batch | {"scale": 1e18 if step == 12 else 1e-30})
+    engine = make_engine(tx=optax.sgd(1e25), loss_fn=loss)
+    with contextlib.nullcontext() if saves else pytest.raises(TrainingStalled, match="NaN or Inf"):
+        engine.fit(batches, checkpoints=Checkpoints(tmp_path, every=5) if saves else None)
+    assert np.isfinite(held_out_loss(engine.model)) == saves
+
+
+@pytest.mark.parametrize("saves", [False, True])
+@pytest.mark.parametrize("name", healthy.RUNS)
+@pytest.mark.slow
+def test_a_healthy_run_raises_no_alarm(tmp_path, name, saves):
+    assert healthy.alarms(name, seed=0, directory=tmp_path if saves else None) == 0

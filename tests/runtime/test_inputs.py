@@ -142,10 +142,13 @@ def test_bad_arguments_are_named(arguments, message):
 
 
 @pytest.mark.parametrize("big", [np.full(16, 2**40 + 5), np.full(16, 2**63, np.uint64), 2**40 + 5])
-def test_integers_that_do_not_fit_warn_once(big, warnings_of):
-    train(make_engine(), [make_batch() | {"id": big, "small": np.arange(16)}] * 3)
-    [warning] = warnings_of()
-    assert warning.startswith('batch["id"] holds integers that do not fit')
+def test_integers_that_do_not_fit_are_refused_if_the_loss_reads_them(big, warnings_of):
+    batch = make_batch() | {"id": big, "small": np.arange(16)}
+    assert train(make_engine(), [batch] * 2)[-1].step == 2 and not warnings_of()
+    engine = make_engine(loss_fn=lambda model, batch: mse(model, batch) + jnp.sum(batch["id"]))
+    with pytest.raises(ValueError, match=r'batch\["id"\] holds integers that do not fit'):
+        engine.train_step(batch)
+    assert engine.step[...] == 0
 
 
 def test_rngs_in_the_batch_advance():

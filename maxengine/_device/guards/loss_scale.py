@@ -13,11 +13,11 @@ _STEPS_BEFORE_DOUBLING = 2000
 
 def memory(setup: Setup) -> Values:
     first = {"loss_scale": jnp.float32(_FIRST_SCALE), "steps_at_scale": jnp.int32(0)}
-    return first if setup.options.loss_scaling else {}
+    return {} if setup.options.loss_scaling is False else first
 
 
 def check(step: Evidence, memory: Values) -> tuple[Finding, Values]:
-    if "loss_scale" not in memory:
+    if not step.structure.scales_loss:
         return Finding(0), {}
     scale, good = memory["loss_scale"], jnp.isfinite(step.squared_norm)
     # A loss that is not finite is the batch's fault, and so is an overflow with no scale left to

@@ -26,8 +26,9 @@ class SkipState(nnx.Pytree):
       last_update: The `engine.step` of the last update.
       window: The last recorded losses (row 0) and norms (row 1), as a ring.
       recorded: How many steps were ever recorded in the window.
+      origin: The first recorded loss, and the largest of the first eight norms.
       state_window: The sizes of the last changes to the batch statistics, if the model has any.
-      loss_scale: The factor on the loss, with `loss_scaling`.
+      loss_scale: The factor on the loss, where that is scaled.
     """
 
     def __init__(self, options: Options, *, has_batch_stats: bool) -> None:

@@ -4,22 +4,25 @@ import jax.numpy as jnp
 
 from maxengine._device.guards.guard import Evidence, Finding, Guard, Report, Setup
 from maxengine._numerics.metrics import SkipReason
-from maxengine._numerics.spikes import Window, judge
+from maxengine._numerics.spikes import Window, judge, no_origin
 from maxengine._runtime.graph import Values
 
 
 def memory(setup: Setup) -> Values:
     rule = setup.options.skip_spikes
     window = Window.empty(rule.interval if rule else 0)
-    return {"window": window.values, "recorded": window.recorded}
+    return {"window": window.values, "recorded": window.recorded, "origin": no_origin()}
 
 
 def check(step: Evidence, memory: Values) -> tuple[Finding, Values]:
-    if (rule := step.structure.options.skip_spikes) is None:
+    rule = step.structure.options.skip_spikes
+    if rule is None:
         return Finding(0), {}
     window, norm = Window(memory["window"], memory["recorded"]), jnp.sqrt(step.squared_norm)
-    reason, limit, window = judge(rule, window, step.loss.value, norm, step.cleared)
-    return Finding(reason, limit=limit), {"window": window.values, "recorded": window.recorded}
+    loss, origin = step.loss.value, memory["origin"]
+    reason, limit, window, origin = judge(rule, window, origin, loss, norm, step.cleared)
+    remembered = {"window": window.values, "recorded": window.recorded, "origin": origin}
+    return Finding(reason, limit=limit), remembered
 
 
 def explain(report: Report) -> str:

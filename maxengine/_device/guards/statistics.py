@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from maxengine._device.guards.guard import Evidence, Finding, Guard, Report, Setup
 from maxengine._numerics.metrics import SkipReason
-from maxengine._numerics.norm import squared_norm, widen
+from maxengine._numerics.norm import PyTree, squared_norm, widen
 from maxengine._runtime.graph import Values
 
 # On a CNN, clean batches stay within 2.2 times the median, and inputs scaled by 4 exceed 8 times.
@@ -16,12 +16,14 @@ _TIMES_THE_MEDIAN = 5.0
 # So that a lasting shift becomes normal once it fills a tenth of the window.
 _TIMES_THE_TOP_TENTH = 2.0
 _WARM_UP = 8  # A median needs far fewer steps than a standard deviation.
+# Without `skip_spikes`, only a batch that would wreck the statistics is skipped.
+_WRECKING_TIMES_THE_MEDIAN, _INTERVAL = 1000.0, 128
 
 
 def memory(setup: Setup) -> Values:
     """The sizes of the last changes, newest first, with 0 in the places not yet filled."""
     rule = setup.options.skip_spikes
-    window = jnp.zeros(rule.interval if rule else 0, jnp.float32)
+    window = jnp.zeros(rule.interval if rule else _INTERVAL, jnp.float32)
     return {"state_window": window} if setup.has_batch_stats else {}
 
 
@@ -30,20 +32,27 @@ def check(step: Evidence, memory: Values) -> tuple[Finding, Values]:
     if not (names and len(window := memory.get("state_window", ()))):
         return Finding(0), {}
 
-    def change(name: str) -> jax.Array:
+    def finite_parts(name: str) -> tuple[PyTree, PyTree]:
+        """An entry that starts at -inf, as a running maximum may, has made no jump."""
         old, new = widen((step.state.statistics[name], step.writes[name]))
-        # An entry that starts at -inf, as a running maximum may, has made no jump.
-        return squared_norm(
-            jax.tree.map(lambda x, y: jnp.where(jnp.isfinite(x), y - x, 0), old, new)
-        )
+        change = jax.tree.map(lambda x, y: jnp.where(jnp.isfinite(x), y - x, 0), old, new)
+        return change, jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), old)
 
-    squares = {name: change(name) for name in names}
+    parts = {name: finite_parts(name) for name in names}
+    squares = {name: squared_norm(change) for name, (change, _) in parts.items()}
     largest = jnp.max(jnp.stack(list(squares.values())))
     size = jnp.sqrt(sum(squares.values())).astype(jnp.float32)
     count, falling = jnp.count_nonzero(window), jnp.sort(window)[::-1]
     median, top_tenth = falling[count // 2], falling[count // 10]
-    limit = jnp.maximum(_TIMES_THE_MEDIAN * median, _TIMES_THE_TOP_TENTH * top_tenth)
-    is_spike = (count >= min(_WARM_UP, len(window))) & (size > limit)
+    if step.structure.options.skip_spikes is not None:
+        times, is_judged = _TIMES_THE_MEDIAN, count >= min(_WARM_UP, len(window))
+    else:
+        # After many equal batches, an ordinary one moves them by many times next to nothing.
+        outweighs = [squares[name] > squared_norm(old) for name, (_, old) in parts.items()]
+        is_large = jnp.stack(outweighs).any()
+        times, is_judged = _WRECKING_TIMES_THE_MEDIAN, (count > 0) & is_large
+    limit = jnp.maximum(times * median, _TIMES_THE_TOP_TENTH * top_tenth)
+    is_spike = is_judged & (size > limit)
     records = jnp.isfinite(size) & (size > 0) & (step.loss.weight != 0)
     _, culprit = step.first({name: square == largest for name, square in squares.items()})
     finding = Finding(jnp.where(is_spike, int(SkipReason.STATE_SPIKE), 0), size, limit, culprit)
