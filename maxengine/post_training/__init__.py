@@ -5,16 +5,21 @@ it, and entry 0 is ignored.
 """
 
 from maxengine.post_training._batching import pack, pad
+from maxengine.post_training._distill import DistillEngine
 from maxengine.post_training._dpo import DPOEngine
 from maxengine.post_training._engine import TokenEngine
 from maxengine.post_training._grpo import GRPOEngine, group_advantages
+from maxengine.post_training._reward import RewardEngine, ScoreHead
 from maxengine.post_training._sft import SFTEngine
 from maxengine.post_training._tokens import TokenScores, token_logprobs
 
 __all__ = [
     "DPOEngine",
+    "DistillEngine",
     "GRPOEngine",
+    "RewardEngine",
     "SFTEngine",
+    "ScoreHead",
     "TokenEngine",
     "TokenScores",
     "group_advantages",

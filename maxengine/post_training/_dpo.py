@@ -1,5 +1,7 @@
 """Direct preference optimization (Rafailov et al., 2023)."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -7,23 +9,27 @@ import optax
 from jax import Array
 
 from maxengine import Mean
-from maxengine.post_training._engine import (
-    M,
-    TokenEngine,
-    coefficient,
+from maxengine.post_training._engine import M, TokenEngine, coefficient
+from maxengine.post_training._groups import is_grouped, paired
+from maxengine.post_training._reference import ReferenceEngine
+from maxengine.post_training._tokens import (
+    Batch,
+    field,
+    is_on_host,
+    is_packed,
     nan_if_packed,
     token_batches,
 )
-from maxengine.post_training._tokens import Batch, field, is_packed
 
 
-class DPOEngine(TokenEngine[M]):
+class DPOEngine(ReferenceEngine[M]):
     """Raises the likelihood of chosen answers over rejected ones, relative to a reference.
 
     With `reward = beta * log(model / reference)` summed over an answer's tokens, the loss is
     `-log(sigmoid(reward_chosen - reward_rejected))`, averaged over pairs. A batch has `chosen`
     and `rejected`, each an SFT batch that is not packed, and that may hold `reference_logprobs`.
-    A pair in which either answer has no token is padding. The metrics report `reward_chosen`,
+    With a `prompt`, they hold the answers alone, and the prompt is computed once. A pair in which
+    either answer has no token is padding. The metrics report `reward_chosen`,
     `reward_rejected`, `reward_margin` and `reward_accuracy`.
 
     >>> engine = DPOEngine(nnx.Embed(8, 8, rngs=nnx.Rngs(0)), optax.adam(0.1))
@@ -35,10 +41,11 @@ class DPOEngine(TokenEngine[M]):
     Args:
       beta: How strongly the model is held to the reference.
       label_smoothing: The probability that a preference is the wrong way round.
-      reference: By default the model as it is now. It runs in eval mode. False keeps none.
+      reference: By default the model as it is at its first step. It runs in eval mode. False
+        keeps none.
       dropout: Whether the model trains in its own mode. By default it is scored as the reference
         is, or the noise of dropout would count as a reward.
-      **options: As for `Engine`.
+      **options: As for `TokenEngine`.
     """
 
     def __init__(
@@ -54,19 +61,17 @@ class DPOEngine(TokenEngine[M]):
     ) -> None:
         self.beta = coefficient("beta", beta)
         self.label_smoothing = coefficient("label_smoothing", label_smoothing, below=0.5)
-        super().__init__(model, tx, **options)
-        self._keep_reference(reference, dropout)
+        super().__init__(model, tx, reference=reference, dropout=dropout, **options)
 
     def check_batch(self, batch: Batch) -> None:
-        if any(map(is_packed, token_batches(batch))):
-            raise ValueError(
-                "DPO compares one answer in each row, so it cannot take a packed batch. Use pad."
-            )
+        refuse_packed_pairs(self, batch)
+        super().check_batch(batch)
 
     def _reward(self, model: M, answers: Batch) -> tuple[Array, Array]:
         field(answers, "loss_mask")
         logprobs, mask, _, _ = self.score_tokens(model, answers)
-        if (reference := self._reference_scores(answers, mask)) is None:
+        reference = self._reference_scores(answers, mask)
+        if reference is None:
             raise ValueError(
                 'With reference=False, both answers need "reference_logprobs". Compute them with '
                 "logprobs() before training, or pass zeros for DPO without a reference."
@@ -75,9 +80,8 @@ class DPOEngine(TokenEngine[M]):
         return rewards + nan_if_packed(answers, rewards), mask.any(axis=-1)
 
     def loss(self, model: M, batch: Batch) -> tuple[Mean, dict[str, Mean]]:
-        chosen, has_chosen = self._reward(model, field(batch, "chosen"))  # type: ignore[arg-type]
-        rejected, has_rejected = self._reward(model, field(batch, "rejected"))  # type: ignore[arg-type]
-        margin, real = chosen - rejected, has_chosen & has_rejected
+        chosen, rejected, real = score_pairs(functools.partial(self._reward, model), batch)
+        margin = chosen - rejected
         flipped = self.label_smoothing[...]
         losses = (1 - flipped) * jax.nn.softplus(-margin) + flipped * jax.nn.softplus(margin)
         return Mean.of(losses, where=real), {
@@ -86,3 +90,28 @@ class DPOEngine(TokenEngine[M]):
             "reward_margin": Mean.of(margin, where=real),
             "reward_accuracy": Mean.of(margin > 0, where=real),
         }
+
+
+def score_pairs(
+    score: Callable[[Batch], tuple[Array, Array]], batch: Batch
+) -> tuple[Array, Array, Array]:
+    """Returns the chosen and the rejected answers' scores, and which pairs are not padding.
+
+    Args:
+      score: Returns each answer's score, and whether it has any token.
+    """
+    parts: list[Any] = [field(batch, "chosen"), field(batch, "rejected")]
+    if is_grouped(batch):
+        scores, is_real = score(paired(batch))
+        return scores[:, 0], scores[:, 1], is_real.all(axis=1)
+    (chosen, has_chosen), (rejected, has_rejected) = map(score, parts)
+    return chosen, rejected, has_chosen & has_rejected
+
+
+def refuse_packed_pairs(engine: TokenEngine, batch: Batch) -> None:
+    for part in token_batches(batch):
+        if (engine._memo.is_new(part) or is_on_host(part)) and is_packed(part):
+            raise ValueError(
+                f"{type(engine).__name__} scores one answer in each row, so it cannot take a "
+                "packed batch. Use pad."
+            )

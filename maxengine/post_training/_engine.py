@@ -1,10 +1,10 @@
-"""What all engines for language models share: scoring tokens, with a model or a reference."""
+"""What all engines for language models share: scoring tokens, with a model that is checked."""
 
 import contextlib
 import inspect
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 
 import flax.errors
 import jax
@@ -16,8 +16,12 @@ from jax import Array
 
 from maxengine import Engine
 from maxengine.post_training import _tokens
-from maxengine.post_training._head import score_in_chunks
-from maxengine.post_training._tokens import Batch, TokenScores, field
+from maxengine.post_training._check import measure_leaks, refuse_leaks
+from maxengine.post_training._groups import Groups, is_grouped
+from maxengine.post_training._head import Scores, Shards, score_in_chunks
+from maxengine.post_training._memo import Memo
+from maxengine.post_training._rows import Rows, refuse_ignored_fields, with_usual_fields
+from maxengine.post_training._tokens import Batch, TokenScores, field, token_batches
 
 M = TypeVar("M", bound=nnx.Module)
 
@@ -32,8 +36,9 @@ def coefficient(name: str, value: float, *, below: float = math.inf) -> nnx.Vari
 class TokenEngine(Engine[M]):
     """An engine for a causal language model. A subclass writes its `loss` with `score_tokens`.
 
-    By default the model is called on `batch["tokens"]`. Override `hidden_states` and `project`,
-    and the logits are never whole, and are computed only for the tokens that count.
+    By default the model is called on `batch["tokens"]`. If it has methods named `hidden_states`
+    and `project`, or you override those here, the logits are never whole, and are computed only
+    for the tokens that count.
 
     >>> class Likelihood(TokenEngine):
     ...     def hidden_states(self, model, batch):
@@ -47,54 +52,61 @@ class TokenEngine(Engine[M]):
     True
 
     Args:
-      model, tx, **options: As for `Engine`.
+      check_model: Whether to refuse a model whose scores depend on later tokens, other documents
+        or padding. It is tried on the first batch, and on the first packed or padded one.
+      model, tx, **options: As for `Engine`. `wrt` and `mesh` default to the model's `trainable`
+        and `mesh`, if it has them.
     """
 
-    _sampling_temperature = 1.0
-    _keeps_dropout = True
-
-    def __init__(self, model: M, tx: optax.GradientTransformation, **options: Any) -> None:
+    def __init__(
+        self,
+        model: M,
+        tx: optax.GradientTransformation,
+        *,
+        check_model: bool = True,
+        **options: Any,
+    ) -> None:
+        options.setdefault("wrt", default_wrt(model))
+        if isinstance(getattr(model, "mesh", None), jax.sharding.Mesh):
+            options.setdefault("mesh", model.mesh)  # type: ignore[attr-defined]
         super().__init__(model, tx, None, **options)
+        self.check_model, self._memo = check_model, Memo()
         spec = options.get("batch_spec")
         if self.mesh is not None and spec is None:
             spec = self.mesh.axis_names
-        rows = tuple(spec or ())[:1]
-        self._row_axes = tuple(jax.tree.leaves(rows))
+        self._row_axes = tuple(jax.tree.leaves(tuple(spec or ())[:1]))
 
     def logits(self, model: M, batch: Batch) -> Array:
         """Computes the logits of every token. Override it for a model with other inputs.
 
         Args:
           model: The model or the reference.
-          batch: The batch, with 0 for each negative id and `padding` true there. An override
-            has to keep its model from attending to padding on the left.
+          batch: The batch. An override is given 0 for each negative id and `padding` true there,
+            and has to keep its model from attending to padding on the left.
 
         Returns:
           One vector per token, unshifted: `model(tokens)`, with the batch's `segment_ids` and
           `positions` as keywords if the model names them.
         """
-        if self._defines("hidden_states") and self._defines("project"):
-            return self.project(model, self.hidden_states(model, batch))
-        named = _named_arguments(model) if batch.get("segment_ids") is not None else ()
-        extras = {key: batch[key] for key in ("segment_ids", "positions") if key in batch}
-        logits = model(batch["tokens"], **{k: x for k, x in extras.items() if k in named})  # type: ignore[operator]
-        # Under the user's own transform, nothing has been able to refuse such a batch.
-        return logits if self._separates(model, batch) else logits + nan_if_packed(batch, logits)
+        rows = Rows.of(self._with_usual_fields(batch), is_padding="padding" not in batch)
+        if self._can_split(model):
+            return rows.in_place(self.project(model, self.hidden_states(model, rows.inputs)))
+        return rows.in_place(_call(model.__call__, rows.inputs))  # type: ignore[attr-defined]
 
     def hidden_states(self, model: M, batch: Batch) -> Array:
-        """Runs the model up to its head. Override it together with `project`.
+        """Runs the model up to its head. By default it calls the model's method of this name.
 
         Args:
-          model, batch: As for `logits`, but rows that were padded on the left have been moved
-            to the start, unless the batch has an array of more than two axes.
+          model, batch: As for an override of `logits`, but rows that were padded on the left have
+            been moved to the start, unless the batch has an array of more than two axes.
 
         Returns:
           One vector per token.
         """
-        raise NotImplementedError("Override hidden_states and project to split the model's head.")
+        return _call(_own_method(model, "hidden_states"), batch)
 
     def project(self, model: M, hidden: Array) -> Array:
-        """Runs the model's head. It may be tied, soft-capped, adapted or sharded.
+        """Runs the model's head, by default its method of this name. It may be tied or sharded.
 
         Args:
           model: The model or the reference.
@@ -103,39 +115,27 @@ class TokenEngine(Engine[M]):
         Returns:
           The logits of each, which may depend on no other.
         """
-        raise NotImplementedError("Override hidden_states and project to split the model's head.")
+        return _own_method(model, "project")(hidden)
 
     def score_tokens(self, model: M, batch: Batch) -> TokenScores:
         """Scores the tokens that count. The class's docstring has an example.
 
         Args:
           model: The model, or another of its kind such as a reference.
-          batch: Has `tokens`, and may have `loss_mask`, `segment_ids` and `positions`.
+          batch: Has `tokens`, and may have `loss_mask`, `segment_ids` and `positions`. With a
+            `prompt` of shape [G, P], `tokens` are its answers, of shape [G, n, A] or [G, A].
 
         Returns:
           Their log-probabilities, and more. Gradients flow through `logprobs` and `entropy`.
         """
-        tokens = jnp.asarray(field(batch, "tokens"))
-        # An override of `logits` may put a prefix, such as an image, where the negative ids are.
-        is_padding = self._has_split_head() or not self._defines("logits")
-        mask = _tokens.loss_mask(batch, leading_ids_are_padding=is_padding)
-        targets = jnp.where(mask, tokens.astype(jnp.int32), -1)
-        # As an index, an id of -100 would wrap around or give NaN.
-        inputs = {"padding": tokens < 0, **batch, "tokens": jnp.maximum(tokens, 0)}
-        # A causal model would attend to padding on the left. A batch with larger arrays, such as
-        # attention masks of its own, cannot be moved with certainty, and its owner has `padding`.
-        is_flat = tokens.ndim == 2 and all(jnp.ndim(x) <= 2 for x in jax.tree.leaves(inputs))
-        moves = is_padding and is_flat
-        shift = (tokens >= 0).argmax(axis=-1)
-
-        def rolled(x: Array, by: Array) -> Array:
-            return jax.vmap(jnp.roll)(x, by) if moves and jnp.shape(x) == tokens.shape else x
-
-        inputs, targets = jax.tree.map(lambda x: rolled(x, -shift), (inputs, targets))
-        with contextlib.nullcontext() if self._keeps_dropout else _in_eval_mode(model):
-            scores = self._score_targets(model, inputs, _tokens.next_tokens(targets))
-        logprobs, entropy, correct = (rolled(jnp.roll(x, 1, axis=-1), shift) for x in scores)
-        return TokenScores(logprobs, mask, correct, entropy)
+        field(batch, "tokens")
+        if is_grouped(batch):
+            return self._score_groups(model, Groups.of(batch))
+        rows = self._rows(batch)
+        with self._scoring_mode(model):
+            scores = self._score_targets(model, rows.inputs, rows.targets)
+        logprobs, entropy, correct = map(rows.by_token, scores)
+        return TokenScores(logprobs, rows.mask, correct, entropy)
 
     def logprobs(self, batch: Batch) -> Array:
         """Scores every token of a batch in eval mode, whatever its `loss_mask`. Changes nothing.
@@ -148,130 +148,244 @@ class TokenEngine(Engine[M]):
         """
         return self.predict(_all_logprobs, batch)
 
-    def _score_targets(self, model: M, batch: Batch, targets: Array) -> tuple[Array, Array, Array]:
-        def tempered(logits: Array) -> Array:
-            scale = self._sampling_temperature
-            return logits if scale == 1 else logits.astype(jnp.result_type(logits, "f4")) / scale
-
-        mesh = jax.sharding.get_abstract_mesh()
-        if self._has_split_head() and not mesh.explicit_axes:
-            hidden = self.hidden_states(model, batch)
-            _tokens.check_logits(hidden, batch["tokens"])
-            shards = math.prod(
-                mesh.shape[axis] for axis in self._row_axes if axis in mesh.auto_axes
-            )
-            shards = 1 if len(hidden) % shards else shards
-            platform = (
-                jax.default_backend() if self.mesh is None else self.mesh.devices.flat[0].platform
-            )
-            try:
-                return score_in_chunks(
-                    lambda x: tempered(self.project(model, x)), hidden, targets, shards, platform
-                )
-            except flax.errors.TraceContextError:  # A head that writes state can be run only once.
-                logits = self.project(model, hidden)
-        else:
-            logits = self.logits(model, batch)
-        _tokens.check_logits(logits, batch["tokens"])
-        return _tokens.score_all(tempered(logits), targets)
-
-    def _defines(self, method: str) -> bool:
-        return getattr(type(self), method) is not getattr(TokenEngine, method)
-
-    def _has_split_head(self) -> bool:
-        """An override of `logits` in a later subclass wins over the split that it inherits."""
-        for cls in type(self).__mro__:
-            if "hidden_states" in vars(cls) or "project" in vars(cls):
-                return self._defines("hidden_states") and self._defines("project")
-            if "logits" in vars(cls):
-                return False
-        return False
-
-    def _separates(self, model: M, batch: Batch) -> bool:
-        """Returns False if the documents of a packed row would attend to each other."""
-        is_own = self._defines("logits") or self._has_split_head()
-        return (
-            batch.get("segment_ids") is None or is_own or "segment_ids" in _named_arguments(model)
-        )
-
     def check_batch(self, batch: Batch) -> None:
+        """Refuses a batch that the model would get wrong, and a model that leaks."""
+        if self._memo.is_checking:  # The check itself predicts on this batch.
+            return
         for part in token_batches(batch):
-            if (
-                callable(self.model)
-                and not self._separates(self.model, part)
-                and _tokens.is_packed(part)
-            ):
-                raise ValueError(
-                    f"The batch is packed, but {type(self.model).__name__} takes no segment_ids, "
-                    "so its documents would attend to each other. Give it that argument, override "
-                    "logits or hidden_states to use batch['segment_ids'], or pad and do not pack."
-                )
+            # Reading values on a device waits for it, so only the first such batch is read.
+            if self._memo.is_new(part) or _tokens.is_on_host(part):
+                self._check_part(part if is_grouped(part) else self._with_usual_fields(part))
+                self._memo.note(part)
 
     def explain_skip(self, batch: Batch) -> str | None:
-        parts = list(token_batches(batch))
+        for part in token_batches(batch):
+            if fault := self._id_beyond_the_vocabulary(part, scored_too=True):
+                return fault
+            if not is_grouped(part) and self._would_mix(self._with_usual_fields(part)):
+                return _mixing(self.model)
+        return None
+
+    def _check_part(self, batch: Batch) -> None:
+        if not is_grouped(batch) and self._would_mix(batch):
+            raise ValueError(_mixing(self.model))
+        self._check_model_on(batch)
+        if self.check_model and _tokens.is_on_host(batch):
+            fault = self._id_beyond_the_vocabulary(batch, scored_too=False)
+            if fault:
+                raise ValueError(fault)
+
+    def _check_model_on(self, batch: Batch) -> None:
+        kind = self._memo.kind_of(batch)
+        if kind is None:
+            return
+        self._memo.is_checking = True
         try:
-            # For every part first, since all processes must launch the same programs.
-            sizes = [int(self.predict(_vocabulary_size, x).addressable_data(0)[0]) for x in parts]
-        except Exception:  # A subclass's loss may call its model in a way that `logits` does not.
-            return None
-        for part, size in zip(parts, sizes, strict=True):
-            if len(beyond := np.argwhere(part["tokens"] >= size)):
+            found = self.predict(_examine, batch)
+        except (TypeError, AttributeError, KeyError, NotImplementedError):
+            found = None  # A subclass's loss may call its model in a way that `logits` does not.
+        finally:
+            self._memo.is_checking = False
+        if found is not None:
+            with jax.set_mesh(None):
+                found = jax.device_get(jax.tree.map(lambda x: x.max(axis=0), found))
+            self._memo.vocabulary = int(found["vocabulary"])
+            refuse_leaks(found["leaks"], type(self.model).__name__, bool(found["is_half"]))
+        self._memo.checked |= kind
+
+    def _id_beyond_the_vocabulary(self, batch: Batch, *, scored_too: bool) -> str | None:
+        """A scored id gives NaN, and its step is skipped. Another would be silently clamped."""
+        size = self._memo.vocabulary
+        for name in "prompt", "tokens":
+            if size is None or batch.get(name) is None:
+                continue
+            is_beyond = np.asarray(batch[name]) >= size
+            if name == "tokens" and not scored_too:
+                is_beyond &= np.asarray(batch.get("loss_mask", 1)) == 0
+            if is_beyond.any():
+                place = np.argwhere(is_beyond)[0]
                 return (
-                    f"Row {beyond[0][0]} has the token id {part['tokens'][tuple(beyond[0])]}, "
-                    f"which is beyond the model's vocabulary of {size}. Check the tokenizer."
+                    f"Row {place[0]} has the token id {batch[name][tuple(place)]}, which is "
+                    f"beyond the model's vocabulary of {size}. Check the tokenizer."
                 )
         return None
 
-    def _keep_reference(self, reference: M | Literal[False] | None, dropout: bool) -> None:
-        """Keeps a copy of `reference`, or of the model, in eval mode."""
-        self._keeps_dropout = dropout
-        if reference is self.model:
-            raise ValueError("reference is the model itself, so it would move. Leave it out.")
-        if not (reference is None or reference is False or isinstance(reference, nnx.Module)):
-            raise TypeError(f"reference={reference!r} is not a model. Pass one, None or False.")
-        if reference is False:
-            self.reference: M | None = nnx.data(None)
-            return
-        self.reference = self.copy_model() if reference is None else nnx.clone(reference)
-        self.reference.eval()
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(TokenEngine, method)
 
-    def _reference_scores(self, batch: Batch, mask: Array) -> Array | None:
-        """Returns the reference's log-probabilities, from the batch if it has them."""
-        if batch.get("reference_logprobs") is not None:
-            return jnp.where(mask, field(batch, "reference_logprobs", mask.shape), 0)
-        if self.reference is None:
-            return None
-        # A clone, since even in eval mode a layer may advance an RNG stream or write a weight.
-        reference = nnx.clone(self.reference)
-        reference.eval()
-        return jax.lax.stop_gradient(self.score_tokens(reference, batch).logprobs)
+    def _overrides_logits(self) -> bool:
+        """An override of `logits` in a later subclass wins over a split that it inherits."""
+        for cls in type(self).__mro__:
+            if cls is not TokenEngine and {"hidden_states", "project"} & vars(cls).keys():
+                return self._overrides("logits") and not self._can_split(self.model)
+            if "logits" in vars(cls):
+                return cls is not TokenEngine
+        return False
+
+    def _can_split(self, model: M) -> bool:
+        halves = "hidden_states", "project"
+        return all(self._overrides(x) or callable(getattr(model, x, None)) for x in halves)
+
+    def _has_split_head(self, model: M) -> bool:
+        return self._can_split(model) and not self._overrides_logits()
+
+    def _with_usual_fields(self, batch: Batch) -> Batch:
+        """An override has its own way with other fields, such as an attention mask."""
+        if self._overrides("logits") or self._overrides("hidden_states") or "padding" in batch:
+            return batch
+        refuse_ignored_fields(batch)
+        return with_usual_fields(batch)
+
+    def _rows(self, batch: Batch) -> Rows:
+        # An override of `logits` may put a prefix, such as an image, where the negative ids are.
+        return Rows.of(self._with_usual_fields(batch), is_padding=not self._overrides_logits())
+
+    def _would_mix(self, batch: Batch) -> bool:
+        """Returns whether the documents of a packed row would attend to each other."""
+        if self._overrides("logits") or self._overrides("hidden_states"):
+            return False
+        name = "hidden_states" if self._can_split(self.model) else "__call__"
+        method = getattr(self.model, name, None)
+        if method is None or "segment_ids" in _named_arguments(method):
+            return False
+        return bool(_tokens.is_packed(batch))
+
+    def _probe(self, model: M, inputs: Batch, targets: Array) -> Array:
+        """Returns the number at each position that the model check compares."""
+        return self._score_targets(model, inputs, targets)[0]
+
+    def _vocabulary(self, model: M, inputs: Batch) -> int:
+        logits = jax.eval_shape(lambda x: self.logits(nnx.clone(model), x), inputs)
+        return _input_vocabulary(model, logits.shape[-1])
+
+    def _scoring_mode(self, model: M) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def _tempered(self, logits: Array) -> Array:
+        return logits
+
+    def _score_targets(self, model: M, inputs: Batch, targets: Array) -> Scores:
+        if self._has_split_head(model):
+            hidden = self.hidden_states(model, inputs)
+            _tokens.check_logits(hidden, inputs["tokens"])
+            scores, vocabulary = self._score_hidden(model, hidden, targets)
+        else:
+            logits = self.logits(model, inputs)
+            _tokens.check_logits(logits, inputs["tokens"])
+            scores, vocabulary = (
+                _tokens.score_all(self._tempered(logits), targets),
+                logits.shape[-1],
+            )
+        return self._nan_if_beyond(
+            scores, targets, inputs["tokens"].max(axis=-1), model, vocabulary
+        )
+
+    def _nan_if_beyond(
+        self, scores: Scores, targets: Array, largest: Array, model: M, vocabulary: int
+    ) -> Scores:
+        """JAX clamps an index that is too large. On the device that cannot be refused."""
+        if not self.check_model:
+            return scores
+        is_beyond = (largest >= _input_vocabulary(model, vocabulary))[..., None] & (targets >= 0)
+        return scores[0] + jnp.where(is_beyond, jnp.nan, 0), scores[1], scores[2]
+
+    def _score_hidden(self, model: M, hidden: Array, targets: Array) -> tuple[Scores, int]:
+        """Scores targets through the head. Also returns the size of the vocabulary."""
+
+        def logits_of(hidden: Array) -> Array:
+            return self._tempered(self.project(model, hidden))
+
+        def score(hidden: Array, targets: Array) -> Scores:
+            return _tokens.score_logits(logits_of(hidden), targets)
+
+        rows = len(hidden), -1
+        flat = hidden.reshape(*rows, hidden.shape[-1]), targets.reshape(rows)
+        try:
+            size = self._vocabulary_of(logits_of, flat[0])
+            scores = self._in_chunks(score, size, *flat)
+        except flax.errors.TraceContextError:  # A head that writes state can be run only once.
+            logits = logits_of(flat[0])
+            scores, size = _tokens.score_all(logits, flat[1]), logits.shape[-1]
+        return jax.tree.map(lambda x: x.reshape(targets.shape), scores), size
+
+    @staticmethod
+    def _vocabulary_of(project: Callable[[Array], Array], hidden: Array) -> int:
+        return jax.eval_shape(lambda x: project(x), hidden).shape[-1]
+
+    def _in_chunks(
+        self, score: Callable[[Array, Array], Scores], size: int, hidden: Array, targets: Array
+    ) -> Scores:
+        mesh = jax.sharding.get_abstract_mesh()
+        if mesh.explicit_axes:  # The chunks' gathers could not say how to shard their results.
+            scores = score(jnp.where(targets[..., None] >= 0, hidden, 0), jnp.maximum(targets, 0))
+            return jax.tree.map(lambda x: jnp.where(targets >= 0, x, jnp.zeros_like(x)), scores)
+        axes = tuple(axis for axis in self._row_axes if axis in mesh.auto_axes)
+        count = math.prod(mesh.shape[axis] for axis in axes)
+        device = jax.devices()[0] if self.mesh is None else self.mesh.devices.flat[0]
+        shards = Shards(1 if len(hidden) % count else count, axes, device.platform)
+        return score_in_chunks(score, size, hidden, targets, shards)
+
+    def _shares_prompts(self, model: M) -> bool:
+        """Returns whether the model can run a prompt once for all of its answers."""
+        is_overridden = self._overrides("logits") or self._overrides("hidden_states")
+        return hasattr(model, "answer_states") and not is_overridden
+
+    def _score_groups(self, model: M, groups: Groups) -> TokenScores:
+        mask = groups.mask.reshape(groups.shape)
+        if not self._shares_prompts(model):
+            flat = TokenEngine.score_tokens(self, model, groups.flat())
+            logprobs, _, correct, entropy = map(groups.from_flat, flat)
+            return TokenScores(logprobs, mask, correct, entropy)
+        with self._scoring_mode(model):
+            # An answer's last token predicts nothing.
+            hidden = model.answer_states(groups.prompt, groups.answers[..., :-1])  # type: ignore[attr-defined]
+            scores, size = self._score_hidden(model, hidden, groups.targets)
+        largest = jnp.maximum(groups.answers.max(axis=-1), groups.prompt.max(axis=-1)[:, None])
+        scores = self._nan_if_beyond(scores, groups.targets, largest, model, size)
+        logprobs, entropy, correct = (x.reshape(groups.shape) for x in scores)
+        return TokenScores(logprobs, mask, correct, entropy)
 
 
-def token_batches(batch: Batch) -> Iterator[Batch]:
-    """Yields the batch if it has tokens, and otherwise its parts that do, as DPO's answers."""
-    if isinstance(batch, Mapping):
-        parts = [batch] if "tokens" in batch else batch.values()
-        yield from (part for part in parts if isinstance(part, Mapping) and "tokens" in part)
+def default_wrt(model: nnx.Module) -> nnx.filterlib.Filter:
+    declared = getattr(model, "trainable", None)
+    return declared if isinstance(declared, type) else nnx.Param
 
 
-def nan_if_packed(batch: Batch, like: Array) -> Array:
-    return jnp.where(_tokens.is_packed(batch), jnp.nan, 0).astype(like.dtype)
+def _own_method(model: nnx.Module, name: str) -> Callable[..., Array]:
+    if not callable(getattr(model, name, None)):
+        raise NotImplementedError(
+            f"{type(model).__name__} has no method {name}. Give it one, or override {name} in a "
+            "subclass of the engine."
+        )
+    return getattr(model, name)
 
 
-def _named_arguments(model: nnx.Module) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(model.__call__).parameters  # type: ignore[attr-defined]
+def _named_arguments(method: Callable[..., Array]) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(method).parameters
 
 
-@contextlib.contextmanager
-def _in_eval_mode(model: nnx.Module) -> Iterator[None]:
-    """Unlike a copy in eval mode, this leaves what the model sows or counts where it is read."""
-    modes = [(module, dict(vars(module))) for _, module in nnx.iter_modules(model)]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, before in modes:
-            vars(module).update({k: x for k, x in before.items() if isinstance(x, bool | None)})
+def _call(method: Callable[..., Array], batch: Batch) -> Array:
+    """Calls a model's method on the tokens, and on the fields that it names."""
+    named = _named_arguments(method)
+    extras = {x: batch[x] for x in ("segment_ids", "positions") if x in named and x in batch}
+    result = method(batch["tokens"], **extras)
+    if "segment_ids" in named or batch.get("segment_ids") is None:
+        return result
+    return result + _tokens.nan_if_packed(batch, result)
+
+
+def _mixing(model: nnx.Module) -> str:
+    return (
+        f"The batch is packed, but {type(model).__name__} takes no segment_ids, so its documents "
+        "would attend to each other. Give it that argument, override logits or hidden_states to "
+        "use batch['segment_ids'], or pad and do not pack."
+    )
+
+
+def _input_vocabulary(model: nnx.Module, outputs: int) -> int:
+    """A model may embed tokens that it never predicts."""
+    tables = (x for _, x in nnx.iter_modules(model) if isinstance(x, nnx.Embed))
+    return max([outputs, *(table.num_embeddings for table in tables)])
 
 
 def _all_logprobs(engine: TokenEngine, batch: Batch) -> Array:
@@ -281,8 +395,22 @@ def _all_logprobs(engine: TokenEngine, batch: Batch) -> Array:
     return engine.score_tokens(engine.model, {**batch, **everything}).logprobs
 
 
-def _vocabulary_size(engine: TokenEngine, batch: Batch) -> Array:
-    logits = engine.logits(engine.model, {"padding": batch["tokens"] < 0, **batch})
-    return jnp.full(
-        len(logits), logits.shape[-1]
-    )  # Only the shape is used, so the model never runs.
+def _examine(engine: TokenEngine, batch: Batch) -> dict[str, Array]:
+    """Runs the model check. It returns a row for each of the batch's, as `predict` needs."""
+    count, flat = len(batch["tokens"]), batch
+    if is_grouped(batch):  # One answer to each prompt will do.
+        groups = Groups.of(batch)
+        flat = groups._replace(answers=groups.answers[:, :1], mask=groups.mask[:, :1]).flat()
+    rows = engine._rows(flat)
+
+    def score(inputs: Batch, targets: Array) -> Array:
+        # A clone, so that each variant gets the same noise and may write to its own state.
+        return engine._probe(nnx.clone(engine.model), inputs, targets)
+
+    leaks, is_half = jnp.zeros((count, 3)), False
+    if engine.check_model and rows.targets.ndim == 2:
+        once = jax.jit(score, inline=True)  # So that looking at it costs no second trace.
+        is_half = "f16[" in str(once.trace(rows.inputs, rows.targets).jaxpr)  # Or bf16, anywhere.
+        leaks = measure_leaks(once, rows.inputs, rows.targets)
+    size = jnp.full(count, engine._vocabulary(engine.model, rows.inputs))
+    return {"leaks": leaks, "vocabulary": size, "is_half": jnp.full(count, is_half)}

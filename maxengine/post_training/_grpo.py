@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
@@ -11,12 +12,35 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from maxengine import Mean
-from maxengine.post_training._engine import M, TokenEngine, coefficient
+from maxengine.post_training._engine import M, coefficient
+from maxengine.post_training._groups import is_grouped
+from maxengine.post_training._reference import ReferenceEngine
 from maxengine.post_training._tokens import Batch, document_sums, field
 
 # A token beyond these gives no gradient, where it would swamp the step or make it infinite.
 _LARGEST_LOG_RATIO = 20.0
 _SMALLEST_LOGPROB = -1e4
+
+
+def _is_number(x: object, above: float) -> bool:
+    return isinstance(x, numbers.Real) and not isinstance(x, bool) and above < float(x) < math.inf
+
+
+def _is_average(x: object) -> bool:
+    is_length = isinstance(x, numbers.Integral) and _is_number(x, above=0)
+    return is_length or (isinstance(x, str) and x in ("token", "sequence"))
+
+
+# The options that are plain attributes, each with its check. A new value compiles the step again.
+_OPTIONS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "temperature": (lambda x: _is_number(x, 0), "is out of range. Pass a number above 0."),
+    "dual_clip": (
+        lambda x: x is None or _is_number(x, 1),
+        "is out of range. Pass a number above 1, such as 3.",
+    ),
+    "ratio": (lambda x: x in ("token", "sequence"), "is unknown. Pass 'token' or 'sequence'."),
+    "average": (_is_average, "is unknown. Pass 'token', 'sequence' or a length."),
+}
 
 
 def group_advantages(rewards: ArrayLike, group_size: int | None = None) -> Array:
@@ -51,13 +75,17 @@ def group_advantages(rewards: ArrayLike, group_size: int | None = None) -> Array
     return (centered / jnp.maximum(std, 1e-4)).reshape(rewards.shape)
 
 
-class GRPOEngine(TokenEngine[M]):
+class GRPOEngine(ReferenceEngine[M]):
     """Maximises PPO's clipped objective, less `beta` times the k3 estimate of the KL divergence.
 
     A batch is an SFT batch, packed or not, with `advantages`: one per row or per token. It may have
     `old_logprobs` from `logprobs`, to take several steps on one rollout, `reference_logprobs`, and
     `importance_weights`, which multiply each row's or token's objective. The metrics report `kl`,
     `entropy` and `clip_fraction`, the share of tokens whose gradient clipping removed.
+
+    A grouped batch has a `prompt` of shape [G, P], `tokens` of shape [G, n, A], and `advantages` of
+    shape [G, n] or that of `tokens`. If it has `rewards` and `finished`, as those of `rollouts`
+    do, the metrics also describe the answers.
 
     >>> engine = GRPOEngine(nnx.Embed(8, 8, rngs=nnx.Rngs(0)), optax.adam(0.1), reference=False)
     >>> batch = {"tokens": jnp.array([[1, 2], [1, 3]]), "loss_mask": jnp.array([[0, 1], [0, 1]])}
@@ -68,7 +96,8 @@ class GRPOEngine(TokenEngine[M]):
       beta: The weight of the KL penalty.
       clip_low: The probability ratio is clipped from `1 - clip_low`...
       clip_high: ...to `1 + clip_high`.
-      reference: By default the model as it is now. It runs in eval mode. False keeps none.
+      reference: By default the model as it is at its first step. It runs in eval mode. False
+        keeps none.
       dropout: Whether the model trains in its own mode. By default it is scored as `logprobs`
         scores it, or the noise of dropout would count as a change of policy.
       temperature: That of the sampler. All logits are divided by it, in `logprobs` too.
@@ -76,7 +105,7 @@ class GRPOEngine(TokenEngine[M]):
       ratio: "token", or "sequence" for the geometric mean over each document, as in GSPO.
       average: "token" weighs all tokens alike, and "sequence" all documents. A number divides each
         document's sum by that fixed length, as in Dr. GRPO.
-      **options: As for `Engine`.
+      **options: As for `TokenEngine`.
     """
 
     def __init__(
@@ -95,40 +124,43 @@ class GRPOEngine(TokenEngine[M]):
         average: Literal["token", "sequence"] | int = "token",
         **options: Any,
     ) -> None:
-        if not 0 < temperature < math.inf:
-            raise ValueError(f"temperature={temperature} is out of range. Pass one above 0.")
-        if dual_clip is not None and not dual_clip > 1:
-            raise ValueError(f"dual_clip={dual_clip} is out of range. Pass one above 1, such as 3.")
-        if ratio not in ("token", "sequence"):
-            raise ValueError(f"ratio={ratio!r} is unknown. Pass 'token' or 'sequence'.")
-        is_length = isinstance(average, numbers.Integral) and average is not True and average > 0
-        if not (is_length or average in ("token", "sequence")):
-            raise ValueError(
-                f"average={average!r} is unknown. Pass 'token', 'sequence' or a length."
-            )
+        self.temperature, self.dual_clip = temperature, dual_clip
+        self.ratio, self.average = ratio, average
         self.beta = coefficient("beta", beta)
         self.clip_low = coefficient("clip_low", clip_low)
         self.clip_high = coefficient("clip_high", clip_high)
-        # Private and plain, so that a subclass's attributes and older checkpoints are unaffected.
-        self._sampling_temperature = float(temperature)
-        self._objective = None if dual_clip is None else float(dual_clip), ratio, average
-        super().__init__(model, tx, **options)
-        self._keep_reference(reference, dropout)
+        super().__init__(model, tx, reference=reference, dropout=dropout, **options)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _OPTIONS:
+            is_valid, remedy = _OPTIONS[name]
+            if not is_valid(value):
+                raise ValueError(f"{name}={value!r} {remedy}")
+        super().__setattr__(name, value)
 
     def check_batch(self, batch: Batch) -> None:
         super().check_batch(batch)
         lacks_reference = self.reference is None and "reference_logprobs" not in batch
-        if lacks_reference and "advantages" in batch and self.beta.get_value() != 0:
-            raise ValueError(
-                'The KL penalty needs a reference. Put "reference_logprobs" in the batch, leave '
-                "reference=False out, or set beta to 0."
-            )
+        beta = self.beta.get_raw_value()
+        # Each value is read once, since that waits for the device.
+        if lacks_reference and "advantages" in batch and beta is not self._memo.checked_beta:
+            if beta != 0:
+                raise ValueError(
+                    'The KL penalty needs a reference. Put "reference_logprobs" in the batch, '
+                    "leave reference=False out, or set beta to 0."
+                )
+            self._memo.checked_beta = beta
+
+    def _tempered(self, logits: Array) -> Array:
+        if self.temperature == 1:
+            return logits
+        return logits.astype(jnp.result_type(logits, "f4")) / self.temperature
 
     def loss(self, model: M, batch: Batch) -> tuple[Mean, dict[str, Mean]]:
         field(batch, "loss_mask")
         logprobs, mask, _, entropy = self.score_tokens(model, batch)
         logprobs = jnp.maximum(logprobs, _SMALLEST_LOGPROB)
-        lengths = document_sums(mask.astype(logprobs.dtype), batch)
+        lengths = self._document_sums(mask.astype(logprobs.dtype), batch)
         shares = mask / jnp.where(mask, lengths, 1)  # Each document's add up to 1.
 
         objective, is_clipped = self._clipped_objective(batch, logprobs, mask, shares)
@@ -136,33 +168,40 @@ class GRPOEngine(TokenEngine[M]):
             objective *= _per_token(batch, "importance_weights", mask)
         aux = {"clip_fraction": is_clipped, "entropy": entropy}
         beta = self.beta[...]
-        if (reference := self._reference_scores(batch, mask)) is not None:
+        reference = self._reference_scores(batch, mask)
+        if reference is not None:
             drift = jnp.maximum(reference, _SMALLEST_LOGPROB) - logprobs
             objective -= beta * _k3(jnp.where(drift > _LARGEST_LOG_RATIO, 0, drift))
             aux["kl"] = _k3(drift)
         else:  # Under the user's own transform, nothing has been able to refuse this.
             objective += jnp.where(beta == 0, 0, jnp.nan)
 
-        average = self._objective[2]
+        average = self.average
         loss = Mean.of(-objective, where=shares if average == "sequence" else mask)
         if not isinstance(average, str):
             loss = Mean(loss.total / average, shares.sum())
-        return loss, {name: Mean.of(x, where=mask) for name, x in aux.items()}
+        means = {name: Mean.of(x, where=mask) for name, x in aux.items()}
+        if is_grouped(batch) and "rewards" in batch and "finished" in batch:
+            means |= _describe_rollouts(batch, logprobs, mask)
+        return loss, means
+
+    def _document_sums(self, values: Array, batch: Batch) -> Array:
+        return document_sums(values, batch if is_grouped(batch) else self._with_usual_fields(batch))
 
     def _clipped_objective(
         self, batch: Batch, logprobs: Array, mask: Array, shares: Array
     ) -> tuple[Array, Array]:
         """Returns PPO's objective for each token, and whether clipping removed its gradient."""
-        (dual_clip, level, _), now = self._objective, jax.lax.stop_gradient(logprobs)
+        dual_clip, now = self.dual_clip, jax.lax.stop_gradient(logprobs)
         advantages, old = _per_token(batch, "advantages", mask), now
         if batch.get("old_logprobs") is not None:
             old = jnp.where(mask, field(batch, "old_logprobs", mask.shape), 0)
         is_wild = abs(now - old) > _LARGEST_LOG_RATIO
         log_ratio = jnp.where(is_wild, 0, logprobs - old)
-        if level == "sequence":
+        if self.ratio == "sequence":
             # The document's ratio with each token's own gradient. That is GSPO's gradient, and
             # also serves advantages that differ within a document.
-            log_ratio = jax.lax.stop_gradient(document_sums(log_ratio * shares, batch))
+            log_ratio = jax.lax.stop_gradient(self._document_sums(log_ratio * shares, batch))
             log_ratio += logprobs - now
         ratio = jnp.exp(log_ratio)
         plain = ratio * advantages
@@ -180,5 +219,19 @@ def _k3(log_ratio: Array) -> Array:
 
 
 def _per_token(batch: Batch, name: str, mask: Array) -> Array:
-    values = field(batch, name, mask.shape[:1], mask.shape)
-    return jnp.where(mask, values.reshape(len(mask), -1), 0)
+    values = field(batch, name, mask.shape[:-1], mask.shape)
+    return jnp.where(mask, values.reshape(*mask.shape[:-1], -1), 0)
+
+
+def _describe_rollouts(batch: Batch, logprobs: Array, mask: Array) -> dict[str, Mean]:
+    rewards = field(batch, "rewards", mask.shape[:-1])
+    advantages = batch["advantages"].reshape(len(mask), -1)
+    means = {
+        "reward": Mean.of(rewards, where=jnp.isfinite(rewards)),
+        "answer_length": Mean.of((batch["tokens"] >= 0).sum(axis=-1)),
+        "cut_off": Mean.of(field(batch, "finished", mask.shape[:-1]) == 0),
+        "idle_groups": Mean.of((advantages == 0).all(axis=1)),
+    }
+    if batch.get("old_logprobs") is not None:
+        means["sampler_gap"] = Mean.of(jnp.abs(logprobs - batch["old_logprobs"]), where=mask)
+    return means

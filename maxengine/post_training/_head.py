@@ -6,17 +6,16 @@ fill. JAX cannot differentiate a loop of unknown length, so the backward pass is
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
-from maxengine.post_training._tokens import PyTree, score_logits
+from maxengine.post_training._tokens import PyTree
 
 Scores: TypeAlias = tuple[Array, Array, Array]  # As `score_logits` returns them.
-Scorer: TypeAlias = Callable[[Sequence[Array], Array, Array], Scores]  # Of (head, hidden, targets).
 
 # The bytes of one chunk's logits on a device. A CPU wants them near its caches, and an accelerator
 # wants enough tokens to be worth reading the head for.
@@ -24,31 +23,69 @@ _BUDGETS = {"cpu": 64 * 2**20}
 _ACCELERATOR_BUDGET = 512 * 2**20
 
 
-def score_in_chunks(
-    project: Callable[[Array], Array], hidden: Array, targets: Array, shards: int, platform: str
-) -> Scores:
-    """Returns what `score_all(project(hidden), targets)` would.
+class Shards(NamedTuple):
+    """How the devices split the rows: into `number` equal groups, along these axes of the mesh."""
 
-    Args:
-      shards: Into how many equal groups the devices split the rows. No token leaves its group.
+    number: int
+    axes: tuple[str, ...]
+    platform: str
+
+
+class Scorer(NamedTuple):
+    """Scores chunks, given a function of `(head, hidden, targets)` for one device's."""
+
+    one_shard: Callable[[Sequence[Array], Array, Array], Scores]
+    devices: Shards
+
+    def __call__(self, head: Sequence[Array], hidden: Array, targets: Array) -> Scores:
+        return self.on_each(functools.partial(self.one_shard, head), hidden, targets)
+
+    def on_each(self, fn: Callable[..., PyTree], *chunks: Array) -> PyTree:
+        """Calls `fn` on each device's chunk, and joins the results along their first axis."""
+        if self.devices.number == 1:
+            return fn(*chunks)
+        results = jax.vmap(fn)(*(x[:, None] for x in chunks))
+        return jax.tree.map(lambda x: x[:, 0], results)
+
+    def zeros_on_each(self, x: Array) -> Array:
+        """Returns each device's own sum for a gradient, in at least float32.
+
+        One that they shared would be all-reduced for every chunk, and a half-precision sum of
+        many chunks stops growing.
+        """
+        zeros = jnp.zeros((self.devices.number, *x.shape), jnp.promote_types(x.dtype, "f4"))
+        if self.devices.number == 1:
+            return zeros
+        spec = jax.P(self.devices.axes, *[jax.P.UNCONSTRAINED] * x.ndim)
+        return jax.lax.with_sharding_constraint(zeros, spec)
+
+
+def score_in_chunks(
+    score: Callable[[Array, Array], Scores],
+    vocabulary: int,
+    hidden: Array,
+    targets: Array,
+    devices: Shards,
+) -> Scores:
+    """Returns `score(hidden, targets)`, with zeros where a target is negative.
+
+    Each token's scores must depend on its own hidden state alone. No token leaves its device.
     """
-    shape, width = targets.shape, hidden.shape[targets.ndim :]
+    shards, shape, width = devices.number, targets.shape, hidden.shape[targets.ndim :]
     hidden, targets = hidden.reshape(shards, -1, *width), targets.reshape(shards, -1)
     tokens = targets.shape[1]
-
-    def chunk_like(size: int) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct((shards, size, *width), hidden.dtype)
-
-    vocabulary = jax.eval_shape(lambda x: project(x), chunk_like(1)).shape[-1]
-    fits = max(_BUDGETS.get(platform, _ACCELERATOR_BUDGET) // (4 * vocabulary), 1)
+    fits = max(_BUDGETS.get(devices.platform, _ACCELERATOR_BUDGET) // (4 * vocabulary), 1)
     # No more than an eighth, so that a batch with few scored tokens does little work in vain.
     size = min(1 << (fits.bit_length() - 1), max(128, tokens // 8), tokens)
-    # The arrays that `project` reads become arguments, so that they can be differentiated.
-    traced = jax.make_jaxpr(lambda x: project(x))(chunk_like(size))
 
-    def scorer(head: Sequence[Array], hidden: Array, targets: Array) -> Scores:
-        return score_logits(jax.core.eval_jaxpr(traced.jaxpr, head, hidden)[0], targets)
+    # The arrays that `score` reads become arguments, so that they can be differentiated.
+    chunk = jax.ShapeDtypeStruct((1, size, *width), hidden.dtype)
+    traced = jax.make_jaxpr(lambda *inputs: score(*inputs))(chunk, targets[:1, :size])
 
+    def one_shard(head: Sequence[Array], hidden: Array, targets: Array) -> Scores:
+        return tuple(jax.core.eval_jaxpr(traced.jaxpr, head, hidden, targets))  # type: ignore[return-value]
+
+    scorer = Scorer(one_shard, devices)
     scored = targets >= 0
     counts = scored.sum(axis=1, keepdims=True)
     order = jnp.pad(jnp.argsort(~scored, axis=1, stable=True), [(0, 0), (0, -tokens % size)])
@@ -129,16 +166,21 @@ def _backward(
 
     def gradients(hidden: Array, targets: Array, *weights: Array) -> tuple[PyTree, Array]:
         def total(trained: dict[int, Array], hidden: Array) -> Array:
-            scores = scorer([trained.get(i, x) for i, x in enumerate(arrays)], hidden, targets)
+            scores = scorer.one_shard(
+                [trained.get(i, x) for i, x in enumerate(arrays)], hidden, targets
+            )
             terms = (jnp.sum(scores[i] * x) for i, x in zip(used, weights, strict=True))
             return sum(terms, jnp.zeros((), scores[0].dtype))
 
-        return jax.grad(total, (0, 1))(trained, hidden)
+        by_head, by_hidden = jax.grad(total, (0, 1))(trained, hidden)
+        return jax.tree.map(lambda x: x[None], by_head), by_hidden
 
-    # Summed in at least float32, since a half-precision sum of many chunks stops growing.
-    zeros = jax.tree.map(lambda x: jnp.zeros_like(x, jnp.promote_types(x.dtype, "f4")), trained)
-    sums, slopes = _over_chunks(gradients, size, chunks, zeros, hidden, targets, *used.values())
-    head = [sums[i].astype(x.dtype) if i in sums else None for i, x in enumerate(arrays)]
+    on_each = functools.partial(scorer.on_each, gradients)
+    zeros = jax.tree.map(scorer.zeros_on_each, trained)
+    sums, slopes = _over_chunks(on_each, size, chunks, zeros, hidden, targets, *used.values())
+    head = [
+        sums[i].sum(axis=0).astype(x.dtype) if i in sums else None for i, x in enumerate(arrays)
+    ]
     return head, slopes, None, None
 
 

@@ -1,6 +1,6 @@
 """Which tokens of a batch count, and what a vector of logits says of one."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -111,6 +111,30 @@ def is_packed(batch: Batch) -> Array | bool:
     # Array methods alone, so that on NumPy's arrays this compiles nothing.
     largest = (segments * real).max(axis=-1, keepdims=True)
     return (real & (segments != largest)).any()
+
+
+def nan_if_packed(batch: Batch, like: Array) -> Array:
+    """On the device nothing can be refused, so the step is skipped instead."""
+    return jnp.where(is_packed(batch), jnp.nan, 0).astype(like.dtype)
+
+
+def is_on_host(batch: Batch) -> bool:
+    """Returns whether a batch's ids and masks can be read without waiting for a device."""
+    names = "tokens", "loss_mask", "segment_ids", "positions", "attention_mask", "prompt"
+    return not any(isinstance(batch.get(name), jax.Array) for name in names)
+
+
+def token_batches(batch: Batch) -> Iterator[Batch]:
+    """Yields the batch if it has tokens, and otherwise its parts that do, as DPO's answers."""
+    if not isinstance(batch, Mapping):
+        return
+    if "tokens" in batch:
+        yield batch
+        return
+    shared = {"prompt": batch["prompt"]} if hasattr(batch.get("prompt"), "shape") else {}
+    for part in batch.values():
+        if isinstance(part, Mapping) and "tokens" in part:
+            yield {**shared, **part}
 
 
 def loss_mask(batch: Batch, leading_ids_are_padding: bool) -> Array:

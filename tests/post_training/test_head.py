@@ -156,7 +156,11 @@ def test_the_head_works_only_on_the_chunks_that_scored_tokens_fill():
 
     calls, batch = [], {"tokens": np.ones((4, 16), int), "loss_mask": np.zeros((4, 16), bool)}
     batch["loss_mask"][:, [3, 9]] = True
-    train(Counting(Causal(), optax.sgd(1.0), wrt=BODY), [batch])
+    engine = Counting(Causal(), optax.sgd(1.0), wrt=BODY)
+    engine.check_batch(batch)
+    jax.effects_barrier()
+    calls.clear()
+    train(engine, [batch])
     jax.effects_barrier()
     assert calls == [(1, 4, 8)] * 2  # And none in the backward pass.
 

@@ -1,0 +1,111 @@
+"""Distillation (Hinton et al., 2015), over the whole vocabulary."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+from jax import Array
+
+from maxengine import Mean
+from maxengine.post_training._engine import M, TokenEngine, coefficient
+from maxengine.post_training._groups import Groups, is_grouped
+from maxengine.post_training._head import Scores
+from maxengine.post_training._reference import frozen
+from maxengine.post_training._tokens import Batch, field
+
+
+class DistillEngine(TokenEngine[M]):
+    """Minimises the KL divergence to a teacher, at each token in `loss_mask`.
+
+    With `p` the teacher's and `q` the model's softmax at `temperature`, the loss is
+    `temperature**2 * KL(p || q)`, averaged over tokens. Batches are those of `SFTEngine`. The
+    metrics report `agreement`, the share of tokens at which both have the same first choice, and
+    the model's `entropy`.
+
+    >>> student, teacher = (nnx.Embed(8, 8, rngs=nnx.Rngs(0)) for _ in range(2))
+    >>> engine = DistillEngine(student, optax.adam(0.1), teacher=teacher)
+    >>> batch = {"tokens": jnp.array([[1, 2, 3]]), "loss_mask": jnp.array([[0, 1, 1]])}
+    >>> float(engine.train_step(batch).loss)
+    0.0
+
+    Args:
+      teacher: A model with the same vocabulary. It runs in eval mode, and `include_frozen=False`
+        leaves its weights out of a checkpoint.
+      temperature: Divides the logits of both. It is a Variable.
+      reverse: Whether to minimise `KL(q || p)` instead.
+      **options: As for `TokenEngine`.
+    """
+
+    def __init__(
+        self,
+        model: M,
+        tx: optax.GradientTransformation,
+        *,
+        teacher: M,
+        temperature: float = 1.0,
+        reverse: bool = False,
+        **options: Any,
+    ) -> None:
+        if teacher is model or not isinstance(teacher, nnx.Module):
+            raise ValueError("teacher must be another nnx.Module than the model, or it would move.")
+        if not 0 < temperature < math.inf:
+            raise ValueError(f"temperature={temperature} is out of range. Pass a number above 0.")
+        self.temperature, self.reverse = coefficient("temperature", temperature), reverse
+        super().__init__(model, tx, **options)
+        self.teacher = frozen(teacher)
+
+    def loaded_modules(self) -> list[nnx.Pytree]:
+        return [self.model, self.teacher]
+
+    def loss(self, model: M, batch: Batch) -> tuple[Mean, dict[str, Mean]]:
+        field(batch, "loss_mask")  # Without one, the prompts would be learned too.
+        rows = self._rows(Groups.of(batch).flat() if is_grouped(batch) else batch)
+        teacher = frozen(self.teacher)
+        ours, project_ours = self._halves(model, rows.inputs)
+        theirs, project_theirs = self._halves(teacher, rows.inputs)
+        width, size = ours.shape[-1], self._vocabulary_of(project_ours, ours)
+        if self._vocabulary_of(project_theirs, theirs) != size:
+            raise ValueError(
+                f"The teacher has a vocabulary of {self._vocabulary_of(project_theirs, theirs)}, "
+                f"and the model one of {size}. Pass a teacher with the model's tokenizer."
+            )
+
+        def score(both: Array, targets: Array) -> Scores:
+            student = project_ours(both[..., :width].astype(ours.dtype))
+            taught = project_theirs(both[..., width:].astype(theirs.dtype))
+            return self._divergence(student, jax.lax.stop_gradient(taught))
+
+        both = jnp.concatenate([ours, jax.lax.stop_gradient(theirs)], axis=-1)
+        # Each chunk holds two sets of logits.
+        scores = self._in_chunks(score, 2 * size, both, rows.targets)
+        largest = rows.inputs["tokens"].max(axis=-1)
+        scores = self._nan_if_beyond(scores, rows.targets, largest, model, size)
+        losses, entropy, agrees = (Mean.of(rows.by_token(x), where=rows.mask) for x in scores)
+        return losses, {"agreement": agrees, "entropy": entropy}
+
+    def _halves(self, model: M, inputs: Batch) -> tuple[Array, Any]:
+        """Returns a model's hidden states and its head. With no split, those are its logits."""
+        if self._has_split_head(model):
+            return self.hidden_states(model, inputs), lambda hidden: self.project(model, hidden)
+        return self.logits(model, inputs), lambda logits: logits
+
+    def _divergence(self, student: Array, teacher: Array) -> Scores:
+        temperature = self.temperature[...]
+        ours, theirs = (
+            jax.nn.log_softmax(x.astype("f4") / temperature) for x in (student, teacher)
+        )
+        source, other = (ours, theirs) if self.reverse else (theirs, ours)
+        divergence = _expectation(source, other)
+        entropy = -_expectation(ours, jnp.zeros(()))
+        return temperature**2 * divergence, entropy, student.argmax(-1) == teacher.argmax(-1)
+
+
+def _expectation(source: Array, other: Array) -> Array:
+    """Returns the mean of `source - other` under `source`, of two log-probabilities."""
+    # A forbidden token has a logit of -inf, and 0 * -inf would be NaN.
+    is_possible = source > -jnp.inf
+    gaps = jnp.where(is_possible, source, 0) - jnp.where(is_possible, other, 0)
+    return (jnp.exp(source) * gaps).sum(axis=-1)
