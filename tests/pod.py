@@ -123,9 +123,34 @@ def faults(directory, index):
     return result
 
 
+def post_training(directory, index):
+    from maxengine.post_training import GRPOEngine
+    from maxengine.pretrained import export, load, rollouts
+    from tiny import logits_of, make_tokenizer, tuned
+
+    def reward(example, text):
+        asked.add(example)
+        return len(text)
+
+    asked, engine = set(), GRPOEngine(tuned(mesh=mesh_of([0, 0, 1, 1])), optax.sgd(0.0))
+    batches = rollouts(
+        engine, list("abcdefgh"), make_tokenizer(), reward, n=8, rows=2, max_tokens=9
+    )
+    history = engine.fit(batches, until_step=2)
+    export(engine.model, f"{directory}/export")
+    np.testing.assert_allclose(
+        logits_of(load(f"{directory}/export")), logits_of(tuned()), atol=1e-5
+    )
+    return {
+        "asked": list(asked),
+        "reward": history["reward"].tolist(),
+        "gap": history["sampler_gap"].max(),
+    }
+
+
 if __name__ == "__main__":
     role, directory, index = sys.argv[1:]
-    count, address = {"faults": 2, "v5e": 4}[role], "127.0.0.1:29500"
+    count, address = 4 if role == "v5e" else 2, "127.0.0.1:29500"
     configure_jax(devices=count)
     jax.distributed.initialize(address, count, int(index), coordinator_bind_address=address)
-    print("Result:", json.dumps({"faults": faults, "v5e": v5e}[role](directory, int(index))))
+    print("Result:", json.dumps(globals()[role](directory, int(index))))
