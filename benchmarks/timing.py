@@ -1,5 +1,6 @@
 """Times contenders in turns, so that a machine that drifts treats them all alike."""
 
+import argparse
 import os
 import platform
 import statistics
@@ -30,7 +31,7 @@ def interleave(
     names = list(runners)
     for name in names:
         runners[name](min(warm_up, 3))  # Compiles.
-    steps = {name: max(2, round(burst / seconds_per_step(name, warm_up))) for name in names}
+    steps = {name: max(1, round(burst / seconds_per_step(name, warm_up))) for name in names}
     seconds: dict[str, list[float]] = {name: [] for name in names}
     for index in range(rounds):
         for name in names[::-1] if index % 2 else names:
@@ -57,6 +58,18 @@ def machine() -> str:
     where = f"{os.cpu_count()} CPU cores" if device.platform == "cpu" else device.device_kind
     versions = f"jax {jax.__version__}, flax {flax.__version__}"
     return f"{where}, Python {platform.python_version()}, {versions}"
+
+
+def rounds_and_parts(
+    doc: str | None, *parts: Callable[[], None]
+) -> tuple[int, list[Callable[[], None]]]:
+    """Reads the command line: how many rounds to take, and which parts to run."""
+    by_name = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=doc)
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--only", nargs="+", choices=by_name, default=by_name)
+    args = parser.parse_args()
+    return args.rounds, [by_name[name] for name in args.only]
 
 
 def print_row(*cells: object, header: bool = False) -> None:

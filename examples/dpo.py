@@ -1,63 +1,67 @@
-"""DPO with LoRA, on your JSON Lines file or on Python's docstrings."""
+"""DPO with LoRA, on your file or on Python's docstrings."""
 
+import argparse
+import builtins
+import inspect
+import math
+import os
 import random
-from pathlib import Path
+import re
+import time
+import zlib
 
-import chat
-import docstrings
-import llama
-import tuning
-from maxengine.post_training import DPOEngine, pad
-from textfiles import read_jsonl
+import optax
+from transformers import AutoTokenizer
 
-ANSWERS = "chosen", "rejected"
-Pair = tuple[str, list[chat.Message], list[chat.Message]]  # Its place, and its two conversations.
+from maxengine import Checkpoints
+from maxengine.post_training import DPOEngine
+from maxengine.pretrained import LoRA, chat_batches, export, load
 
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--data", help="JSON Lines, or a JSON array")
+parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or a folder")
+parser.add_argument("--steps", type=int, default=30)
+parser.add_argument("--learning-rate", type=float, default=5e-4)
+parser.add_argument("--rank", type=int, default=8, help="of the LoRA adapters")
+parser.add_argument("--rows", type=int, default=2, help="per step")
+parser.add_argument("--max-length", type=int, help="of a row, in tokens (512 with --data)")
+parser.add_argument("--held-out", type=int, default=32, help="examples, and at most a fifth")
+parser.add_argument("--microbatches", type=int, default=1, help="parts of each step")
+parser.add_argument("--remat", action="store_true", help="recompute layers, to save memory")
+parser.add_argument("--bfloat16", action="store_true", help="hold the base in it")
+parser.add_argument("--checkpoints", help="a folder or a gs:// URL (default: one in out/)")
+parser.add_argument("--save-every", type=int, default=10, help="in steps")
+parser.add_argument("--export", help="a folder for the merged model")
+args = parser.parse_args()
 
-class DPO(llama.SplitHead, DPOEngine[llama.Llama]):
-    pass
+summaries = {  # The data, unless there is a file.
+    doc.partition("\n")[0]: f"What does {module.__name__}.{name} do?"
+    for module in (builtins, math, os, time)
+    for name, fn in inspect.getmembers(module, inspect.isroutine)
+    if (doc := inspect.getdoc(fn)) and re.match(r"[A-Z][^(\n]{18,68}\.$", doc, re.M)
+}
+texts = random.Random(0).sample(list(summaries), len(summaries))
+examples = [  # A function's own summary is preferred to that of one which is never asked about.
+    {"prompt": summaries[own], "chosen": own, "rejected": other}
+    for own, other in zip(texts[::2], texts[1::2], strict=False)
+]
 
+tokenizer = AutoTokenizer.from_pretrained(args.model)
+shape = {"length": args.max_length or (512 if args.data else 80), "rows": args.rows}
+data = chat_batches(args.data or examples, tokenizer, overlong="cut", **shape)
+training, held_out = data.split(min(args.held_out, max(data.examples // 5, 1)))
 
-def read(path: Path) -> list[Pair]:
-    return [
-        (
-            place,
-            chat.conversation(place, line, "chosen"),
-            chat.conversation(place, line, "rejected"),
-        )
-        for place, line in read_jsonl(path)
-    ]
+dtype = "bfloat16" if args.bfloat16 else "float32"
+model = load(args.model, lora=LoRA(args.rank), dtype=dtype, remat=args.remat)
+tx = optax.adamw(optax.cosine_decay_schedule(args.learning_rate, args.steps))
+engine = DPOEngine(model, tx, clip_norm=1.0, num_microbatches=args.microbatches)
 
-
-def mismatched(questions: list[tuple[str, str]]) -> list[Pair]:
-    """Prefers each function's own docstring to that of another function in the list."""
-    order = random.Random(0).sample(questions, len(questions))
-    return [
-        (question, chat.exchange(question, answer), chat.exchange(question, order[i - 1][1]))
-        for i, (question, answer) in enumerate(order)
-    ]
-
-
-def main() -> None:
-    args = tuning.parse_for_a_file(tuning.options(__doc__, steps=30, learning_rate=5e-4), rows=2)
-    if args.data:
-        parts = list(tuning.split(read(args.data), args.held_out))
-    else:  # Split first, so that no held-out answer is seen in training as a rejected one.
-        parts = list(map(mismatched, tuning.split(docstrings.questions(), args.held_out + 1)))
-        parts[1] = parts[1][: args.held_out]
-    tokenizer = chat.Chat(llama.find(args.model))
-
-    def tokenize(place: str, *conversations: list[chat.Message]) -> dict[str, chat.Row]:
-        rows = [row for x in conversations for row in tokenizer.rows(place, x, args.max_length)]
-        if len(rows) != len(ANSWERS):
-            raise SystemExit(f"{place}: the template splits an answer's turns. Give each just one.")
-        return dict(zip(ANSWERS, rows, strict=True))
-
-    training, held_out = ([tokenize(*pair) for pair in part] for part in parts)
-    length = max(len(row["tokens"]) for pair in training + held_out for row in pair.values())
-    shape = {"length": length, "rows": args.rows}
-    tuning.tune(DPO, args, pad(tuning.epochs(training), **shape), list(pad(held_out, **shape)))
-
-
-if __name__ == "__main__":
-    main()
+# Named after all that makes the run, so that the same command resumes and another starts anew.
+run = args.model, args.steps, args.learning_rate, args.rank, dtype, training.fingerprint
+directory = args.checkpoints or f"out/dpo-{zlib.crc32(repr(run).encode()):08x}"
+checkpoints = Checkpoints(directory, every=args.save_every, include_frozen=False)
+print(f"Held-out loss {engine.evaluate(held_out)['loss']:.3f} before")
+engine.fit(training, epochs=None, until_step=args.steps, checkpoints=checkpoints)
+print(f"Held-out loss {engine.evaluate(held_out)['loss']:.3f} after. The run is in {directory}.")
+if args.export:
+    export(model, args.export, merge=True)

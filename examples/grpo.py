@@ -1,15 +1,13 @@
 """GRPO with LoRA on a verifiable reward: name a country's capital, then stop."""
 
-import itertools
+import argparse
+import random
 
-import numpy as np
 import optax
-from flax import nnx
+from transformers import AutoTokenizer
 
-import chat
-import llama
-import tuning
-from maxengine.post_training import GRPOEngine, group_advantages, pad
+from maxengine.post_training import GRPOEngine
+from maxengine.pretrained import LoRA, export, load, rollouts
 
 PAIRS = """
 France:Paris Germany:Berlin Italy:Rome Spain:Madrid Portugal:Lisbon Greece:Athens Austria:Vienna
@@ -20,65 +18,46 @@ Peru:Lima Chile:Santiago Australia:Canberra Turkey:Ankara Romania:Bucharest Bulg
 Serbia:Belgrade Croatia:Zagreb Syria:Damascus Lebanon:Beirut Nepal:Kathmandu Ghana:Accra
 Venezuela:Caracas Afghanistan:Kabul
 """
-CAPITALS = dict(pair.split(":") for pair in PAIRS.split())
-PROMPTS, GROUP, NEW_TOKENS = 2, 4, 10
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or a folder")
+parser.add_argument("--steps", type=int, default=24)
+parser.add_argument("--learning-rate", type=float, default=5e-4)
+parser.add_argument("--rank", type=int, default=8, help="of the LoRA adapters")
+parser.add_argument("--held-out", type=int, default=32, help="samples to evaluate on")
+parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--export", help="a folder for the merged model")
+args = parser.parse_args()
+
+examples = [
+    {"prompt": f"What is the capital of {country}?", "capital": capital}
+    for country, capital in (pair.split(":") for pair in PAIRS.split())
+]
+random.Random(args.seed).shuffle(examples)
+count = min(max(args.held_out // 4, 1), len(examples) // 5)
+held_out, training = examples[:count], examples[count:]
 
 
-class Engine(llama.SplitHead, GRPOEngine[llama.Llama]):
-    pass
+def reward(example: dict[str, str], text: str) -> float:
+    return float(example["capital"] in text)
 
 
-def main() -> None:
-    args = tuning.options(__doc__, steps=24, learning_rate=5e-4).parse_args()
-    folder = llama.find(args.model)
-    if args.export:
-        llama.prepare_export(folder, args.export)
-    tokenizer, model = chat.Chat(folder), llama.load(folder, lora_rank=args.rank)
-    prompts = {c: tokenizer.prompt(f"What is the capital of {c}?") for c in CAPITALS}
-    longest = max(map(len, prompts.values()))
-    training, held_out = tuning.split(list(CAPITALS), args.held_out // GROUP)
-    # Spike skipping stays off: under a sparse reward, the rare large gradient is the signal.
-    engine = Engine(model, optax.adamw(args.learning_rate), wrt=nnx.LoRAParam, clip_norm=1.0)
-
-    def roll_out(countries: list[str], rngs: nnx.Rngs) -> tuple[list[chat.Row], np.ndarray]:
-        """Samples a group of answers for each country from the live model, and rewards them."""
-        asked = [prompts[country] for country in countries]
-        padded = np.array([ids + [0] * (longest - len(ids)) for ids in asked])
-        lengths = np.array(list(map(len, asked)))
-        sampled = llama.sample(model, padded, lengths, rngs(), steps=NEW_TOKENS, repeats=GROUP)
-        rows, rewards = [], []
-        for country, answer in zip(np.repeat(countries, GROUP), sampled.tolist(), strict=True):
-            if stopped := tokenizer.end in answer:
-                answer = answer[: answer.index(tokenizer.end) + 1]
-            prompt = prompts[country]
-            mask = [False] * len(prompt) + [True] * len(answer)
-            rows.append({"tokens": prompt + answer, "loss_mask": mask})
-            rewards.append(stopped and CAPITALS[country] in tokenizer.tokenizer.decode(answer))
-        return rows, np.array(rewards)
-
-    def report(when: str) -> None:
-        rngs = nnx.Rngs(1)
-        groups = (held_out[i : i + PROMPTS] for i in range(0, len(held_out), PROMPTS))
-        rewards = np.concatenate([roll_out(countries, rngs)[1] for countries in groups])
-        print(f"Held-out {when}: {rewards.sum()} of {len(rewards)} samples are right and stop")
-
-    report("before")
-    rngs = nnx.Rngs(0)
-    countries = tuning.epochs(training)
-    for _ in range(args.steps):
-        rows, rewards = roll_out(list(itertools.islice(countries, PROMPTS)), rngs)
-        advantages = np.asarray(group_advantages(rewards, GROUP))
-        [batch] = pad(rows, length=longest + NEW_TOKENS, rows=len(rows))
-        batch["advantages"] = advantages
-        batch["loss_mask"] &= advantages[:, None] != 0  # With none left, the step is EMPTY.
-        metrics = engine.train_step(batch)
-        outcome = "nothing to learn" if metrics.skipped else f"KL {metrics.aux['kl']:.4f}"
-        print(f"Step {metrics.step}: reward {rewards.mean():.2f}, {outcome}")
-    engine.wait()
-    report("after")
-    if args.export:
-        llama.export(model, folder, args.export)
+tokenizer = AutoTokenizer.from_pretrained(args.model)
+model = load(args.model, lora=LoRA(args.rank), dtype="float32")
+# Spike skipping stays off: under a sparse reward, the rare large gradient is the signal.
+engine = GRPOEngine(model, optax.adamw(args.learning_rate), clip_norm=1.0, reference=False)
+sampling = {"n": 4, "max_tokens": 10, "cut_off_reward": 0, "seed": args.seed}
 
 
-if __name__ == "__main__":
-    main()
+def report(when: str) -> None:
+    rewards = next(rollouts(engine, held_out, tokenizer, reward, rows=count, **sampling))["rewards"]
+    print(f"Held-out {when}: {rewards.sum():.0f} of {rewards.size} samples are right and stop")
+
+
+report("before")
+batches = rollouts(engine, training, tokenizer, reward, rows=2, **sampling)
+history = engine.fit(batches, until_step=args.steps)
+print("Reward at each step:", history["reward"].round(2))
+report("after")
+if args.export:
+    export(model, args.export, merge=True)

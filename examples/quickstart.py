@@ -1,6 +1,7 @@
 """Trains a byte-level transformer through corrupted batches, guarded, clipped and bare."""
 
 import argparse
+import codecs
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -13,11 +14,24 @@ from flax import nnx
 from tqdm import tqdm
 
 from maxengine import Engine, History
-from textfiles import read_text
 from transformer import Transformer, byte_losses
 
 ROWS, LENGTH = 8, 64
 Batch = dict[str, Any]
+
+
+def read_text(path: Path) -> str:
+    """Returns a file's text. A byte-order mark and the kind of line ending change nothing."""
+    try:
+        data = path.read_bytes()
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16") if is_utf16 else data.decode("utf-8").removeprefix("\ufeff")
+    except OSError as error:
+        raise SystemExit(f"{path} cannot be read: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise SystemExit(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def load_text(path: Path | None) -> tuple[np.ndarray, list[Batch]]:

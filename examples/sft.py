@@ -1,44 +1,62 @@
-"""Supervised fine-tuning with LoRA, on your JSON Lines file or on Python's docstrings."""
+"""Supervised fine-tuning with LoRA, on your file or on Python's docstrings."""
 
-from pathlib import Path
+import argparse
+import builtins
+import inspect
+import math
+import os
+import re
+import time
+import zlib
 
-import chat
-import docstrings
-import llama
-import tuning
-from maxengine.post_training import SFTEngine, pack
-from textfiles import read_jsonl
+import optax
+from transformers import AutoTokenizer
 
+from maxengine import Checkpoints
+from maxengine.post_training import SFTEngine
+from maxengine.pretrained import LoRA, chat_batches, export, load
 
-class SFT(llama.SplitHead, SFTEngine[llama.Llama]):
-    pass
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--data", help="JSON Lines, or a JSON array")
+parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or a folder")
+parser.add_argument("--steps", type=int, default=40)
+parser.add_argument("--learning-rate", type=float, default=1e-3)
+parser.add_argument("--rank", type=int, default=8, help="of the LoRA adapters")
+parser.add_argument("--rows", type=int, default=4, help="per step")
+parser.add_argument("--max-length", type=int, help="of a row, in tokens (512 with --data)")
+parser.add_argument("--held-out", type=int, default=32, help="examples, and at most a fifth")
+parser.add_argument("--microbatches", type=int, default=1, help="parts of each step")
+parser.add_argument("--remat", action="store_true", help="recompute layers, to save memory")
+parser.add_argument("--bfloat16", action="store_true", help="hold the base in it")
+parser.add_argument("--checkpoints", help="a folder or a gs:// URL (default: one in out/)")
+parser.add_argument("--save-every", type=int, default=10, help="in steps")
+parser.add_argument("--export", help="a folder for the merged model")
+args = parser.parse_args()
 
+summaries = {  # The data, unless there is a file.
+    doc.partition("\n")[0]: f"What does {module.__name__}.{name} do?"
+    for module in (builtins, math, os, time)
+    for name, fn in inspect.getmembers(module, inspect.isroutine)
+    if (doc := inspect.getdoc(fn)) and re.match(r"[A-Z][^(\n]{18,68}\.$", doc, re.M)
+}
+examples = [{"prompt": question, "completion": text} for text, question in summaries.items()]
 
-def read(path: Path | None) -> list[tuple[str, list[chat.Message]]]:
-    """Returns each line's place, and its `messages` or its `prompt` and `completion`."""
-    if path is None:
-        return [(question, chat.exchange(question, x)) for question, x in docstrings.questions()]
-    return [
-        (
-            place,
-            chat.conversation(place, line, "messages" if line.get("messages") else "completion"),
-        )
-        for place, line in read_jsonl(path)
-    ]
+tokenizer = AutoTokenizer.from_pretrained(args.model)
+shape = {"length": args.max_length or (512 if args.data else 80), "rows": args.rows}
+data = chat_batches(args.data or examples, tokenizer, overlong="cut", **shape)
+training, held_out = data.split(min(args.held_out, max(data.examples // 5, 1)))
 
+dtype = "bfloat16" if args.bfloat16 else "float32"
+model = load(args.model, lora=LoRA(args.rank), dtype=dtype, remat=args.remat)
+tx = optax.adamw(optax.cosine_decay_schedule(args.learning_rate, args.steps))
+engine = SFTEngine(model, tx, clip_norm=1.0, num_microbatches=args.microbatches)
 
-def main() -> None:
-    args = tuning.parse_for_a_file(tuning.options(__doc__, steps=40, learning_rate=1e-3), rows=4)
-    parts = tuning.split(read(args.data), args.held_out)
-    tokenizer = chat.Chat(llama.find(args.model))
-    training, held_out = (
-        [row for example in part for row in tokenizer.rows(*example, args.max_length)]
-        for part in parts
-    )
-    shape = {"length": max(len(row["tokens"]) for row in training + held_out), "rows": args.rows}
-    batches = pack(tuning.epochs(training), **shape)
-    tuning.tune(SFT, args, batches, list(pack(held_out, **shape)), skip_spikes=True)
-
-
-if __name__ == "__main__":
-    main()
+# Named after all that makes the run, so that the same command resumes and another starts anew.
+run = args.model, args.steps, args.learning_rate, args.rank, dtype, training.fingerprint
+directory = args.checkpoints or f"out/sft-{zlib.crc32(repr(run).encode()):08x}"
+checkpoints = Checkpoints(directory, every=args.save_every, include_frozen=False)
+print(f"Held-out loss {engine.evaluate(held_out)['loss']:.3f} before")
+engine.fit(training, epochs=None, until_step=args.steps, checkpoints=checkpoints)
+print(f"Held-out loss {engine.evaluate(held_out)['loss']:.3f} after. The run is in {directory}.")
+if args.export:
+    export(model, args.export, merge=True)

@@ -1,9 +1,6 @@
-"""A Llama in NNX, with LoRA and a KV cache. It reads and writes Hugging Face's safetensors."""
+"""A Llama with LoRA and a sampler, as one would write them by hand: the benchmarks' baseline."""
 
 import dataclasses
-import json
-import shutil
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,11 +9,11 @@ import numpy as np
 from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
 from maxengine.post_training import TokenEngine
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Cache = tuple[Array, Array]  # Keys and values, as [layers, rows, positions, heads, features].
 
@@ -61,11 +58,6 @@ class Linear(nnx.Module):
             # As a matrix, or XLA's CPU compiler transposes every activation for the gradient.
             y += self.lora(x.reshape(-1, x.shape[-1])).reshape(y.shape).astype(x.dtype)
         return by_rows(y)
-
-    def merged(self) -> Array:
-        if self.lora is None:
-            return self.weight[...]
-        return self.weight[...] + (self.lora.lora_a[...] @ self.lora.lora_b[...]).mT
 
 
 def rotate(x: Array, positions: Array, theta: float) -> Array:
@@ -199,27 +191,6 @@ def sample(
     return jnp.concatenate([first[:, None], rest.T], axis=1)
 
 
-def find(name_or_folder: str) -> Path:
-    """Returns the folder of a model, which is downloaded if it is given by name."""
-    if (folder := Path(name_or_folder).expanduser()).is_dir():
-        return folder
-    from huggingface_hub import snapshot_download
-
-    patterns = ["*.json", "*.jinja", "model*.safetensors"]
-    return Path(snapshot_download(name_or_folder, allow_patterns=patterns))
-
-
-def read_config(folder: Path) -> Config:
-    raw = json.loads((folder / "config.json").read_text())
-    rope = raw.get("rope_parameters") or raw.get("rope_scaling") or {}
-    plain_rope = rope.get("rope_type", rope.get("type", "default")) == "default"
-    biases = raw.get("attention_bias") or raw.get("mlp_bias")
-    if raw.get("model_type") != "llama" or biases or not plain_rope:
-        raise SystemExit(f"{folder} is not a plain Llama, without biases or rope scaling.")
-    names = {field.name for field in dataclasses.fields(Config)}
-    return Config(**{name: value for name, value in (raw | rope).items() if name in names})
-
-
 def _tensors(model: Llama) -> dict[str, Any]:
     """Returns each layer of the model by its name in the file. `{}` stands for an index."""
     named: dict[str, Any] = {"model.embed_tokens": model.embed_tokens, "model.norm": model.norm}
@@ -232,16 +203,15 @@ def _tensors(model: Llama) -> dict[str, Any]:
     return {f"{name}.weight": layer for name, layer in named.items()}
 
 
-def load(folder: Path, *, lora_rank: int = 0, **options: Any) -> Llama:
-    """Returns the model in `folder`, in float32, with new adapters. The options are `Llama`'s."""
-    config = read_config(folder)
-    files = sorted(folder.glob("model*.safetensors"))
-    saved = {name: x for file in files for name, x in load_file(file).items()}
-    if not saved:
-        raise SystemExit(f"{folder} has no model.safetensors.")
+def load(lora_rank: int) -> Llama:
+    """Returns SmolLM2-135M in float32, with new adapters."""
+    from huggingface_hub import hf_hub_download
+
+    config = Config(49_152, 576, 1536, 30, 9, 3, 100_000.0, 1e-5, tie_word_embeddings=True)
+    saved = load_file(hf_hub_download(SMOLLM2, "model.safetensors"))
     # Under jit, the random weights that are not returned are never made.
     adapters = nnx.jit(lambda: nnx.state(Llama(config, lora_rank=lora_rank), nnx.LoRAParam))()
-    model = nnx.eval_shape(lambda: Llama(config, lora_rank=lora_rank, **options))
+    model = nnx.eval_shape(lambda: Llama(config, lora_rank=lora_rank))
     nnx.update(model, adapters)
     for name, layer in _tensors(model).items():
         indices = range(config.num_hidden_layers)
@@ -249,30 +219,3 @@ def load(folder: Path, *, lora_rank: int = 0, **options: Any) -> Llama:
         variable = layer.weight if isinstance(layer, Linear) else layer.scale
         variable.set_value(jnp.asarray(x.astype(np.float32)))
     return model
-
-
-def prepare_export(source: Path, target: Path) -> None:
-    """Makes the folder. Call it before training too, so that a bad one fails early."""
-    if target.resolve() == source.resolve():
-        raise SystemExit(f"{target} holds the original model. Export to another folder.")
-    try:
-        target.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise SystemExit(f"{target} cannot be made: {error.strerror}.") from error
-
-
-def export(model: Llama, source: Path, target: Path) -> None:
-    """Writes the model with its adapters merged in, as a folder that transformers loads."""
-    prepare_export(source, target)
-    tensors: dict[str, np.ndarray] = {}
-    for name, layer in _tensors(model).items():
-        x = np.asarray(layer.merged() if isinstance(layer, Linear) else layer.scale[...])
-        tensors |= {name.format(i): row for i, row in enumerate(x)} if "{}" in name else {name: x}
-    save_file(tensors, target / "model.safetensors", metadata={"format": "pt"})
-    for file in [*source.glob("*.json"), *source.glob("*.jinja")]:
-        if not file.name.endswith("index.json"):
-            shutil.copyfile(file, target / file.name)
-    # In the original's bfloat16, most of a small update would be rounded away.
-    config = json.loads((source / "config.json").read_text())
-    config |= {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
-    (target / "config.json").write_text(json.dumps(config, indent=2))

@@ -63,7 +63,7 @@ def update_bound() -> Workload:
 
 def smollm2(lora_rank: int) -> Callable[[], llama.Llama]:
     """Returns a maker of models. Under LoRA they share the frozen base."""
-    model = llama.load(llama.find(llama.DEFAULT_MODEL), lora_rank=lora_rank)
+    model = llama.load(lora_rank)
 
     def make_model() -> llama.Llama:
         graphdef, trained, *base = nnx.split(model, nnx.LoRAParam if lora_rank else nnx.Param, ...)

@@ -1,0 +1,60 @@
+"""TRL, transformers and Tunix, on the same tokens. Each is left out unless it is installed."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import json
+import os
+import subprocess
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+import contenders
+import llama
+from timing import Runner
+from workloads import Workload
+
+
+@contextlib.contextmanager
+def in_torch(task: str, data: Any = None) -> Iterator[dict[str, Runner]]:
+    """Starts `with_torch.py` in the Python of $TORCH_PYTHON. It is idle between its turns."""
+    if "TORCH_PYTHON" not in os.environ:
+        yield {}
+        return
+    command = [os.environ["TORCH_PYTHON"], str(Path(__file__).with_name("with_torch.py")), task]
+    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, **pipes) as process:
+
+        def run(request: Any) -> None:
+            assert process.stdin and process.stdout
+            print(json.dumps(request), file=process.stdin, flush=True)
+            if "ready\n" not in process.stdout:
+                raise RuntimeError("with_torch.py has ended.")
+
+        run(data)
+        yield {"PyTorch": run}
+
+
+def token_logprobs(model: llama.Llama, batch: dict[str, Any]) -> jax.Array:
+    """Scores rows with Tunix's chunked head. Entry `t` is about token `t + 1`."""
+    from tunix.rl.common import compute_chunked_logps
+
+    hidden = model.body(batch["tokens"], batch.get("segment_ids"), batch.get("positions"))
+    model.compute_final_logits = model.lm_head.__call__  # type: ignore[attr-defined]
+    targets, mask = jnp.roll(batch["tokens"], -1, 1), jnp.roll(batch["loss_mask"], -1, 1)
+    logprobs = compute_chunked_logps(model, hidden, targets, 1.0, 32, False)
+    del model.compute_final_logits  # type: ignore[attr-defined]
+    return logprobs * mask
+
+
+def tunix(work: Workload, loss: Callable[..., jax.Array], batch: Any) -> dict[str, Runner]:
+    """Tunix's trainer, on a loss that is written with `token_logprobs`."""
+    if importlib.util.find_spec("tunix") is None:
+        return {}
+    run = contenders.tunix(dataclasses.replace(work, loss=loss, batch=batch))
+    assert run is not None
+    return {"Tunix": run}

@@ -1,0 +1,58 @@
+"""PyTorch's side of the benchmarks. It reads its data, and then numbers of steps to take."""
+
+import json
+import sys
+import tempfile
+from typing import Any
+
+import peft
+import torch
+import transformers
+import trl
+from datasets import Dataset
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def next_turn() -> int:
+    print("\nready", flush=True)
+    return int(sys.stdin.readline() or sys.exit())
+
+
+class Turns(transformers.TrainerCallback):
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.left = next_turn()
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self.left = self.left - 1 or next_turn()
+
+
+def train(task: str, data: dict[str, Any], model: Any, folder: str) -> None:
+    settings = {"max_steps": 10**6, "learning_rate": 1e-7, "report_to": [], "use_cpu": True}
+    settings |= {"bf16": False, "gradient_checkpointing": False, "disable_tqdm": True}
+    settings |= {"save_strategy": "no", "logging_strategy": "no", **data["settings"]}
+    lora = peft.LoraConfig(r=8, lora_alpha=8, target_modules="all-linear", task_type="CAUSAL_LM")
+    parts = {"peft_config": lora if data.get("lora", True) else None, "callbacks": [Turns()]}
+    if task == "GRPO":
+        parts["reward_funcs"] = lambda completions, **_: [float(len(x)) for x in completions]
+    config = getattr(trl, f"{task}Config")(folder, **settings)
+    dataset = Dataset.from_list(data["rows"])
+    getattr(trl, f"{task}Trainer")(model, args=config, train_dataset=dataset, **parts).train()
+
+
+def main(task: str, data: Any) -> None:
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    if task in ("SFT", "DPO", "GRPO"):
+        with tempfile.TemporaryDirectory() as folder:
+            train(task, data, model, folder)
+    operands = [torch.ones(shape) for shape in data] if task == "products" else []
+    while True:
+        for _ in range(next_turn()):
+            if operands:
+                torch.matmul(*operands)
+            else:
+                model.generate(torch.tensor([data["prompt"]]), do_sample=True, **data["settings"])
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], json.loads(sys.stdin.readline()))
