@@ -3,23 +3,60 @@ PYTHON ?= python3
 VENV ?= .venv
 # Or every test's subprocess would compile all of JAX's source again.
 unexport PYTHONDONTWRITEBYTECODE
-RUN = PYTHONPATH=examples $(VENV)/bin/python
+RUN = PYTHONPATH=examples:benchmarks $(VENV)/bin/python
 
-.PHONY: demo test test-slow test-tpu lint bench bench-tunix bench-tpu bench-memory bench-gpu
+# The extra that installs JAX for this machine: cuda, cuda12, tpu, or nothing for a CPU.
+NVIDIA_DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -om1 '^[0-9]*')
+TPU := $(shell grep -lsE 'v00001AE0d000000(27|56|5E|62|63|6F|76)' /sys/bus/pci/devices/*/modalias)
+ifneq ($(NVIDIA_DRIVER),)
+ACCELERATOR ?= $(shell test $(NVIDIA_DRIVER) -ge 580 && echo cuda || echo cuda12)
+else ifneq ($(TPU),)
+ACCELERATOR ?= tpu
+endif
+FOR_THE_DEVICE = $(if $(ACCELERATOR),$(VENV)/installed-$(ACCELERATOR))
+
+.PHONY: demo test test-slow test-torch test-tpu fixtures lint report
+.PHONY: bench bench-trl bench-tunix bench-tpu bench-memory bench-gpu
 .PRECIOUS: $(VENV)/installed-%
 
-demo: $(VENV)/installed-plot
+demo: $(VENV)/installed-plot $(FOR_THE_DEVICE)
 	$(RUN) examples/quickstart.py $(ARGS)
 
+QUICK = -m "not slow and not tpu and not torch"
+
 test: $(VENV)/installed-dev
-	$(VENV)/bin/python -m pytest -q -n 2 -m "not slow and not tpu" $(ARGS)
+	JAX_PLATFORMS=cpu $(VENV)/bin/python -m pytest -q -n 2 $(QUICK) $(ARGS)
 
 test-slow: $(VENV)/installed-dev
-	$(VENV)/bin/python -m pytest -q -n 2 -m slow $(ARGS)
+	JAX_PLATFORMS=cpu $(VENV)/bin/python -m pytest -q -n 2 -m slow $(ARGS)
+
+# One process at a time, since each takes the whole device. A failed test is a line of the report.
+report: $(VENV)/installed-dev $(FOR_THE_DEVICE)
+	mkdir -p out
+	{ JAX_PLATFORMS=$${JAX_PLATFORMS-} CPU_DEVICES=1 $(VENV)/bin/python -m pytest -q --tb=line $(QUICK) \
+		tests/numerics tests/device tests/diagnosis tests/post_training tests/pretrained | tail -n 40; \
+	  $(RUN) benchmarks/speed/step.py compute update dispatch blocks --rounds 7; \
+	  $(RUN) benchmarks/speed/tuning.py --rounds 3; \
+	  $(RUN) benchmarks/speed/groups.py --rounds 3; \
+	  $(RUN) benchmarks/speed/pretrained.py --rounds 3 --only decoding; } | tee out/report.md
+
+# PyTorch is only a reference, so it gets an environment of its own.
+TORCH ?= $(CURDIR)/.venv-torch
+WITH_TORCH = TORCH_PYTHON=$(TORCH)/bin/python
+
+$(TORCH)/bin/trl:
+	micromamba create --yes --quiet --prefix $(TORCH) --channel conda-forge python=3.12 pip pytorch-cpu
+	$(TORCH)/bin/python -m pip install --quiet peft trl "transformers>=5"
+
+test-torch: $(VENV)/installed-dev $(TORCH)/bin/trl
+	$(WITH_TORCH) $(VENV)/bin/python -m pytest -q -m torch tests/pretrained $(ARGS)
+
+fixtures: $(TORCH)/bin/trl
+	$(TORCH)/bin/python tests/pretrained/with_torch.py fixtures
 
 # The accelerators' compilers need no device. Their plugins ask a cloud's metadata address for
 # one, so each has an environment of its own and runs where there is no network.
-COMPILING = env XLA_FLAGS= JAX_PLATFORMS=cpu PYTHONPATH=$(CURDIR)/examples
+COMPILING = env XLA_FLAGS= JAX_PLATFORMS=cpu PYTHONPATH=$(CURDIR)/examples:$(CURDIR)/benchmarks
 TPU_PYTHON = $(COMPILING) TPU_SKIP_MDS_QUERY=1 TPU_ACCELERATOR_TYPE=v5litepod-4 \
 	TPU_WORKER_HOSTNAMES=localhost TPU_WORKER_ID=0 ENABLE_RUNTIME_UPTIME_TELEMETRY=0 \
 	ALLOW_MULTIPLE_LIBTPU_LOAD=1 $(CURDIR)/.venv-tpu/bin/python
@@ -29,15 +66,15 @@ test-tpu: $(VENV)/installed-dev .venv-tpu/installed
 	TPU_PYTHON="$(TPU_PYTHON)" $(VENV)/bin/python -m pytest -q -m tpu $(ARGS)
 
 bench-tpu: .venv-tpu/installed
-	unshare -rn $(TPU_PYTHON) benchmarks/accelerators.py $(ARGS)
+	unshare -rn $(TPU_PYTHON) benchmarks/compiled/accelerators.py $(ARGS)
 
 bench-memory: .venv-tpu/installed
-	unshare -rn $(TPU_PYTHON) benchmarks/memory.py $(ARGS)
+	unshare -rn $(TPU_PYTHON) benchmarks/compiled/memory.py $(ARGS)
 
 # GPU is the path of XLA's description of the card, such as h100_sxm.txtpb in XLA's source.
 bench-gpu: .venv-cuda/installed
 	unshare -rn $(COMPILING) XLA_FLAGS=--xla_gpu_cuda_data_dir=$(CUDA) .venv-cuda/bin/python \
-		benchmarks/accelerators.py --gpu-config $(GPU) $(ARGS)
+		benchmarks/compiled/accelerators.py --gpu-config $(GPU) $(ARGS)
 
 .venv-tpu/installed: PLUGIN = "jax[tpu]"
 .venv-cuda/installed: PLUGIN = jax-cuda13-plugin jax-cuda13-pjrt
@@ -51,17 +88,18 @@ lint: $(VENV)/installed-dev
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
-bench: $(VENV)/installed-examples
-	$(RUN) benchmarks/speed.py $(ARGS)
-	$(RUN) benchmarks/growth.py 100 1000 --rounds 3
+bench: bench-step
 
-# Any other script in benchmarks/, such as `make bench-growth`.
-bench-%: $(VENV)/installed-examples
-	$(RUN) benchmarks/$*.py $(ARGS)
+# Any script in the folders of benchmarks/, such as `make bench-growth`.
+bench-%: $(VENV)/installed-examples $(FOR_THE_DEVICE)
+	$(RUN) $(wildcard benchmarks/*/$*.py) $(ARGS)
+
+bench-trl: $(TORCH)/bin/trl
+	$(WITH_TORCH) $(MAKE) bench-tuning bench-groups bench-pretrained
 
 # Tunix pins jax, so it gets another environment.
 bench-tunix:
-	$(MAKE) bench-speed bench-post_training VENV=.venv-tunix PACKAGES=google-tunix==0.1.8
+	$(MAKE) bench-step bench-tuning bench-groups VENV=.venv-tunix PACKAGES=google-tunix==0.1.8
 	.venv-tunix/bin/python examples/qwen3.py
 
 $(VENV)/installed-%: pyproject.toml

@@ -20,7 +20,7 @@ from flax import nnx
 from helpers import configure_jax
 from maxengine import Engine
 
-configure_jax(devices=8)
+configure_jax(devices=int(os.environ.get("CPU_DEVICES", 8)))
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores Ctrl-C.
 
 

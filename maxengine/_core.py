@@ -39,9 +39,9 @@ from maxengine._runtime.batch import Batch, check_iterable
 from maxengine._runtime.graph import Graph, refuse_transform, under_transform
 from maxengine._runtime.mesh import Placement
 from maxengine._runtime.options import ASSIGNABLE, Options
-from maxengine._runtime.processes import awaiting
 from maxengine._runtime.replicas import check_same_batch, evened
 from maxengine._runtime.signals import HeldInterrupts
+from maxengine._runtime.waiting import awaiting
 
 M = TypeVar("M", bound=nnx.Pytree)
 

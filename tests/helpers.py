@@ -298,6 +298,8 @@ def reference_reasons(rule, losses, norms, *, record_zero_norms=False):
 
 def make_mesh(kind=jax.sharding.AxisType.Auto, **sizes):
     sizes = sizes or {"data": 8}
+    if math.prod(sizes.values()) > jax.device_count():
+        pytest.skip("This needs more devices than there are.")
     return jax.make_mesh(tuple(sizes.values()), tuple(sizes), (kind,) * len(sizes))
 
 

@@ -31,7 +31,7 @@ from helpers import (
     train,
 )
 from maxengine import Checkpoints
-from maxengine._runtime import processes
+from maxengine._runtime import waiting
 
 
 def mesh_of(hosts):
@@ -117,7 +117,8 @@ def faults(directory, index):
     result["stopped"] = engine.last_history.preempted
     result["next_fit"] = len(engine.fit(make_batches(7)[1:]))
 
-    processes.PATIENCE = 1
+    waiting.PATIENCE = 1
+    waiting._usual.clear()
     time.sleep(4 * index)
     train(engine, make_batches(1))
     return result

@@ -138,7 +138,7 @@ def outcome(engine, directory):
             found[f"{folder.name}/{step}"] = manifest["arrays"]
         if folder.name.startswith("stage"):
             history = History.load(folder)
-            timeless = sorted(set(history) - {"steps_per_second", "throughput"})
+            timeless = sorted(set(history) - {"steps_per_second", "throughput", "flops_per_second"})
             found[folder.name] = {name: repr(history[name].tolist()) for name in timeless}
             own = (e for e in history.events if e.kind != "resume" and "SIGTERM" not in e.message)
             found[f"{folder.name} events"] = list(map(list, own))

@@ -9,7 +9,7 @@ import pytest
 
 import maxengine
 from helpers import TESTS, run_python
-from maxengine import callbacks, post_training
+from maxengine import callbacks, post_training, pretrained
 
 ROOT = TESTS.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -20,8 +20,9 @@ def code_of(page):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES[1:])), ids=lambda page: page.stem)
 def test_the_code_of_a_page_runs_as_one_script(tmp_path, page):
+    """`.ci/run` runs the README's, with an installed wheel."""
     (script := tmp_path / "page.py").write_text(f"{code_of(page)}\nprint('The end.')\n")
     assert run_python(script, cwd=tmp_path).endswith("The end.\n")
 
@@ -40,9 +41,15 @@ def test_the_tour_runs_and_shows_one_plot(monkeypatch, tmp_path):
     assert "Rolled back to step 1000" in nbformat.writes(notebook)
 
 
-def test_the_tour_reads_without_being_run():
-    text = (ROOT / "examples" / "tour.ipynb").read_text()
-    assert all(part in text for part in ["image/png", "NaN in row 11", "Rolled back to step"])
+def test_the_tour_is_stored_with_the_outputs_of_one_clean_run():
+    notebook = nbformat.read(ROOT / "examples" / "tour.ipynb", as_version=4)
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
+    outputs = [output for cell in cells for output in cell.outputs]
+    assert "error" not in {output.output_type for output in outputs}
+    assert sum("image/png" in output.get("data", {}) for output in outputs) == 1
+    logged = "".join(output.get("text", "") for output in outputs)
+    assert "NaN in row 11" in logged and "Rolled back to step 1000" in logged
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -56,11 +63,25 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
 
 
+def test_the_reference_has_the_true_defaults():
+    page, checked = (ROOT / "docs" / "api.md").read_text(), 0
+    owners = maxengine, callbacks, post_training, pretrained, maxengine.Engine
+    for name, listed in re.findall(r"(?:^\| `|^)(\w+)\(([^`]*?)\)(?:`|$)", page, re.M):
+        for fn in filter(None, (getattr(owner, name, None) for owner in owners)):
+            parameters = inspect.signature(fn.__init__ if name == "Engine" else fn).parameters
+            given = dict(re.findall(r"(\w+)=(None|True|False|[\d.]+|\"[^\"]*\")", listed))
+            if given and given.keys() <= parameters.keys():
+                true = {key: repr(parameters[key].default).replace("'", '"') for key in given}
+                assert given == true, name
+                checked += 1
+    assert checked > 25
+
+
 def test_the_reference_has_a_row_for_every_public_name():
     page = (ROOT / "docs" / "api.md").read_text()
     first_cells = " ".join(re.findall(r"^\| (.*?) \|", page, re.M))
     rows = {"Engine", *re.findall(r"`(\w+)[`(]", first_cells)}
-    names = [*maxengine.__all__, *callbacks.__all__, *post_training.__all__]
+    names = [*maxengine.__all__, *callbacks.__all__, *post_training.__all__, *pretrained.__all__]
     names += [name for name in dir(maxengine.Engine) if not name.startswith("_")]
     names += inspect.signature(maxengine.Engine.__init__).parameters.keys() - {"self"}
     assert [name for name in names if name not in rows] == []

@@ -18,6 +18,8 @@ from maxengine._runtime.faults import on_host
 _SHOWN = 5
 _TIMES_THE_USUAL_INPUT = 3.0
 _DEVIATIONS = 4.0
+_ROUNDING = 2**-8  # Of bfloat16, in which a GPU may add in any order.
+_Measured = tuple[float, dict[str, float]]  # The loss, and each weight's gradient norm.
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -35,6 +37,8 @@ class Diagnosis:
       grad_norms: The gradient norm of each parameter, by name, largest first.
       cause: A sentence on an input or a weight that is already not finite, or None.
       first_nonfinite: The operation that first gave a NaN or an Inf, and its layer, or None.
+      mismatch: The step is computed twice. This says how the results differ, if they do beyond
+        rounding, as when a device corrupts data. Otherwise it is None.
     """
 
     batch: PyTree
@@ -46,12 +50,14 @@ class Diagnosis:
     grad_norms: dict[str, float]
     cause: str | None
     first_nonfinite: str | None
+    mismatch: str | None
 
     def _lines(self) -> dict[str, str]:
         def numbers(loss: float, norm: float) -> str:
             return f"loss {loss:.4g}, gradient norm {norm:.4g}"
 
         lines = {"batch": numbers(self.loss, self.grad_norm)}
+        lines |= {"mismatch": self.mismatch} if self.mismatch else {}
         lines |= {"cause": self.cause} if self.cause else {}
         lines |= {"first not finite": self.first_nonfinite} if self.first_nonfinite else {}
         lines["median row"] = numbers(*map(_median, (self.row_losses, self.row_grad_norms)))
@@ -77,10 +83,9 @@ class Diagnosis:
 def diagnose(runner: Runner, batch: Batch, explain: Explain) -> Diagnosis:
     local = on_host(batch)
     assert local is not None
-    loss, by_weight = runner.forward(step.whole_batch, batch)
-    norms = {name: float(x) for name, x in by_weight.items()}
+    (loss, norms), again = _measure(runner, batch), _measure(runner, batch)
     norm = math.hypot(*norms.values())
-    losses, weights, row_norms = np.array([[float(loss)], [1], [norm]])
+    losses, weights, row_norms = np.array([[loss], [1], [norm]])
     if any(batch.shapes):
         losses, weights, row_norms = map(to_host, runner.forward(probes.row_by_row, batch))
     cause = first = None
@@ -94,7 +99,7 @@ def diagnose(runner: Runner, batch: Batch, explain: Explain) -> Diagnosis:
     rows = _suspects(local, losses, weights, row_norms)
     return Diagnosis(
         local.unpack(),
-        float(loss),
+        loss,
         norm,
         rows,
         losses,
@@ -102,7 +107,29 @@ def diagnose(runner: Runner, batch: Batch, explain: Explain) -> Diagnosis:
         dict(largest_first),
         cause,
         first,
+        _mismatch((loss, norms), again),
     )
+
+
+def _measure(runner: Runner, batch: Batch) -> _Measured:
+    loss, norms = runner.forward(step.whole_batch, batch)
+    return float(loss), {name: float(x) for name, x in norms.items()}
+
+
+def _mismatch(first: _Measured, second: _Measured) -> str | None:
+    """Both had the same weights, batch and random numbers. Only the order of sums may differ."""
+    # A gradient that cancels out is all rounding, so each is also measured against the largest.
+    largest = max(filter(math.isfinite, first[1].values()), default=0)
+    pairs = [("the loss", first[0], second[0], 1e-6)]
+    for name, norm in first[1].items():
+        pairs.append((f"the gradient norm of {name}", norm, second[1][name], 1e-4 * largest))
+    for name, a, b, floor in pairs:
+        if not np.isclose(a, b, rtol=_ROUNDING, atol=floor, equal_nan=True):
+            return (
+                f"Computed twice, {name} was {a:.6g} and then {b:.6g}. Unless the loss calls back "
+                "to the host, a device corrupts data: resume the run on other hardware."
+            )
+    return None
 
 
 def _median(x: np.ndarray) -> float:

@@ -11,7 +11,7 @@ import numpy as np
 from maxengine._device.loss import Aux
 from maxengine._numerics.metrics import Mean, add_means, resolve
 from maxengine._numerics.norm import PyTree
-from maxengine._runtime.processes import awaiting
+from maxengine._runtime.waiting import awaiting
 
 
 def combine_aux(auxes: list[Aux]) -> dict[str, jax.Array]:

@@ -25,6 +25,7 @@ class Launch:
       has_rate: Whether the reports have a learning rate.
       objective: Changes when anything but the trained weights and `scalars` changes the loss.
       scalars: The Variables of one number that the loss could read, such as coefficients.
+      flops: The model's, in all of its steps.
       skips: The warning for each skipped step, by its index here, once it `is_reported`.
     """
 
@@ -35,6 +36,7 @@ class Launch:
     has_rate: bool = False
     objective: int = 0
     scalars: Values = dataclasses.field(default_factory=dict)
+    flops: float = 0.0
     skips: dict[int, str] = dataclasses.field(default_factory=dict)
     is_reported: bool = False
 

@@ -73,15 +73,16 @@ def jit(
     )
 
 
-def _fastest_setter() -> Callable[[nnx.Variable, PyTree], None]:
-    # The one private name that this package uses. `set_raw_value` checks the trace level twice
-    # for each Variable, which on a small model takes longer than the step. The runner has checked
-    # it once. A Flax without this slot gets the public method.
+def _fastest_access() -> tuple[Callable[[nnx.Variable], PyTree], Callable[..., None]]:
+    # The public methods are Python, and `set_raw_value` checks the trace level twice for each
+    # Variable, which on a small model takes longer than the step. The runner has checked it once.
+    # A Flax without this private slot gets the public methods.
     slot = getattr(nnx.Variable, "_raw_value", None)
-    return getattr(slot, "__set__", nnx.Variable.set_raw_value)
+    getter = getattr(slot, "__get__", nnx.Variable.get_raw_value)
+    return getter, getattr(slot, "__set__", nnx.Variable.set_raw_value)
 
 
-_set = _fastest_setter()
+get_value, _set = _fastest_access()
 
 
 def write_back(variables: Iterable[nnx.Variable], values: Iterable[PyTree]) -> None:

@@ -1,5 +1,6 @@
 """Runs step functions on a live engine: it compiles, donates and writes back."""
 
+import dataclasses
 import weakref
 from typing import ClassVar
 
@@ -22,11 +23,12 @@ from maxengine._numerics.metrics import EvalMetrics, StepMetrics
 from maxengine._numerics.norm import PyTree
 from maxengine._runtime.arrays import duplicate
 from maxengine._runtime.batch import Batch
+from maxengine._runtime.flops import count_flops
 from maxengine._runtime.graph import Graph, Path, Values, read, signature
 from maxengine._runtime.jaxprs import computes_in_float16, inputs_read
-from maxengine._runtime.processes import awaiting
 from maxengine._runtime.signals import HeldInterrupts
 from maxengine._runtime.state import State
+from maxengine._runtime.waiting import awaiting
 
 _KEPT_STRUCTURES = 4  # Enough to switch between train and eval mode without compiling again.
 _KEPT_PROGRAMS = 16
@@ -38,11 +40,18 @@ _IN_EVAL_MODE = (
     "The model is being trained in eval mode: dropout is off, and batch statistics stay as they "
     "are. Call model.train() first, unless that is meant."
 )
-_get = nnx.Variable.get_raw_value
 
-# For each step function and way of donating: its jitted form, and each signature that it has been
-# compiled for, with which of those arguments it reads, once that has been asked.
-Programs = dict[object, tuple[program.Jitted, dict[object, list[bool]]]]
+
+@dataclasses.dataclass
+class _Facts:
+    """What is known of a program that has been compiled for one signature of its arguments."""
+
+    flops: float = 0.0
+    is_read: list[bool] | None = None  # Of each argument, once that has been asked.
+
+
+# For each step function and way of donating: its jitted form, and its signatures so far.
+Programs = dict[object, tuple[program.Jitted, dict[object, _Facts]]]
 
 
 class Runner:
@@ -71,6 +80,7 @@ class Runner:
     def __init__(self) -> None:
         self.pending: Accumulator | None = None
         self.pending_aux: list[Aux] = []
+        self._pending_flops = 0.0
         self.launches = self.objective = 0
         self._only_batch: Batch | None = None  # Of the pending gradients, if they have one.
         self.reporter = Reporter()
@@ -87,7 +97,7 @@ class Runner:
         """Takes in whatever the user has changed or assigned since the last call."""
         self.check_alive()
         if self._watch is not None and not self._watch.changed():
-            now = list(map(_get, self._variables))
+            now = list(map(program.get_value, self._variables))
             if same_objects(now, self._seen) and not self._nested:
                 return
             pairs = zip(self._names, now, self._seen, strict=True)
@@ -128,7 +138,7 @@ class Runner:
     def _place(self, names: list[str]) -> None:
         placed = place_leaves(self.structure, self.graph, self.shardings, names)
         self._others.update((name, x) for name, x in placed.items() if name in self._others)
-        self._seen = list(map(_get, self._variables))
+        self._seen = list(map(program.get_value, self._variables))
         self._owns_all = False
 
     def _adopt(self, watch: Watch) -> None:
@@ -136,6 +146,7 @@ class Runner:
         values, new = self.values(), self.structure
         self._signatures = {name: signature(value) for name, value in values.items()}
         self.abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(values))
+        self._shapes = {getattr(x, "shape", ()) for x in jax.tree.leaves(values)}
         self._nested = {name for name in self._names if not hasattr(values[name], "shape")}
         self._scalars = [n for n in new.names.statistics if getattr(values[n], "size", 0) == 1]
         key = (
@@ -178,7 +189,7 @@ class Runner:
             self._buffers = {n: _zeros(x) for n, x in self._buffer_shapes.items()}
         buffers = self._buffers if donate and fn is step.train_step else {}
         with self.structure.placement.context():
-            jitted = self._compile(fn, (arg,), buffers, trains=True, donate=donate)
+            jitted, flops = self._compile(fn, (arg,), buffers, trains=True, donate=donate)
             if donate:
                 self._claim(arg.leaves if isinstance(arg, Batch) else [])
             scalars = {name: self._others[name] for name in self._scalars}
@@ -188,11 +199,14 @@ class Runner:
                 self._seen[: self._donated] = held
                 self._owned, self._owns_all = held if donate else [], donate
                 self._buffers = kept or self._buffers
-                self.pending, self.pending_aux = None, []
+                flops += self._pending_flops
+                self.discard_gradients()
                 self.launches += 1
                 batch = arg if isinstance(arg, Batch) else self._only_batch
                 names, has_rate = self.structure.order, self.structure.learning_rate is not None
-                launch = Launch(metrics, report, batch, names, has_rate, self.objective, scalars)
+                launch = Launch(
+                    metrics, report, batch, names, has_rate, self.objective, scalars, flops
+                )
                 self.reporter.expect(launch)
         return metrics
 
@@ -206,18 +220,22 @@ class Runner:
         writes = {name: self._others[name] for name in self.structure.names.statistics}
         args = batch, writes | total.writes, total.with_(writes={})
         with self.structure.placement.context():
-            jitted = self._compile(step.forward_backward, args, {}, trains=False, donate=donate)
+            jitted, flops = self._compile(
+                step.forward_backward, args, {}, trains=False, donate=donate
+            )
             with HeldInterrupts():
                 _, (metrics, added) = self._call(jitted, args, {})
                 self.pending = added.with_(writes=total.writes | added.writes, aux={})
                 self.pending_aux.append(added.aux)
+                self._pending_flops += flops
                 self._only_batch = batch if len(self.pending_aux) == 1 else None
         return metrics
 
     def forward(self, fn: step.StepFunction, *args: PyTree) -> PyTree:
         """Runs a function that changes nothing."""
         with self.structure.placement.context():
-            return self._call(self._compile(fn, args, {}, trains=False, donate=False), args, {})[1]
+            jitted, _ = self._compile(fn, args, {}, trains=False, donate=False)
+            return self._call(jitted, args, {})[1]
 
     def lower(self, batch: Batch, donate: bool) -> tuple[jax.stages.Lowered, Values]:
         """Lowers `train_step`. Also returns the shapes of the buffers that it keeps."""
@@ -228,7 +246,7 @@ class Runner:
 
     def _jit(
         self, fn: step.StepFunction, *, trains: bool, donate: bool
-    ) -> tuple[program.Jitted, dict[object, list[bool]]]:
+    ) -> tuple[program.Jitted, dict[object, _Facts]]:
         found = self._programs.pop((fn, donate), None)
         if found is None:
             jitted = program.jit(fn, self.structure, self._carrier, trains=trains, donate=donate)
@@ -266,8 +284,8 @@ class Runner:
 
     def _compile(
         self, fn: step.StepFunction, args: PyTree, buffers: PyTree, *, trains: bool, donate: bool
-    ) -> program.Jitted:
-        """Compiles ahead of the call, while Ctrl-C still works."""
+    ) -> tuple[program.Jitted, float]:
+        """Compiles ahead of the call, while Ctrl-C still works. Also returns the model's FLOPs."""
         if self.abstract:
             raise ValueError(
                 "This engine holds shapes and no values, so it can only be lowered. "
@@ -276,20 +294,25 @@ class Runner:
         jitted, compiled_for = self._jit(fn, trains=trains, donate=donate)
         types = signature(args)
         if types not in compiled_for:
+            facts = _Facts()
             if not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-                self._trace(fn, args, buffers, trains=trains, donate=donate).lower().compile()
+                traced = self._trace(fn, args, buffers, trains=trains, donate=donate)
+                traced.lower().compile()
+                if fn in step.DIFFERENTIATING:
+                    facts.flops = count_flops(traced.traced.jaxpr.jaxpr)
             jitted, compiled_for = self._jit(fn, trains=trains, donate=donate)
-            compiled_for[types] = []
+            compiled_for[types] = facts
             assert self._watch is not None
             self._watch.reset()  # Tracing ran the user's code, which may keep a log.
             if self._is_in_eval_mode and trains:
                 self.reporter.warn_once("eval mode", _IN_EVAL_MODE)
+        facts = compiled_for[types]
         if args and isinstance(args[0], Batch) and args[0].overflowed:
-            if not compiled_for[types]:
+            if facts.is_read is None:
                 traced = self._trace(fn, args, buffers, trains=trains, donate=donate)
-                compiled_for[types] = inputs_read(traced.traced.jaxpr.jaxpr)
-            args[0].refuse_overflow(compiled_for[types][-len(jax.tree.leaves(args)) :])
-        return jitted
+                facts.is_read = inputs_read(traced.traced.jaxpr.jaxpr)
+            args[0].refuse_overflow(facts.is_read[-len(jax.tree.leaves(args)) :])
+        return jitted, facts.flops
 
     def _call(self, jitted: program.Jitted, args: PyTree, buffers: PyTree) -> tuple[PyTree, PyTree]:
         """Returns the carrier's new values and the result. Stores the other values that changed."""
@@ -298,7 +321,7 @@ class Runner:
         try:
             with awaiting("a step to start"):
                 jitted(list(self._others.values()), args[:-1], args[-1:])
-            carried, changed, result = _get(self._carrier)
+            carried, changed, result = program.get_value(self._carrier)
         except Exception as error:
             if any(x.is_deleted() for x in jax.tree.leaves((held, buffers))):
                 self.lose(error)
@@ -313,7 +336,8 @@ class Runner:
 
     def _claim(self, batch_leaves: list[PyTree]) -> None:
         """Copies each array to be donated that came from the user, or that is in use elsewhere."""
-        lent = {id(x) for x in batch_leaves if isinstance(x, jax.Array)}
+        arrays = (x for x in batch_leaves if isinstance(x, jax.Array))
+        lent = {id(x) for x in arrays if x.shape in self._shapes}
         if self._owns_all and (not lent or lent.isdisjoint(map(id, self._owned))):
             return
         others = [read(self.graph.leaves[name]) for name in self._others]
@@ -336,7 +360,7 @@ class Runner:
         return _ids([runner._owned for runner in list(cls._all)])
 
     def discard_gradients(self) -> None:
-        self.pending, self.pending_aux = None, []
+        self.pending, self.pending_aux, self._pending_flops = None, [], 0.0
 
     def check_alive(self) -> None:
         if self.is_lost:

@@ -31,6 +31,7 @@ from maxengine._numerics.norm import PyTree
 from maxengine._runtime.batch import stack
 from maxengine._runtime.log import warn
 from maxengine._runtime.signals import TERMINATED, Signals
+from maxengine._runtime.waiting import awaiting
 
 
 def fit(engine: Core, plan: Plan, session: Session, progress: bool) -> History:
@@ -190,7 +191,7 @@ class Loop:
         count = 1 if self._position.to_drop else plan.steps_in_call(before)
         after = before + count
         is_saved_after = plan.saves_between(before, after) or plan.has_reached(after)
-        with self._waiting():
+        with self._waiting(), awaiting("the data loader"):
             batches = self._cursor.peek(count, mark=is_saved_after)
         if not batches:
             self._end_epoch()

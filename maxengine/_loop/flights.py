@@ -55,7 +55,9 @@ class Flight(NamedTuple):
         numbers = map(np.int32, self.steps)
         return [dataclasses.replace(m, step=n) for m, n in zip(parts, numbers, strict=True)]  # type: ignore[arg-type]
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self, peak: float | None) -> Iterator[Row]:
+        """`peak` is the most FLOPs a second that the devices can do, if that is known."""
+        flops = self.steps_per_second * self.launch.flops / self.launch.count
         for index, metrics in enumerate(self.metrics()):
             row = metrics.to_dict()
             if "epoch" in row:
@@ -65,4 +67,8 @@ class Flight(NamedTuple):
                 row.setdefault("learning_rate", self.launch.reports[index].learning_rate)
             row.setdefault("steps_per_second", self.steps_per_second)
             row.setdefault("throughput", self.steps_per_second * row["weight"])
+            if self.launch.flops:
+                row.setdefault("flops_per_second", flops)
+            if self.launch.flops and peak:
+                row.setdefault("mfu", flops / peak)
             yield row

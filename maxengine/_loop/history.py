@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 
 _DTYPES = {"step": np.int64, "skipped": np.bool_, "skip_reason": np.int64, "epoch": np.int64}
 _FIELDS = ("step", "loss", "grad_norm", "clip_scale", "weight", "skipped", "skip_reason")
-_UNSUMMARISED = {*_FIELDS, "epoch", "steps_per_second", "throughput"} - {"loss"}
+_SPEEDS = "steps_per_second", "throughput", "flops_per_second", "mfu"
+_UNSUMMARISED = {*_FIELDS, "epoch", *_SPEEDS} - {"loss"}
 _EVENTS_SHOWN = 10
 
 

@@ -59,6 +59,8 @@ class Progress:
             if "learning_rate" in row and isinstance(row["learning_rate"], float):
                 self._latest["lr"] = row["learning_rate"]
             self._weight = row["weight"]
+            if row.get("mfu", 0) > 0:
+                self._latest["mfu"] = row["mfu"]
         if self._bar.update(row["step"] - self._bar.n) or self._bar.n == 1:
             self._describe(time.monotonic() - self._printed >= _SECONDS_BETWEEN_LINES)
 
@@ -71,7 +73,11 @@ class Progress:
         meter = self._bar.format_dict  # At the rate of steps that tqdm shows beside it.
         rate = meter["rate"] or (meter["n"] - meter["initial"]) / max(meter["elapsed"], 1e-9)
         self._latest["items/s"] = rate * self._weight
-        shown = (name for name in ("loss", "eval", "norm", "lr", "items/s") if name in self._latest)
+        shown = (
+            name
+            for name in ("loss", "eval", "norm", "lr", "items/s", "mfu")
+            if name in self._latest
+        )
         numbers = [f"{name}={self._latest[name]:.3g}" for name in shown]
         self._bar.set_postfix_str(", ".join([f"skips={self._skips}", *numbers]), refresh=False)
         if self._is_log and print_line:

@@ -14,6 +14,7 @@ from maxengine._loop.record import Event, Row
 from maxengine._loop.recovery import Decision, Recovery
 from maxengine._loop.run import Run
 from maxengine._numerics.metrics import SkipReason
+from maxengine._runtime.flops import peak_of
 from maxengine._runtime.log import warn
 
 
@@ -43,7 +44,7 @@ class StepReader:
         self.launched: list[Launch] = []
         self._flights: collections.deque[Flight] = collections.deque()
         self._rows: collections.deque[tuple[Flight, int, Row]] = collections.deque()
-        self._speedometer = Speedometer()
+        self._speedometer, self._peak = Speedometer(), peak_of(engine.mesh)
         self.batches = 0
 
     def collect(self) -> list[Flight]:
@@ -65,7 +66,9 @@ class StepReader:
         while self._rows or len(self._flights) > leave:
             if not self._rows:
                 flight = self._flights[0]
-                self._rows += [(flight, index, row) for index, row in enumerate(flight.rows())]
+                self._rows += [
+                    (flight, index, row) for index, row in enumerate(flight.rows(self._peak))
+                ]
                 self._flights.popleft()  # Only now, in case the wait is interrupted.
             flight, index, row = self._rows.popleft()
             self._write(row, flight.launch.skips.get(index))

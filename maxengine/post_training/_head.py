@@ -122,7 +122,9 @@ def _over_chunks(
 
     like = jax.eval_shape(fn, *chunk(0))[1]
     blank = jax.tree.map(lambda x: jnp.zeros((*inputs[0].shape[:2], *x.shape[2:]), x.dtype), like)
-    return jax.lax.fori_loop(0, chunks, body, (total, blank))
+    # The count of FLOPs reads this scope. As is usual, it takes every token to be scored.
+    with jax.named_scope(f"up_to_{inputs[0].shape[1] // size}_times"):
+        return jax.lax.fori_loop(0, chunks, body, (total, blank))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -172,7 +174,9 @@ def _backward(
             terms = (jnp.sum(scores[i] * x) for i, x in zip(used, weights, strict=True))
             return sum(terms, jnp.zeros((), scores[0].dtype))
 
-        by_head, by_hidden = jax.grad(total, (0, 1))(trained, hidden)
+        with jax.named_scope("rematted_computation"):  # JAX's name for what is computed again.
+            value, pull_back = jax.vjp(total, trained, hidden)
+        by_head, by_hidden = pull_back(jnp.ones_like(value))
         return jax.tree.map(lambda x: x[None], by_head), by_hidden
 
     on_each = functools.partial(scorer.on_each, gradients)

@@ -75,7 +75,7 @@ def test_the_fixture_of_each_format_opens_whole(version):
     actual, wanted = (
         {k: np.complex128(x) for k, x in snapshot(e).items()} for e in (engine, expected)
     )
-    assert actual.keys() == wanted.keys()
+    assert {path.split("'")[1] for path in actual.keys() - wanted.keys()} == {"skip_state"}
     for path, x in wanted.items():
         np.testing.assert_allclose(actual[path], x, rtol=1e-5, err_msg=path)
     assert engine.train_step(BATCH).step == 3

@@ -35,7 +35,7 @@ def with_rows(model, batch):
 
 
 def assert_same_rows(actual, expected):
-    keys = [key for key in expected if key not in ("steps_per_second", "throughput")]
+    keys = [key for key in expected if key != "throughput" and "per_second" not in key]
     assert list(actual) == list(expected) and len(actual) == len(expected)
     for key in keys:
         np.testing.assert_allclose(actual[key], expected[key], 1e-4, 1e-5, err_msg=key)

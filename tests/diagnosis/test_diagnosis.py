@@ -2,6 +2,7 @@
 
 import re
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -120,3 +121,23 @@ def test_the_first_operation_is_found_past_a_harmless_mask(fn, expected):
     model = nnx.Dict(net=MLP(), inner=Inner())
     engine = make_engine(model, loss_fn=lambda m, b: m.inner(m.net(b["x"])).mean())
     assert re.search(expected, engine.diagnose(BATCH).first_nonfinite)
+
+
+@pytest.mark.parametrize(
+    ("error", "found"), [(0, None), (1e-6, None), (0.05, "the loss was"), (np.nan, "and then nan")]
+)
+def test_a_step_that_comes_out_differently_twice_blames_the_hardware(error, found):
+    errors = iter([0, error])
+
+    def faulty(model, batch):
+        flip = jax.pure_callback(lambda: np.float32(next(errors, 0)), jnp.float32(0))
+        return mse(model, batch) * (1 + flip)
+
+    diagnosis = make_engine(MLP(dropout=0.5), loss_fn=faulty).diagnose(BATCH)
+    assert (diagnosis.mismatch is None) if found is None else (found in diagnosis.mismatch)
+    assert ("other hardware" in repr(diagnosis)) == bool(found)
+
+
+def test_bad_data_does_not_blame_the_hardware():
+    diagnosis = make_engine().diagnose(poisoned(BATCH))
+    assert diagnosis.cause and diagnosis.mismatch is None

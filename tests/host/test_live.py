@@ -6,6 +6,7 @@ import gc
 import os
 import signal
 import threading
+from unittest import mock
 
 import jax
 import jax.extend.backend
@@ -32,6 +33,7 @@ from helpers import (
     snapshot,
     stacked,
     train,
+    train_by_hand,
 )
 from maxengine import Engine, SkipReason, SpikeRule
 from maxengine._host import program
@@ -527,20 +529,28 @@ def test_a_dropped_engine_leaves_no_executable():
         gc.collect()
         return len(jax.extend.backend.get_backend().live_executables())
 
-    assert executables_after(1) >= executables_after(3)
+    baseline = executables_after(1)
+    train(kept := make_engine(MLP(width=8192), skip_spikes=True), [BATCH])
+    assert executables_after(0) > baseline
+    del kept
+    assert executables_after(3) <= baseline
 
 
 def test_the_private_slot_and_the_public_setter_agree(monkeypatch):
     fast = make_engine()
     train(fast, make_batches(3))
     with monkeypatch.context() as patch:
-        patch.setattr(nnx, "Variable", type("Slotless", (), {"set_raw_value": "public"}))
-        assert program._fastest_setter() == "public"
+        patch.setattr(nnx, "Variable", mock.Mock(["get_raw_value", "set_raw_value"]))
+        assert program._fastest_access() == (nnx.Variable.get_raw_value, nnx.Variable.set_raw_value)
     assert program._set is not nnx.Variable.set_raw_value
-    monkeypatch.setattr(program, "_set", nnx.Variable.set_raw_value)
-    public = make_engine()
+    public, setter = make_engine(), mock.Mock(wraps=nnx.Variable.set_raw_value)
+    monkeypatch.setattr(program, "_set", setter)
     train(public, make_batches(3))
+    assert sum(call.args[0] is public.model.first.kernel for call in setter.mock_calls) == 3
     assert_same_bits(snapshot(public), snapshot(fast))
+    by_hand = MLP()
+    train_by_hand(by_hand, fast.optimizer.tx, make_batches(3))
+    assert_close(snapshot(fast.model), snapshot(by_hand))
 
 
 def test_programs_and_their_stages_have_names():

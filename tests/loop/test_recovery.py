@@ -191,10 +191,17 @@ def test_a_stall_at_a_checkpoint_is_examined_once(tmp_path):
     assert len(caught.value.__notes__) == 1
 
 
-def test_a_healthy_run_scores_nothing(tmp_path):
-    with compilations() as compiled:
-        make_engine().fit(data(500), checkpoints=Checkpoints(tmp_path, every=250, max_rollbacks=1))
-    assert "jit(train_step)" in compiled and "jit(score)" not in compiled
+def test_a_healthy_run_compiles_only_its_step_and_a_damaged_one_also_scores(tmp_path):
+    def programs(name, noise):
+        checkpoints, engine = Checkpoints(tmp_path / name, every=100), make_engine()
+        callbacks = [at(250, lambda: noise and add_noise(engine.model, noise))]
+        with compilations() as compiled:
+            history = engine.fit(data(400), checkpoints=checkpoints, callbacks=callbacks)
+        counts = compiled.count("jit(train_step)"), compiled.count("jit(score)")
+        return *counts, [event.kind for event in history.events]
+
+    assert programs("healthy", 0) == (1, 0, [])
+    assert programs("damaged", 30) == (1, 1, ["rollback"])
 
 
 @pytest.mark.parametrize(

@@ -72,8 +72,8 @@ def outcome(cls, model, batch, **options):
     ("cls", "batches", "options"),
     [
         (GRPOEngine, (GROUPS, ROWS), {"beta": 0.1, "average": "sequence"}),
-        (DPOEngine, (GROUPED_PAIRS, pairs(flat)), {}),
-        (RewardEngine, (GROUPED_PAIRS, pairs(flat)), {}),
+        pytest.param(DPOEngine, (GROUPED_PAIRS, pairs(flat)), {}, marks=pytest.mark.slow),
+        pytest.param(RewardEngine, (GROUPED_PAIRS, pairs(flat)), {}, marks=pytest.mark.slow),
     ],
     ids=["grpo", "dpo", "reward"],
 )
@@ -121,6 +121,7 @@ def test_distillation_is_the_kl_in_float64_and_moves_only_the_student(reverse):
     assert_close(snapshot(engine.teacher), before, 0)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_without_frozen_weights_leaves_the_teacher_out(tmp_path):
     def run(until_step):
         engine = DistillEngine(tuned(), optax.sgd(0.1), teacher=load(MODELS / "gemma3"))

@@ -231,6 +231,7 @@ def test_each_epoch_has_every_example_once_in_a_new_order_and_hosts_share_them()
     assert np.array_equal(first, again) and not np.array_equal(first, second)
 
 
+@pytest.mark.slow
 def test_a_resume_is_exact_and_one_on_more_lines_is_refused(tmp_path):
     def run(folder, lines, until_step):
         batches, _ = chat_batches(lines, make_tokenizer(), length=40, rows=2).split(held_out=2)

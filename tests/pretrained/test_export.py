@@ -83,6 +83,7 @@ def test_an_adapter_whose_base_was_trained_is_refused(tmp_path):
         export(model, tmp_path)
 
 
+@pytest.mark.slow
 def test_sft_then_dpo_then_export_cannot_mix_up_bases(tmp_path):
     train(SFTEngine(model := load(MODELS / "llama", lora=LoRA(2)), optax.adam(0.05)), [ROWS])
     export(model, tmp_path / "sft", merge=True)
@@ -104,6 +105,7 @@ def reward_engine():
 
 
 @pytest.mark.parametrize("merge", [False, True])
+@pytest.mark.slow
 def test_a_reward_head_is_exported(tmp_path, merge):
     export((engine := reward_engine()).model, tmp_path, merge=merge)
     scores = RewardEngine(load(tmp_path), optax.adam(0.05)).scores(ROWS)

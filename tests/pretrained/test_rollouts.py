@@ -23,6 +23,7 @@ def make_run(reward=share_of_answer, examples=EXAMPLES, **options):
     return engine, rollouts(engine, examples, make_tokenizer(), reward, **sizes, **options)
 
 
+@pytest.mark.slow
 def test_a_run_raises_the_reward_and_describes_its_answers():
     engine, batches = make_run()
     history = engine.fit(batches, until_step=60)

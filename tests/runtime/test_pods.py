@@ -201,7 +201,7 @@ def test_two_hosts_in_a_pods_order_with_uneven_data_and_passing_faults(tmp_path)
     assert first == second == {"restored": 2, "steps": 5, "stopped": True, "next_fit": 6}
     assert "[5, 7] batches, so all stop after 5" in logs[0]
     assert 'In process 1: batch["x"] has NaN in row 3' in logs[0]
-    assert re.search("Process 0 has waited 1 s for .* run out of data", logs[0])
+    assert re.search("Process 0 on localhost has waited . s for .* run out of data", logs[0])
 
 
 @pytest.mark.slow
