@@ -55,7 +55,7 @@ def _open_containers(tree: PyTree) -> PyTree:
     def open_one(x: PyTree) -> PyTree:
         if isinstance(x, nnx.RngStream):
             # The step gets a copy, so the user's stream has to advance here.
-            return nnx.vmap(nnx.RngStream.fork)(x) if x.key.ndim else x.fork()
+            return nnx.vmap(lambda stream: stream.fork())(x) if x.key.ndim else x.fork()
         if isinstance(x, Mapping):
             return _open_containers(dict(x))
         if dataclasses.is_dataclass(x):

@@ -58,8 +58,7 @@ def _repeats(equation: JaxprEqn, scope: str) -> int:
     if name == "scan":
         return params["length"]
     if name == "shard_map":
-        axes = params.get("newly_manual_axes") or params["manual_axes"]
-        return math.prod(params["mesh"].shape[axis] for axis in axes)
+        return math.prod(params["mesh"].shape[axis] for axis in params["newly_manual_axes"])
     # A loop whose length depends on the data counts once, unless its scope states a bound.
     bound = re.search(r"up_to_(\d+)_times\W*$", scope) if name == "while" else None
     return int(bound[1]) if bound else 1

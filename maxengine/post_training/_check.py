@@ -80,3 +80,20 @@ def refuse_leaks(distances: np.ndarray, model: str, is_half_precision: bool) -> 
                 f"{model} failed the model check, by {distance:.2g} in log-probability. "
                 f"{leak} {_IF_MEANT}"
             )
+
+
+def id_beyond_the_vocabulary(batch: Batch, size: int | None, *, scored_too: bool) -> str | None:
+    """A scored id gives NaN, and its step is skipped. Another would be silently clamped."""
+    for name in "prompt", "tokens":
+        if size is None or batch.get(name) is None:
+            continue
+        is_beyond = np.asarray(batch[name]) >= size
+        if name == "tokens" and not scored_too:
+            is_beyond &= np.asarray(batch.get("loss_mask", 1)) == 0
+        if is_beyond.any():
+            place = np.argwhere(is_beyond)[0]
+            return (
+                f"Row {place[0]} has the token id {batch[name][tuple(place)]}, which is "
+                f"beyond the model's vocabulary of {size}. Check the tokenizer."
+            )
+    return None

@@ -1,25 +1,31 @@
 """What all engines for language models share: scoring tokens, with a model that is checked."""
 
 import contextlib
-import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import flax.errors
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from flax import nnx
 from jax import Array
 
 from maxengine import Engine
 from maxengine.post_training import _tokens
-from maxengine.post_training._check import measure_leaks, refuse_leaks
+from maxengine.post_training._check import id_beyond_the_vocabulary, measure_leaks, refuse_leaks
 from maxengine.post_training._groups import Groups, is_grouped
 from maxengine.post_training._head import Scores, Shards, score_in_chunks
 from maxengine.post_training._memo import Memo
+from maxengine.post_training._models import (
+    call_on,
+    default_wrt,
+    input_vocabulary,
+    named_arguments,
+    own_method,
+    why_it_mixes,
+)
 from maxengine.post_training._rows import Rows, refuse_ignored_fields, with_usual_fields
 from maxengine.post_training._tokens import Batch, TokenScores, field, token_batches
 
@@ -91,7 +97,7 @@ class TokenEngine(Engine[M]):
         rows = Rows.of(self._with_usual_fields(batch), is_padding="padding" not in batch)
         if self._can_split(model):
             return rows.in_place(self.project(model, self.hidden_states(model, rows.inputs)))
-        return rows.in_place(_call(model.__call__, rows.inputs))  # type: ignore[attr-defined]
+        return rows.in_place(call_on(model.__call__, rows.inputs))  # type: ignore[attr-defined]
 
     def hidden_states(self, model: M, batch: Batch) -> Array:
         """Runs the model up to its head. By default it calls the model's method of this name.
@@ -103,7 +109,7 @@ class TokenEngine(Engine[M]):
         Returns:
           One vector per token.
         """
-        return _call(_own_method(model, "hidden_states"), batch)
+        return call_on(own_method(model, "hidden_states"), batch)
 
     def project(self, model: M, hidden: Array) -> Array:
         """Runs the model's head, by default its method of this name. It may be tied or sharded.
@@ -115,7 +121,7 @@ class TokenEngine(Engine[M]):
         Returns:
           The logits of each, which may depend on no other.
         """
-        return _own_method(model, "project")(hidden)
+        return own_method(model, "project")(hidden)
 
     def score_tokens(self, model: M, batch: Batch) -> TokenScores:
         """Scores the tokens that count. The class's docstring has an example.
@@ -160,18 +166,18 @@ class TokenEngine(Engine[M]):
 
     def explain_skip(self, batch: Batch) -> str | None:
         for part in token_batches(batch):
-            if fault := self._id_beyond_the_vocabulary(part, scored_too=True):
+            if fault := id_beyond_the_vocabulary(part, self._memo.vocabulary, scored_too=True):
                 return fault
             if not is_grouped(part) and self._would_mix(self._with_usual_fields(part)):
-                return _mixing(self.model)
+                return why_it_mixes(self.model)
         return None
 
     def _check_part(self, batch: Batch) -> None:
         if not is_grouped(batch) and self._would_mix(batch):
-            raise ValueError(_mixing(self.model))
+            raise ValueError(why_it_mixes(self.model))
         self._check_model_on(batch)
         if self.check_model and _tokens.is_on_host(batch):
-            fault = self._id_beyond_the_vocabulary(batch, scored_too=False)
+            fault = id_beyond_the_vocabulary(batch, self._memo.vocabulary, scored_too=False)
             if fault:
                 raise ValueError(fault)
 
@@ -192,23 +198,6 @@ class TokenEngine(Engine[M]):
             self._memo.vocabulary = int(found["vocabulary"])
             refuse_leaks(found["leaks"], type(self.model).__name__, bool(found["is_half"]))
         self._memo.checked |= kind
-
-    def _id_beyond_the_vocabulary(self, batch: Batch, *, scored_too: bool) -> str | None:
-        """A scored id gives NaN, and its step is skipped. Another would be silently clamped."""
-        size = self._memo.vocabulary
-        for name in "prompt", "tokens":
-            if size is None or batch.get(name) is None:
-                continue
-            is_beyond = np.asarray(batch[name]) >= size
-            if name == "tokens" and not scored_too:
-                is_beyond &= np.asarray(batch.get("loss_mask", 1)) == 0
-            if is_beyond.any():
-                place = np.argwhere(is_beyond)[0]
-                return (
-                    f"Row {place[0]} has the token id {batch[name][tuple(place)]}, which is "
-                    f"beyond the model's vocabulary of {size}. Check the tokenizer."
-                )
-        return None
 
     def _overrides(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(TokenEngine, method)
@@ -246,7 +235,7 @@ class TokenEngine(Engine[M]):
             return False
         name = "hidden_states" if self._can_split(self.model) else "__call__"
         method = getattr(self.model, name, None)
-        if method is None or "segment_ids" in _named_arguments(method):
+        if method is None or "segment_ids" in named_arguments(method):
             return False
         return bool(_tokens.is_packed(batch))
 
@@ -256,7 +245,7 @@ class TokenEngine(Engine[M]):
 
     def _vocabulary(self, model: M, inputs: Batch) -> int:
         logits = jax.eval_shape(lambda x: self.logits(nnx.clone(model), x), inputs)
-        return _input_vocabulary(model, logits.shape[-1])
+        return input_vocabulary(model, logits.shape[-1])
 
     def _scoring_mode(self, model: M) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
@@ -286,7 +275,7 @@ class TokenEngine(Engine[M]):
         """JAX clamps an index that is too large. On the device that cannot be refused."""
         if not self.check_model:
             return scores
-        is_beyond = (largest >= _input_vocabulary(model, vocabulary))[..., None] & (targets >= 0)
+        is_beyond = (largest >= input_vocabulary(model, vocabulary))[..., None] & (targets >= 0)
         return scores[0] + jnp.where(is_beyond, jnp.nan, 0), scores[1], scores[2]
 
     def _score_hidden(self, model: M, hidden: Array, targets: Array) -> tuple[Scores, int]:
@@ -344,48 +333,6 @@ class TokenEngine(Engine[M]):
         scores = self._nan_if_beyond(scores, groups.targets, largest, model, size)
         logprobs, entropy, correct = (x.reshape(groups.shape) for x in scores)
         return TokenScores(logprobs, mask, correct, entropy)
-
-
-def default_wrt(model: nnx.Module) -> nnx.filterlib.Filter:
-    declared = getattr(model, "trainable", None)
-    return declared if isinstance(declared, type) else nnx.Param
-
-
-def _own_method(model: nnx.Module, name: str) -> Callable[..., Array]:
-    if not callable(getattr(model, name, None)):
-        raise NotImplementedError(
-            f"{type(model).__name__} has no method {name}. Give it one, or override {name} in a "
-            "subclass of the engine."
-        )
-    return getattr(model, name)
-
-
-def _named_arguments(method: Callable[..., Array]) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(method).parameters
-
-
-def _call(method: Callable[..., Array], batch: Batch) -> Array:
-    """Calls a model's method on the tokens, and on the fields that it names."""
-    named = _named_arguments(method)
-    extras = {x: batch[x] for x in ("segment_ids", "positions") if x in named and x in batch}
-    result = method(batch["tokens"], **extras)
-    if "segment_ids" in named or batch.get("segment_ids") is None:
-        return result
-    return result + _tokens.nan_if_packed(batch, result)
-
-
-def _mixing(model: nnx.Module) -> str:
-    return (
-        f"The batch is packed, but {type(model).__name__} takes no segment_ids, so its documents "
-        "would attend to each other. Give it that argument, override logits or hidden_states to "
-        "use batch['segment_ids'], or pad and do not pack."
-    )
-
-
-def _input_vocabulary(model: nnx.Module, outputs: int) -> int:
-    """A model may embed tokens that it never predicts."""
-    tables = (x for _, x in nnx.iter_modules(model) if isinstance(x, nnx.Embed))
-    return max([outputs, *(table.num_embeddings for table in tables)])
 
 
 def _all_logprobs(engine: TokenEngine, batch: Batch) -> Array:

@@ -11,8 +11,9 @@ from jax import Array
 
 from maxengine import Mean
 from maxengine.post_training._dpo import refuse_packed_pairs, score_pairs
-from maxengine.post_training._engine import M, TokenEngine, default_wrt
+from maxengine.post_training._engine import M, TokenEngine
 from maxengine.post_training._groups import Groups, is_grouped
+from maxengine.post_training._models import default_wrt
 from maxengine.post_training._tokens import Batch, PyTree, nan_if_packed
 
 

@@ -14,6 +14,9 @@ def attend(query: Array, key: Array, value: Array, visible: Array, scale: float)
         *heads, mask = inputs
         return jax.nn.dot_product_attention(*heads, mask=mask, scale=scale, implementation=name)  # type: ignore[call-overload]
 
+    if query.dtype == jnp.float16 and jax.default_backend() != "gpu":  # Only GPUs implement it.
+        query, key, value = (x.astype(jnp.float32) for x in (query, key, value))
+        return attend(query, key, value, visible, scale).astype(jnp.float16)
     inputs = query, key, value, visible[:, None]
     is_regular = query.shape[1] % 64 == key.shape[1] % 64 == 0
     if jax.default_backend() == "gpu" and query.dtype.itemsize == 2 and is_regular:

@@ -26,15 +26,30 @@ from maxengine.pretrained._lora import PREFIX
 
 _SHARD_BYTES = 4 * 2**30  # A file is written from memory, so a large model goes in several.
 _TOKENIZER = (
-    *("tokenizer*", "vocab.json", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
-    *("chat_template.*", "additional_chat_templates"),
+    *(
+        "tokenizer.json",
+        "tokenizer.model",
+        "tokenizer_config.json",
+        "vocab.json",
+        "merges.txt",
+        "special_tokens_map.json",
+        "added_tokens.json",
+    ),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates"),
 )
 # What a loader may read. A new export replaces these, and keeps a user's other files.
-_OF_A_MODEL = *_TOKENIZER, "*config.json", "*.safetensors", "*.index.json", "pytorch_model*.bin"
+_OF_A_MODEL = (
+    *_TOKENIZER,
+    *("config.json", "generation_config.json", "adapter_config.json", "adapter_model.safetensors"),
+    *("model.safetensors", "model-[0-9][0-9][0-9][0-9][0-9].safetensors"),
+    "model.safetensors.index.json",
+)
 _MARK = {"format": "pt", "writer": "maxengine"}
 
 
-def export(model: Decoder, folder: str | os.PathLike[str], *, merge: bool = False) -> None:
+def export(
+    model: Decoder, folder: str | os.PathLike[str], *, merge: bool = False, tokenizer: Any = None
+) -> None:
     """Writes a PEFT adapter if the model has one, and otherwise the whole model.
 
     The tokenizer and its template go with it. The folder appears whole or not at all. With
@@ -45,6 +60,7 @@ def export(model: Decoder, folder: str | os.PathLike[str], *, merge: bool = Fals
       folder: A new or empty one, or an earlier export, which is replaced.
       merge: Whether to write the whole model with its adapters added in. That is in float32,
         since bfloat16 would round most of a small update away.
+      tokenizer: One that you have changed, as by setting its template. By default the model's own.
     """
     if not isinstance(model, Decoder) or model.origin is None:
         raise TypeError(
@@ -71,7 +87,10 @@ def export(model: Decoder, folder: str | os.PathLike[str], *, merge: bool = Fals
         with jax.set_mesh(None):
             (_write_adapter if is_adapter else _write_model)(model, origin, staging)
         if writes:
-            _copy(origin.tokenizer_folder, _TOKENIZER, staging)
+            if tokenizer is None:
+                _copy(origin.tokenizer_folder, _TOKENIZER, staging)
+            else:
+                tokenizer.save_pretrained(staging)
             _swap(staging, target)
     multihost_utils.sync_global_devices("export")
 

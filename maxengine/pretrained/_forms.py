@@ -48,7 +48,7 @@ def conversations_in(record: Any) -> list[Conversation]:
     if "chosen" in record or "rejected" in record:
         return [_finished(record, turns) for turns in _pair(record)]
     answer = _only_one_of(record, _ANSWERS)
-    if answer is not None:
+    if answer is not None and not _is_in_the_dialogue(record, answer):
         return [_finished(record, _joined(_prompt(record), _turns(record, answer, "assistant")))]
     if not {"messages", "conversations"} & record.keys():
         raise ValueError(
@@ -67,6 +67,21 @@ def prompt_in(record: Any) -> Conversation:
     if not turns:
         raise ValueError(f'It has the fields {list(record)}. Give it a "prompt" or "messages".')
     return _conversation(record, turns)
+
+
+def _is_in_the_dialogue(record: dict[str, Any], key: str) -> bool:
+    """Many sets repeat the last message, or its final result, in a column of its own."""
+    if not {"messages", "conversations"} & record.keys():
+        return False
+    last, _ = _dialogue(record)[-1]
+    return last["role"] == "assistant" and str(record.get(key)).strip() in last["content"]
+
+
+def _without_nulls(x: Any) -> Any:
+    """A table gives each tool and each call the keys of all the others, with null."""
+    if isinstance(x, Mapping):
+        return {key: _without_nulls(value) for key, value in x.items() if value is not None}
+    return list(map(_without_nulls, x)) if isinstance(x, list) else x
 
 
 def _fields_of(record: Any) -> dict[str, Any]:
@@ -111,6 +126,8 @@ def _message(given: Any) -> tuple[Message, bool]:
         if flag not in (0, 1):
             raise ValueError(f'"{key}" is {flag!r}. Use true or false, or 1 or 0.')
         is_learned &= bool(flag)
+    if calls := message.pop("tool_calls", None):  # Templates take even an empty list for a call.
+        message["tool_calls"] = _without_nulls(calls)
     may_be_empty = message.get("tool_calls") or not (is_learned or _ROLES[role] == "user")
     text = "" if may_be_empty and not content else _text("content", content)
     return {"role": _ROLES[role], "content": text, **message}, is_learned
@@ -165,6 +182,8 @@ def _unlearned(turns: Turns) -> Turns:
 def _joined(prompt: Turns, answer: Turns) -> Turns:
     """Puts an answer after its prompt, unless it is a whole conversation that repeats that."""
     if answer[0][0]["role"] == "assistant":
+        if prompt and prompt[-1][0]["role"] == "assistant":
+            raise ValueError("Its prompt ends with an answer, and it has another. Keep one.")
         return prompt + answer
     messages = [message for message, _ in answer]
     if any(message not in messages for message, _ in prompt):
@@ -178,7 +197,10 @@ def _pair(record: dict[str, Any]) -> list[Turns]:
     are_whole = answers[0][0][0]["role"] != "assistant"
     if are_whole:  # Such sets may repeat the chosen conversation as "messages".
         record = {key: x for key, x in record.items() if key != "messages"}
-    chosen, rejected = (_joined(_prompt(record), answer) for answer in answers)
+    prompt = _prompt(record)
+    if _is_in_the_dialogue(record, "chosen"):
+        prompt.pop()
+    chosen, rejected = (_joined(prompt, answer) for answer in answers)
     shared = 0  # The turns that both have are the prompt, and all after them are the answers.
     while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared][0] == rejected[shared][0]:
         shared += 1
@@ -208,6 +230,7 @@ def _conversation(record: dict[str, Any], turns: Turns) -> Conversation:
     if {"chat_template", "tokenize", "add_generation_prompt"} & options.keys():
         raise ValueError('"chat_template_kwargs" may hold only variables of the template.')
     for key in "tools", "documents":
-        if record.get(key):
-            options[key] = json.loads(record[key]) if isinstance(record[key], str) else record[key]
+        given = record.get(key) or []
+        if parsed := json.loads(given) if isinstance(given, str) else _without_nulls(given):
+            options[key] = parsed
     return Conversation([m for m, _ in turns], [is_learned for _, is_learned in turns], options)

@@ -110,13 +110,15 @@ class Adapter:
         """Raises if it was made for other weights. Of PEFT's own, only the name is known."""
         if "base" in self.files.metadata:
             is_other = self.files.metadata["base"] != identity
+            remedy = f"Call load({str(self.folder)!r}), which finds its base."
         else:
             are_names = all(re.fullmatch(r"\w[\w.-]*/[\w.-]+", x) for x in (self.base, name))
             is_other = are_names and Path(self.base).name.lower() != Path(name).name.lower()
+            remedy = "If they are the same, correct base_model_name_or_path in its config."
         if is_other:
             raise ValueError(
                 f"The adapter in {self.folder} was trained on {self.base}, and {name} holds other "
-                f"weights. Call load({str(self.folder)!r}), which finds its base."
+                f"weights. {remedy}"
             )
 
     def attach_to(self, model: Decoder, place: Callable[[np.ndarray], Array]) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -27,6 +28,7 @@ def rollouts(
     rows: int,
     max_tokens: int,
     seed: int = 0,
+    max_prompt_tokens: int | None = None,
     top_p: float = 1.0,
     stop: int | Sequence[int] | None = None,
     cut_off_reward: float | None = None,
@@ -47,6 +49,7 @@ def rollouts(
       rows: The prompts in each process's batch.
       max_tokens: The most tokens in an answer.
       seed: Decides the order of the examples, and the sampling.
+      max_prompt_tokens: Longer prompts are dropped. Every batch is as wide as the longest left.
       top_p, stop: As for `generate`.
       cut_off_reward: Given in place of `reward` to an answer that reaches `max_tokens`.
       sample: Another sampler, with the arguments and the result of `generate`.
@@ -70,6 +73,8 @@ def rollouts(
     # Of the conversations, since a template may write today's date, and a record hold any object.
     digest = hashlib.sha256(repr([conversation for conversation, _ in texts]).encode()).hexdigest()
 
+    kept = _short_enough(records, [ids for _, ids in encoded], max_prompt_tokens)
+
     def score(example: Any, answer: np.ndarray, is_finished: bool) -> float:
         if not is_finished and cut_off_reward is not None:
             return cut_off_reward
@@ -79,13 +84,30 @@ def rollouts(
 
     return Rollouts(
         engine,
-        list(zip(records, (ids for _, ids in encoded), strict=True)),
+        kept,
         functools.partial(sample, top_p=top_p, stop=stop, **sizes),
         score,
         rows=count("rows", rows),
         seed=count("seed", seed, minimum=0),
-        fingerprint=f"{digest} {n, rows, seed}",
+        fingerprint=f"{digest} {len(kept), n, rows, seed}",
     )
+
+
+def _short_enough(
+    records: list[Any], prompts: list[np.ndarray], limit: int | None
+) -> list[tuple[Any, np.ndarray]]:
+    kept = list(zip(records, prompts, strict=True))
+    if limit is not None:
+        kept = [(record, ids) for record, ids in kept if len(ids) <= limit]
+    if not kept:
+        raise ValueError(f"No prompt fits max_prompt_tokens={limit}. Raise it.")
+    if jax.process_index() == 0:
+        lengths = [len(ids) for _, ids in kept]
+        logging.getLogger("maxengine").warning(
+            f"Read {len(kept):,} prompts of {np.mean(lengths):,.0f} tokens on average, padded to "
+            f"{max(lengths):,}; {len(records) - len(kept):,} dropped by max_prompt_tokens."
+        )
+    return kept
 
 
 class Rollouts(Iterator[dict[str, np.ndarray]]):

@@ -36,7 +36,7 @@ class Template:
         if not tokenizer.chat_template:
             raise ValueError(
                 "The tokenizer has no chat template. Use an instruction-tuned model's, or set "
-                "tokenizer.chat_template."
+                "tokenizer.chat_template, and later pass tokenizer= to export."
             )
         self._tokenizer, self.spelling = tokenizer, Spelling(tokenizer.backend_tokenizer)
         self._whole_forms: set[object] = set()

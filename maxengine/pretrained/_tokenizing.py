@@ -68,6 +68,11 @@ def tokenize(source: Source, tokenizer: Any, length: int, overlong: str) -> Toke
                 raise ValueError(
                     "The template rewrites the earlier turns of an answer. Give each one turn."
                 )
+        if len(conversations) == 2:
+            # Up to the very end, newline and all: transformers reads a reward from that token.
+            texts = [
+                x._replace(spans=[*x.spans, (len(x.text.rstrip()), len(x.text))]) for x in texts
+            ]
         digest.update(repr(conversations).encode())
         return place, texts
 

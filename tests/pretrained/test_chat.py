@@ -54,6 +54,8 @@ def said(role, content, **more):
             {"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]},
             "u a$\na [b$]",
         ),
+        ({"messages": exchange("a", "so 4"), "answer": "4"}, "u a$\na [so 4$]"),
+        ({"messages": TWO_TURNS[:1], "answer": "4", "tools": "[]"}, "u a$\na [4$]"),
         ({"messages": exchange([{"type": "text", "text": "a"}], "b")}, "u a$\na [b$]"),
         *(
             (
@@ -75,7 +77,7 @@ def test_an_answer_whose_context_the_template_rewrites_gets_a_row_of_its_own():
     ]
 
 
-@pytest.mark.parametrize("arguments", ['{"x": 1}', {"x": 1}])
+@pytest.mark.parametrize("arguments", ['{"x": 1}', {"x": 1}, {"x": 1, "of another call": None}])
 @pytest.mark.parametrize(
     "written", ["{{ c.function.arguments | tojson }}", "{{ c.function.arguments }}"]
 )
@@ -159,6 +161,7 @@ ONLY_CHAT = PLAIN.replace("in messages", "in messages if m.role in ['user', 'ass
         (GOOD | {"prompt": "a" * 99}, "overlong='drop' or 'cut'"),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, "mixed"),
         ({"messages": TWO_TURNS[:1]}, "assistant's message"),
+        ({"messages": TWO_TURNS, "answer": "4"}, "ends with an answer"),
         ({"messages": [said("robot", "a")]}, "'robot' is unknown"),
         ({"messages": [said("developer", "a"), *TWO_TURNS]}, 'drops .* "developer"'),
         ({"messages": [TWO_TURNS[0], said("tool", "a"), TWO_TURNS[1]]}, 'drops .* "tool"'),
@@ -201,18 +204,19 @@ def test_every_form_of_preference_pair_reads_alike():
         {"prompt": good[:1], "chosen": good[1:], "rejected": bad[1:]},
         {"prompt": "a", "chosen": good, "rejected": bad},
         {"chosen": good, "rejected": bad},
+        {"messages": good, "chosen": "b", "rejected": "cc"},
         {
             "input": {"messages": good[:1]},
             "preferred_output": good[1:],
             "non_preferred_output": bad[1:],
         },
     ]
-    assert pairs_in(lines) == [["u a$\na", "[b$]", "[cc$]"]] * 5
+    assert pairs_in(lines) == [["u a$\na", "[b$\n]", "[cc$\n]"]] * 6
 
 
 def test_all_turns_of_a_preferred_answer_are_scored():
     [pair] = pairs_in([{"chosen": TWO_TURNS, "rejected": exchange("a", "x")}])
-    assert pair == ["u a$\na", "[hm|b$]\nu c$\na [d$]", "[x$]"]
+    assert pair == ["u a$\na", "[hm|b$]\nu c$\na [d$\n]", "[x$\n]"]
 
 
 def counting(count):

@@ -51,11 +51,14 @@ def test_an_export_replaces_an_earlier_one_and_keeps_the_users_files(tmp_path):
     (source / "adapter_config.json").write_text("{}")
     export(load(source, lora=LoRA(2)), out := tmp_path / "out")
     assert {"chat_template.jinja", "tokenizer.json"} < files_in(out).keys()
-    (out / "README.md").write_text("Mine.")
+    own = {"README.md", "train_config.json", "tokenizer_notes.md"}
+    for name in own:
+        (out / name).write_text("Mine.")
     export(load(MODELS / "mistral"), out)
-    names = {"README.md", "config.json", "generation_config.json", "model.safetensors"}
+    names = {*own, "config.json", "generation_config.json", "model.safetensors"}
     assert files_in(out).keys() == names
-    export(load(source), out)
+    export(load(source), out, tokenizer=make_tokenizer("Changed."))
+    assert files_in(out)["chat_template.jinja"] == b"Changed."
     assert "adapter_config.json" not in files_in(out)
 
 

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file, save_file
 
 from helpers import assert_close, make_mesh, snapshot, train
 from maxengine.post_training import SFTEngine
-from maxengine.pretrained import LoRA, load
+from maxengine.pretrained import LoRA, generate, load
 from tiny import EXPECTED, MODELS, NAMES, SMOLLM2, TOKENS, edited, logits_of, tuned
 
 TABLE = load_file(MODELS / "llama" / "model.safetensors")["model.embed_tokens.weight"]
@@ -140,3 +140,11 @@ def test_a_model_goes_straight_onto_a_mesh_and_trains_there_as_on_one_device(axe
         train(SFTEngine(model, optax.sgd(0.1)), [BATCH] * 2)
     assert weight[...].addressable_shards[0].data.size == weight.size // 8
     assert_close(snapshot(split), snapshot(whole), 1e-4)
+
+
+def test_a_float16_model_trains_and_samples():
+    model = load(MODELS / "llama", dtype=jnp.float16, lora=LoRA(2))
+    np.testing.assert_allclose(logits_of(model), EXPECTED["llama"], atol=0.05)
+    metrics = train(SFTEngine(model, optax.adam(0.02)), [BATCH] * 12)
+    assert metrics[-1].loss < metrics[0].loss
+    assert generate(model, [[1]], max_tokens=3, key=jax.random.key(0), stop=[]).logprobs.max() < 0

@@ -76,3 +76,9 @@ def test_two_hosts_take_their_shares_and_export_together(tmp_path):
     (first, second), _ = run_isolated(tmp_path, "pod.py", "post_training", processes=2)
     assert sorted(first["asked"] + second["asked"]) == list("abcdefgh")
     assert first["reward"] == second["reward"] and first["gap"] < 1e-4
+
+
+def test_long_prompts_are_dropped_and_counted(warnings_of):
+    _, batches = make_run(examples=[*EXAMPLES, {"prompt": "a" * 99}], max_prompt_tokens=20)
+    assert next(batches)["prompt"].shape == (2, 14)
+    assert "padded to 14; 1 dropped" in warnings_of()[0]
