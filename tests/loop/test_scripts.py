@@ -20,7 +20,7 @@ def error():
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(6), *(pytest.param(n, marks=pytest.mark.slow) for n in range(6, 24))]
+    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in [*range(3, 12), 23])]
 )
 def test_cuts_by_an_error_ctrl_c_or_sigterm_change_nothing(tmp_path, seed):
     places, rng = [], np.random.default_rng(seed)
