@@ -1,7 +1,6 @@
 """Grouped batches, distillation and reward models, and what their steps cost on an accelerator."""
 
 import json
-import re
 
 import jax
 import numpy as np
@@ -9,7 +8,7 @@ import optax
 import pytest
 from flax import nnx
 
-from helpers import assert_close, make_mesh, snapshot, train
+from helpers import assert_close, collective_sizes, make_mesh, snapshot, train
 from maxengine import Checkpoints
 from maxengine.post_training import DistillEngine, DPOEngine, GRPOEngine, RewardEngine, SFTEngine
 from maxengine.pretrained import load
@@ -176,7 +175,8 @@ def test_no_step_on_a_device_batch_waits_for_the_device(cls, batch, monkeypatch)
 
 def test_a_trained_heads_gradient_is_reduced_once_and_outside_the_loop_over_chunks():
     engine = SFTEngine(load(MODELS / "llama3"), optax.sgd(0.1), mesh=make_mesh())
-    text = engine.lower(flat(ANSWERS)).compile().as_text()
-    pattern = r"= [^=]*f32\[(?:1,)?(?:40,16|16,40)\][^=]* all-reduce"
-    entry = text[text.index("\nENTRY") :]
-    assert len(re.findall(pattern, text)) == len(re.findall(pattern, entry)) >= 1
+    compiled = engine.lower(flat(ANSWERS)).compile()
+    everywhere, outside = (
+        collective_sizes(compiled, only).count(40 * 16) for only in (False, True)
+    )
+    assert everywhere == outside == 2  # The embedding's, and the head's.
