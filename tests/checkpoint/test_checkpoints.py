@@ -76,6 +76,8 @@ def test_the_fixture_of_each_format_opens_whole(version):
         {k: np.complex128(x) for k, x in snapshot(e).items()} for e in (engine, expected)
     )
     assert {path.split("'")[1] for path in actual.keys() - wanted.keys()} == {"skip_state"}
+    if version < 3:  # These did not keep a run's first loss.
+        wanted["['skip_state']['origin']"] = np.zeros(2)
     for path, x in wanted.items():
         np.testing.assert_allclose(actual[path], x, rtol=1e-5, err_msg=path)
     assert engine.train_step(BATCH).step == 3
