@@ -216,6 +216,7 @@ def peak_during(monkeypatch, name, action):
     return max(peaks)
 
 
+@pytest.mark.slow
 def test_a_restore_needs_the_state_and_one_array_more(tmp_path, monkeypatch):
     def build(seed):
         layers = (nnx.Linear(512, 512, use_bias=False, rngs=nnx.Rngs(seed + i)) for i in range(3))

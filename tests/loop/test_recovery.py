@@ -134,6 +134,7 @@ def test_harder_data_costs_no_training(tmp_path, skip_spikes, saves, warnings_of
     assert_same_bits(snapshot(engine), snapshot(plain))
 
 
+@pytest.mark.slow
 def test_corrupt_data_that_damages_the_weights_is_undone_once_it_ends(tmp_path, warnings_of):
     batches = data(260, lambda step, batch: scaled(batch, -50 if 160 < step <= 200 else 1))
     engine = make_engine(tx=optax.adam(3e-2))

@@ -87,6 +87,7 @@ def test_groups_train_as_their_flat_rows(cls, batches, options, way):
     assert_close(actual, expected, 1e-4)
 
 
+@pytest.mark.slow
 def test_any_model_takes_groups_and_a_decoder_needs_fewer_operations():
     engines = [GRPOEngine(model, optax.sgd(0.1)) for model in (tuned(), Opaque(tuned()))]
     rows = np.asarray(engines[0].logprobs(ROWS))[ROWS["loss_mask"]]
@@ -133,6 +134,7 @@ def test_a_checkpoint_without_frozen_weights_leaves_the_teacher_out(tmp_path):
     assert "lora_A" in stored and "teacher" not in stored
 
 
+@pytest.mark.slow
 def test_the_reward_loss_is_bradley_terry_in_float64_and_its_head_trains_under_lora():
     engine, batch = RewardEngine(tuned(), optax.adam(0.05), wrt=nnx.LoRAParam), pairs(flat)
     train(engine, [batch] * 2)

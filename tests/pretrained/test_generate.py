@@ -40,6 +40,7 @@ def test_logprobs_equal_those_of_whole_rows(name, axes):
         assert samples.logprobs[row, answer, place] == pytest.approx(logprobs[at], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_each_end_token_stops_an_answer_and_the_live_weights_are_sampled():
     engine = GRPOEngine(tuned(), optax.sgd(1.0))
     for _ in range(2):

@@ -132,6 +132,7 @@ def test_new_adapters_change_nothing_and_are_all_that_trains_on_a_bfloat16_base(
 
 
 @pytest.mark.parametrize("axes", [{"data": 8}, {"data": 4, "model": 2}])
+@pytest.mark.slow
 def test_a_model_goes_straight_onto_a_mesh_and_trains_there_as_on_one_device(axes):
     mesh = make_mesh(jax.sharding.AxisType.Explicit, **axes)
     split, whole = tuned(mesh=mesh), tuned()
@@ -142,6 +143,7 @@ def test_a_model_goes_straight_onto_a_mesh_and_trains_there_as_on_one_device(axe
     assert_close(snapshot(split), snapshot(whole), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_float16_model_trains_and_samples():
     model = load(MODELS / "llama", dtype=jnp.float16, lora=LoRA(2))
     np.testing.assert_allclose(logits_of(model), EXPECTED["llama"], atol=0.05)

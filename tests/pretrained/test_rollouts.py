@@ -32,6 +32,7 @@ def test_a_run_raises_the_reward_and_describes_its_answers():
     assert 0 < history["cut_off"].mean() < 1 < history["answer_length"].mean() < 6
 
 
+@pytest.mark.slow
 def test_a_resume_samples_nothing_again_and_a_raising_reward_loses_nothing(tmp_path):
     calls = []
 
