@@ -34,7 +34,7 @@ test-slow: $(VENV)/installed-dev
 report: $(VENV)/installed-dev $(FOR_THE_DEVICE)
 	mkdir -p out
 	{ JAX_PLATFORMS=$${JAX_PLATFORMS-} CPU_DEVICES=1 $(VENV)/bin/python -m pytest -q --tb=line $(QUICK) \
-		tests/numerics tests/device tests/diagnosis tests/post_training tests/pretrained | tail -n 40; \
+		tests/numerics tests/step tests/diagnosis tests/post_training tests/pretrained | tail -n 40; \
 	  $(RUN) benchmarks/speed/step.py compute update dispatch blocks --rounds 7; \
 	  $(RUN) benchmarks/speed/tuning.py --rounds 3; \
 	  $(RUN) benchmarks/speed/groups.py --rounds 3; \

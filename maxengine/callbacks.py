@@ -4,18 +4,24 @@ If a callback has a `flush` method, `fit` calls it when it ends. One with `get_s
 `set_state` is part of the run: it is saved and rolled back, and starts afresh in a new run.
 """
 
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import jax
 
+from maxengine._checkpoint.errors import CheckpointError
+from maxengine._checkpoint.reading import available_steps, latest_manifest
+from maxengine._checkpoint.saving import wait_for_saves
+from maxengine._checkpoint.store import PathLike, Store
 from maxengine._engine import Engine
-from maxengine._loop.record import Row
-from maxengine._loop.roster import Tracker
-from maxengine._loop.tensorboard import TensorBoard
-from maxengine._loop.watchers import EarlyStopping, KeepBest, StopTraining
-from maxengine._numerics.checks import whole_number
+from maxengine._fit.callbacks import EvaluationCallback, StopTraining
+from maxengine._history.record import Row
+from maxengine._history.tensorboard import TensorBoard
+from maxengine._numerics.checks import flag, whole_number
 from maxengine._numerics.metrics import StepMetrics
+from maxengine._numerics.norm import PyTree
+from maxengine._sharding.processes import gather, warn
 
 __all__ = ["EarlyStopping", "KeepBest", "Profile", "StopTraining", "TensorBoard", "every"]
 
@@ -39,16 +45,15 @@ def every(
             fn(engine, metrics)
 
     def write_row(row: Row) -> None:
-        assert isinstance(fn, Tracker)
         if row["step"] % n == 0 or "loss" not in row:  # An evaluation comes in a row of its own.
-            fn.write_row(row)
+            fn.write_row(row)  # type: ignore[attr-defined]
 
     attributes = vars(callback)
     attributes["__wrapped__"] = getattr(fn, "__wrapped__", fn)
     if hasattr(fn, "flush"):
         attributes["flush"] = fn.flush
-    if isinstance(fn, Tracker):
-        attributes.update(write_row=write_row, forget_after=fn.forget_after)
+    if hasattr(fn, "write_row"):
+        attributes.update(write_row=write_row, forget_after=fn.forget_after)  # type: ignore[attr-defined]
     return callback
 
 
@@ -88,3 +93,156 @@ class Profile:
         if self._end is not None:
             self._end = None
             jax.profiler.stop_trace()
+
+
+class _BestSoFar(EvaluationCallback):
+    """Compares each evaluation with the best before it."""
+
+    def __init__(self, metric: str, mode: str | None) -> None:
+        if mode is None and metric.rpartition("/")[2].rpartition("_")[2] != "loss":
+            raise ValueError(
+                f"metric={metric!r} is not a loss, so which way is better is unknown. Pass "
+                "mode='max' if higher is, or mode='min' if lower is."
+            )
+        if mode not in (None, "min", "max"):
+            raise ValueError(f"mode={mode!r} is unknown. Pass 'min' or 'max'.")
+        self.metric, self.mode = metric, mode or "min"
+        self.best: float | None = None
+
+    def on_evaluation(self, engine: Engine, results: Mapping[str, PyTree]) -> None:
+        if self.metric not in results:
+            raise ValueError(
+                f"metric={self.metric!r} was not evaluated. Use one of {list(results)}."
+            )
+        value = float(results[self.metric])
+        if not math.isfinite(value):  # It says nothing of progress, and must not use up patience.
+            warn(f"{self.metric} is {value}, so {type(self).__name__} passes over it.")
+        elif self.best is None or (value < self.best if self.mode == "min" else value > self.best):
+            self._on_gain(engine, value)
+            self.best = value
+        else:
+            self._on_no_gain()
+
+    def _on_gain(self, engine: Engine, value: float) -> None:
+        raise NotImplementedError
+
+    def _on_no_gain(self) -> None:
+        raise NotImplementedError
+
+
+class EarlyStopping(_BestSoFar):
+    """Ends `fit` after `patience` evaluations in a row with no gain. It survives a resume.
+
+    >>> stop = EarlyStopping(patience=2)
+    >>> options = {"eval_batches": [0 * batch], "eval_every": 1, "progress": False}
+    >>> len(engine.fit([batch] * 99, callbacks=[stop], **options)) < 99
+    True
+
+    Args:
+      metric: The result of evaluation to follow.
+      patience: How many evaluations may fail to beat the best.
+      mode: "min" if lower is better, and "max" if higher is. A loss needs none.
+    """
+
+    patience: int
+
+    def __init__(
+        self, metric: str = "eval/loss", *, patience: int, mode: str | None = None
+    ) -> None:
+        super().__init__(metric, mode)
+        self.patience, self._waited = whole_number("patience", patience), 0
+
+    def _on_gain(self, engine: Engine, value: float) -> None:
+        self._waited = 0
+
+    def _on_no_gain(self) -> None:
+        self._waited += 1
+        if self._waited >= self.patience:
+            raise StopTraining(f"{self.metric} has not improved in {self._waited} evaluations.")
+
+    def get_state(self) -> PyTree:
+        return [self.best, self._waited]
+
+    def set_state(self, state: PyTree) -> None:
+        self.best, self._waited = state
+
+
+class KeepBest(_BestSoFar):
+    """Keeps a checkpoint of the best evaluation so far. `restore_model(directory, model)` loads it.
+
+    The score to beat is the one in `directory`, so it holds across restarts and rollbacks. A new
+    run needs a new directory. It waits for each write, and tries a failed one again once.
+
+    >>> options = {"eval_batches": [batch], "eval_every": 2, "progress": False}
+    >>> history = engine.fit([batch] * 6, callbacks=[KeepBest("best")], **options)
+    >>> engine.restore("best")["value"] == float(min(history["eval/loss"][1::2]))
+    True
+
+    Args:
+      directory: A directory for this checkpoint alone.
+      metric: The result of evaluation to follow.
+      mode: "min" if lower is better, and "max" if higher is. A loss needs none.
+      include_frozen: False leaves the model's frozen weights out, as in `Engine.save`.
+    """
+
+    directory: PathLike
+
+    def __init__(
+        self,
+        directory: PathLike,
+        metric: str = "eval/loss",
+        *,
+        mode: str | None = None,
+        include_frozen: bool = True,
+    ) -> None:
+        super().__init__(metric, mode)
+        self.directory = Store(directory).root
+        self.include_frozen = flag("include_frozen", include_frozen)
+        self._label: dict[str, PyTree] | None = None
+
+    def on_start(self, run_id: str | None) -> None:
+        self._label, self.best = {"metric": self.metric, "mode": self.mode, "run": run_id}, None
+        if (manifest := latest_manifest(Store(self.directory))) is None:
+            return
+        extra = manifest["extra"]
+        found = {key: extra.get(key) for key in self._label} if isinstance(extra, dict) else {}
+        if found | {"run": run_id} != self._label:
+            raise CheckpointError(
+                f"{self.directory} holds a checkpoint that is not the best by {self.metric}, "
+                "and KeepBest would delete it. Give it a directory of its own."
+            )
+        if found["run"] != run_id:
+            raise CheckpointError(
+                f"{self.directory} holds the best weights of another run, which would be served "
+                "as this one's. Give each run a directory of its own, or delete that one. For "
+                "several epochs, make one call of fit with epochs=."
+            )
+        self.best = extra["value"]
+        self._on_no_gain()
+
+    def on_evaluation(self, engine: Engine, results: Mapping[str, PyTree]) -> None:
+        if self._label is None:  # It is called from a loop of the user's own.
+            self.on_start(None)
+        super().on_evaluation(engine, results)
+
+    def _on_gain(self, engine: Engine, value: float) -> None:
+        def save() -> None:
+            extra, frozen = {**(self._label or {}), "value": value}, self.include_frozen
+            engine.save(self.directory, extra=extra, keep=1, include_frozen=frozen, overwrite=True)
+            wait_for_saves(engine)  # After the next step, these weights could not be saved again.
+
+        try:
+            save()
+        except CheckpointError as error:
+            warn(f"{error} Saving the best weights again.")
+            save()
+
+    def _on_no_gain(self) -> None:
+        """Raises if the only copy of the best weights has been lost."""
+        store = Store(self.directory)
+        steps = available_steps(store)
+        if not all(gather(bool(steps) and store.is_complete(steps[-1]))):
+            raise CheckpointError(
+                f"The best weights so far, in {self.directory}, are damaged or gone. Put back a "
+                "copy, or delete the directory and run again to keep the best from here on."
+            )

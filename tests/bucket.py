@@ -27,8 +27,7 @@ from orbax.checkpoint._src.path import gcs_utils
 
 from helpers import TESTS, OddEngine, configure_jax, make_batches, make_engine, snapshot, train
 from maxengine import Checkpoints, History
-from maxengine._checkpoint.bucket import Bucket
-from maxengine._checkpoint.paths import open_store
+from maxengine._checkpoint.store import Store
 
 gcs_utils._get_bucket_info = lambda name: gcs_utils._BucketInfo()  # It would ask Google.
 RUN = epath.Path("gs://bucket/run")
@@ -46,30 +45,30 @@ def restored_step():
 
 
 def die_before_the_manifest(*_):
-    Bucket.commit = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    Store.commit = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     fit(12)
 
 
 def outage():
     """Reading fails from just after a commit, and gcsfs's `exists` then answers False."""
-    engine, run, commit = make_engine(), "gs://bucket/outage", Bucket.commit
+    engine, run, commit = make_engine(), "gs://bucket/outage", Store.commit
     failure = mock.patch("gcsfs.GCSFileSystem._call", side_effect=ConnectionError("503"))
-    with mock.patch.object(Bucket, "commit", lambda *args: (commit(*args), failure.start())):
+    with mock.patch.object(Store, "commit", lambda *args: (commit(*args), failure.start())):
         engine.save(run, keep=1)
         engine.wait()
     try:
         make_engine().restore(run, missing_ok=True)
     except ConnectionError:
         failure.stop()
-        return {"after_an_outage": open_store(run).steps()}
+        return {"after_an_outage": sorted(Store(run).steps())}
     return {}
 
 
 def reads_of_a_save():
-    engine, counts, is_ours = make_engine(), [], Bucket.is_ours
+    engine, counts, is_ours = make_engine(), [], Store._is_checkpoint
     for step in range(6):
         engine.step[...] = step
-        with mock.patch.object(Bucket, "is_ours", autospec=True, side_effect=is_ours) as spy:
+        with mock.patch.object(Store, "_is_checkpoint", autospec=True, side_effect=is_ours) as spy:
             engine.save("gs://bucket/many")
             engine.wait()
         counts.append(spy.call_count)
@@ -82,7 +81,7 @@ def main(*_):
     try:
         (RUN / "6" / "config.json").write_text("{}")
         fit(8)
-        result = {"rotated": open_store(RUN).steps()}
+        result = {"rotated": sorted(Store(RUN).steps())}
         assert subprocess.run([sys.executable, __file__, "die"]).returncode == -signal.SIGKILL
         result["after_the_kill"] = restored_step()
         assert list((RUN / "10").iterdir())
@@ -92,9 +91,10 @@ def main(*_):
         result["resumed"] = history["step"].tolist()
         result["bit_equal"] = all((x == states[1][key]).all() for key, x in states[0].items())
         result["record"] = History.load(RUN)["step"].tolist()
-        engine.save(RUN, extra="again")
-        engine.wait()
-        assert make_engine().restore(RUN) == "again"
+        for extra in "first", "again":
+            engine.save("gs://bucket/twice", extra=extra)
+        assert make_engine().restore("gs://bucket/twice") == "again"
+        assert len(list(epath.Path("gs://bucket/twice/12").iterdir())) == 2
         objects = [
             step.name if (step / "manifest.json").exists() else f"{step.name}/{entry.name}"
             for step in RUN.iterdir()
@@ -106,6 +106,7 @@ def main(*_):
         assert len(list((RUN / "10").iterdir())) == 2  # The killed save's arrays are gone.
         next(path for path in (RUN / "12").iterdir() if path.name != "manifest.json").rmtree()
         result["fallback"] = restored_step()
+        assert len(fit(12)[1]) == 12 and (RUN / "12.damaged" / "manifest.json").exists()
         fixture, copy = TESTS / "data" / "checkpoint_v1", epath.Path("gs://bucket/old")
         for file in (path for path in fixture.rglob("*") if path.is_file()):
             (copy / file.relative_to(fixture)).write_bytes(file.read_bytes())

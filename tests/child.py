@@ -133,14 +133,10 @@ def one_of_two(directory, index):
         engine.fit(stream, until_step=2000, checkpoints=checkpoints, callbacks=callbacks)
     history = engine.last_history
     resumed, again = build(**options), Stream(1000 * index)
-    resumed.fit(again, until_step=0, checkpoints=checkpoints)
-    assert resumed.step[...] == len(history)
-    resumed.fit(again, until_step=len(history) + 1, checkpoints=checkpoints)
-    assert again.seed == stream.seed + 1
+    whole = resumed.fit(again, until_step=len(history) + 1, checkpoints=checkpoints)
+    assert len(whole) == len(history) + 1 and again.seed == stream.seed + 1
     result = {"skipped": [bool(m.skipped) for m in metrics], "loss": loss}
-    print(
-        "Result:", json.dumps(result | {"stopped_at": len(history), "preempted": history.preempted})
-    )
+    print("Result:", json.dumps(result | {"stopped_at": len(history)}))
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ import optax
 import pytest
 from flax import nnx
 
-from maxengine import Engine, Mean, SpikeRule
+from maxengine import Checkpoints, Engine, Mean, SpikeRule
 
 TESTS = Path(__file__).parent
 DATA = TESTS / "data"
@@ -102,6 +102,21 @@ def mse(model, batch):
     return jnp.mean((model(batch["x"]) - batch["y"]) ** 2)
 
 
+def kickable_mse(model, batch):
+    """The batch's "kick" scales the gradient and not the loss, so one update can do unseen harm."""
+    loss = mse(model, batch)
+    return loss + (batch["kick"] - 1) * (loss - jax.lax.stop_gradient(loss))
+
+
+def kicked(count, kicks):
+    """Batches for `kickable_mse`, with the given kick at each step in `kicks`."""
+    return [make_batch(step) | {"kick": kicks.get(step, 1.0)} for step in range(1, count + 1)]
+
+
+def make_kickable(**options):
+    return make_engine(tx=optax.sgd(0.05), loss_fn=kickable_mse, **options)
+
+
 def masked_mse(model, batch):
     return Mean.of((model(batch["x"]) - batch["y"]) ** 2, where=batch["mask"])
 
@@ -125,10 +140,16 @@ def at(step, action):
     return lambda engine, metrics: (todo.pop(), action()) if metrics.step in todo else None
 
 
-def add_noise(model, size):
-    rng = np.random.default_rng(0)
-    for weight in model.first.kernel, model.last.kernel:
-        weight.set_value(np.asarray(weight[...]) + np.float32(size * rng.normal(size=weight.shape)))
+def saving(directory, every=99, **options):
+    return {"checkpoints": Checkpoints(directory, every=every, **options), "progress": False}
+
+
+def weight(engine):
+    return float(engine.model.w[0])
+
+
+def kinds(history):
+    return [event.kind for event in history.events]
 
 
 def rollbacks(warnings):

@@ -31,7 +31,7 @@ from helpers import (
     train,
 )
 from maxengine import Checkpoints
-from maxengine._runtime import waiting
+from maxengine._sharding import processes as waiting
 
 
 def mesh_of(hosts):
@@ -112,9 +112,9 @@ def faults(directory, index):
         at(13, lambda: index and os.kill(os.getpid(), signal.SIGTERM)),
         lambda *_: time.sleep(0.02),
     ]
-    with pytest.raises(SystemExit):
+    with pytest.raises(SystemExit) as caught:
         engine.fit(endless(), until_step=2000, callbacks=callbacks)
-    result["stopped"] = engine.last_history.preempted
+    result["stopped"] = caught.value.code == 143
     result["next_fit"] = len(engine.fit(make_batches(7)[1:]))
 
     waiting.PATIENCE = 1

@@ -5,26 +5,32 @@ import json
 import sys
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
 
-from helpers import Weights, configure_jax, snapshot, steps_in
-from maxengine import Checkpoints, Engine, History, minibatches
+from helpers import Weights, configure_jax, files_in, snapshot, steps_in
+from maxengine import CheckpointError, Checkpoints, Engine, minibatches
 from maxengine.callbacks import EarlyStopping, KeepBest, StopTraining
 
 LENGTH = 7
 
 
 def loss(model, x):
-    """Every batch, its order and each edit leave a mark on the weights."""
-    return jnp.mean((model.w[0] * model.w[1] - x) ** 2) + 0.1 * model.rngs.uniform(()) * model.w[0]
+    """Every batch, its order and each edit leave a mark. A 99 kicks the weights, unseen."""
+    error = jnp.mean((model.w[0] * model.w[1] - jnp.where(x == 99, 1, x)) ** 2)
+    kick = (x == 99).any() * 300 * (model.w[2] - jax.lax.stop_gradient(model.w[2]))
+    return (
+        model.scale * error + 0.1 * model.rngs.uniform(()) * model.w[0] + jnp.abs(model.w[2]) - kick
+    )
 
 
 def rows(stage, epoch):
     x = np.random.default_rng([stage, epoch]).normal(1, 0.3, (LENGTH, 2))
     x[3] = np.nan  # A skip in every epoch.
+    x[5, 0] = 99 if epoch == 2 else x[5, 0]  # See `loss`.
     return np.float32(x)
 
 
@@ -59,14 +65,16 @@ class Ticking:
 
 
 class Nudge:
-    """A callback with a state, which edits the engine."""
+    """A callback with a state, which edits the weights and attributes in its first calls."""
 
     def __init__(self):
         self.calls = 0
 
     def __call__(self, engine, metrics):
         self.calls += 1
-        if self.calls % 4 == 0:
+        if self.calls == 3:
+            engine.model.scale, engine.clip_norm = 0.5, 1000.0
+        if self.calls in (2, 5):
             engine.model.w[1] += 0.001 * self.calls + float(metrics.aux.get("eval/loss", 0)) / 100
 
     def get_state(self):
@@ -76,8 +84,8 @@ class Nudge:
         self.calls = state
 
 
-def stop_at_the_fifth(engine, metrics):
-    if metrics.step % 5 == 0:
+def stop_at_a_multiple(engine, metrics):
+    if metrics.step % 31 == 0:
         raise StopTraining
 
 
@@ -93,60 +101,90 @@ def loader(kind, stage, tick):
     return Reshuffling(stage, tick)
 
 
+def make_engine(rate):
+    model = Weights([1.0, 0.5, 0.0])
+    model.rngs, model.scale = nnx.Rngs(0), 1.0
+    return Engine(model, optax.inject_hyperparams(optax.sgd)(rate), loss)
+
+
 def run_script(seed, directory, tick):
-    """Runs the script that `seed` stands for. It calls `tick(place)` wherever it may be cut."""
-    rng = np.random.default_rng(seed)
-    model = Weights([1.0, 0.5])
-    model.rngs = nnx.Rngs(0)
-    engine = Engine(model, optax.inject_hyperparams(optax.adam)(0.03), loss)
+    """Runs the script that `seed` stands for, and returns all that it saw between and after calls.
+
+    It calls `tick(place)` wherever it may be cut.
+    """
+    rng, engine, second, seen = (
+        np.random.default_rng(seed),
+        make_engine(0.05),
+        make_engine(0.01),
+        [],
+    )
+
+    def step_the_second(engine, metrics):
+        second.train_step(np.float32([metrics.step % 3, 1]))
+
     for stage in range(rng.integers(1, 3)):
-        kind = rng.choice(["list", "unsized", "function", "minibatches", "stateful"])
-        every, keep = int(rng.choice([3, 4, 50])), [1, 2, None][rng.integers(3)]
+        kind = rng.choice(
+            ["list", "unsized", "function", "function", "minibatches", "stateful", "stateful"]
+        )
+        every, keep, has_second = (
+            int(rng.choice([3, 4, 50])),
+            [1, 2, None][rng.integers(3)],
+            rng.random() < 0.5,
+        )
+        also = {"second": second} if has_second else None
         options = {
-            "checkpoints": Checkpoints(directory / f"stage{stage}", every=every, keep=keep),
+            "checkpoints": Checkpoints(
+                directory / f"stage{stage}", every=every, keep=keep, also=also
+            ),
             "steps_per_call": int(rng.choice([1, 1, 3])),
             "eval_batches": Ticking([np.ones(2, np.float32)], tick, "evaluation"),
             "eval_every": [None, 2, 6][rng.integers(3)],
+            "on_damage": [None, "rollback", "rollback"][rng.integers(3)],
             "progress": False,
         }
-        callbacks = [Nudge(), lambda *_: tick("callback"), Nudge()]
+        callbacks = [Nudge(), lambda _, metrics: tick(f"step {metrics.step}"), Nudge()]
+        callbacks += [step_the_second] * has_second + [stop_at_a_multiple] * (rng.random() < 0.2)
         if rng.random() < 0.4:
             callbacks.append(KeepBest(directory / f"best{stage}"))
         if rng.random() < 0.2:
-            callbacks.append(EarlyStopping(patience=2))
-        data, by_steps, end = loader(kind, stage, tick), rng.random() < 0.5, int(engine.step[...])
-        for call in range(1, rng.integers(2, 4)):
-            end += int(rng.integers(3, 10))
-            totals = {"until_step": end, "epochs": None} if by_steps else {"epochs": call}
-            stops = [stop_at_the_fifth] if call == 1 and rng.random() < 0.2 else []
-            engine.fit(data, callbacks=callbacks + stops, **totals, **options)
+            callbacks.append(EarlyStopping(patience=4))
+        data, by_steps, start = loader(kind, stage, tick), rng.random() < 0.5, int(engine.step[...])
+        for epochs in [1, 5] if rng.random() < 0.25 else [5]:
+            totals = {"until_step": start + 7 * epochs - 1} if by_steps else {"epochs": epochs}
+            history = engine.fit(data, callbacks=callbacks, **totals, **options)
+            seen.append(observed([engine, second], history, directory / f"best{stage}"))
             tick("script")
-            edit = rng.integers(3)
-            if edit == 1:
-                model.w[0] *= 1.1
+            if (edit := rng.integers(3)) == 1:
+                engine.model.w[0] *= 1.1
             elif edit == 2:
                 engine.optimizer.opt_state.hyperparams["learning_rate"][...] *= 0.5
-    return engine
+    return seen
 
 
-def outcome(engine, directory):
-    """Returns all that must not depend on where a script was cut."""
-    found = {"engine": {name: x.tolist() for name, x in snapshot(engine).items()}}
-    for folder in sorted(directory.iterdir()):
-        for step in steps_in(folder):
-            manifest = json.loads((folder / str(step) / "manifest.json").read_text())
-            found[f"{folder.name}/{step}"] = manifest["arrays"]
-        if folder.name.startswith("stage"):
-            history = History.load(folder)
-            timeless = sorted(set(history) - {"steps_per_second", "throughput", "flops_per_second"})
-            found[folder.name] = {name: repr(history[name].tolist()) for name in timeless}
-            own = (e for e in history.events if e.kind != "resume" and "SIGTERM" not in e.message)
-            found[f"{folder.name} events"] = list(map(list, own))
-    return found
+def observed(engines, history, best):
+    """Returns all that must not depend on where a script was cut, as JSON."""
+    timeless = sorted(set(history) - {"steps_per_second", "throughput", "flops_per_second"})
+    events = [e for e in history.events if e.kind != "resume" and "SIGTERM" not in e.message]
+    return {
+        "engines": {name: x.tolist() for name, x in snapshot(engines).items()},
+        "attributes": [engines[0].model.scale, engines[0].clip_norm],
+        "history": {name: repr(history[name].tolist()) for name in timeless},
+        "events": [[e.step, e.kind, e.message.replace(str(best.parent), "")] for e in events],
+        "best": steps_in(best) if best.exists() else None,
+    }
+
+
+def finish(seed, directory, tick):
+    """Returns what the script saw, or None if it was refused with nothing changed."""
+    before = files_in(directory)
+    try:
+        return run_script(seed, directory, tick)
+    except CheckpointError as error:
+        assert "gone past" in str(error) and files_in(directory) == before, error
+        return None
 
 
 if __name__ == "__main__":
     configure_jax(devices=1)
     ticks, directory = itertools.count(), Path(sys.argv[2])
-    engine = run_script(int(sys.argv[1]), directory, lambda _: print(next(ticks), flush=True))
-    print(json.dumps(outcome(engine, directory)))
+    print(json.dumps(finish(int(sys.argv[1]), directory, lambda _: print(next(ticks), flush=True))))

@@ -27,11 +27,23 @@ def test_the_code_of_a_page_runs_as_one_script(tmp_path, page):
     assert run_python(script, cwd=tmp_path).endswith("The end.\n")
 
 
+def outline(notebook):
+    """Returns each cell's count and the words that it showed. Numbers differ between versions."""
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    texts = (
+        "".join(x.get("text", "") + x.get("data", {}).get("text/plain", "") for x in cell.outputs)
+        for cell in cells
+    )
+    words = [re.findall(r"\b(?:Skipped|Resumed|Rolled|History|Engine|Figure)\b", x) for x in texts]
+    return [cell.execution_count for cell in cells], words
+
+
 @pytest.mark.slow
-def test_the_tour_runs_and_shows_one_plot(monkeypatch, tmp_path):
+def test_the_tour_runs_and_prints_what_is_stored(monkeypatch, tmp_path):
     monkeypatch.delenv("MPLBACKEND")
     monkeypatch.chdir(tmp_path)
     notebook = nbformat.read(ROOT / "examples" / "tour.ipynb", as_version=4)
+    stored = outline(notebook)
     nbclient.execute(notebook, timeout=300, extra_arguments=["--ip=127.0.0.1"])
     shown = [
         output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", ())
@@ -40,16 +52,7 @@ def test_the_tour_runs_and_shows_one_plot(monkeypatch, tmp_path):
     assert any("997 applied, 3 skipped" in data.get("text/html", "") for data in shown)
     assert "Rolled back to step 1000" in nbformat.writes(notebook)
 
-
-def test_the_tour_is_stored_with_the_outputs_of_one_clean_run():
-    notebook = nbformat.read(ROOT / "examples" / "tour.ipynb", as_version=4)
-    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
-    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1))
-    outputs = [output for cell in cells for output in cell.outputs]
-    assert "error" not in {output.output_type for output in outputs}
-    assert sum("image/png" in output.get("data", {}) for output in outputs) == 1
-    logged = "".join(output.get("text", "") for output in outputs)
-    assert "NaN in row 11" in logged and "Rolled back to step 1000" in logged
+    assert outline(notebook) == stored
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
@@ -63,6 +66,10 @@ def test_links_lead_to_files_and_headings(page):
             assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings]
 
 
+def is_method(fn):
+    return "." in fn.__qualname__
+
+
 def test_the_reference_has_the_true_defaults():
     page, checked = (ROOT / "docs" / "api.md").read_text(), 0
     owners = maxengine, callbacks, post_training, pretrained, maxengine.Engine
@@ -70,7 +77,8 @@ def test_the_reference_has_the_true_defaults():
         for fn in filter(None, (getattr(owner, name, None) for owner in owners)):
             parameters = inspect.signature(fn.__init__ if name == "Engine" else fn).parameters
             given = dict(re.findall(r"(\w+)=(None|True|False|[\d.]+|\"[^\"]*\")", listed))
-            if given and given.keys() <= parameters.keys():
+            if given and not (name in ("save", "restore") and is_method(fn) == ("node" in listed)):
+                assert given.keys() <= parameters.keys(), name
                 true = {key: repr(parameters[key].default).replace("'", '"') for key in given}
                 assert given == true, name
                 checked += 1

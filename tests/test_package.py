@@ -13,15 +13,25 @@ from maxengine import Engine
 ROOT = TESTS.parent
 LAYERS = [
     "_numerics",
-    "_runtime",
-    "_device",
+    "_state",
+    "_sharding",
+    "_step",
     "_host",
     "_diagnosis",
     "_checkpoint",
-    "_core",
-    "_nests",
-    "_loop",
+    "_history",
+    "_fit",
     "_engine",
+]
+# The helpers that the upper packages share with the engine, so that each exists once.
+SHARED = [
+    "maxengine._checkpoint.arrays",
+    "maxengine._numerics.checks",
+    "maxengine._numerics.metrics",
+    "maxengine._sharding.mesh",
+    "maxengine._state.graph",
+    "maxengine.post_training._groups",
+    "maxengine.post_training._batching",
 ]
 BUILT_ON_THE_PUBLIC_API = {"post_training": [], "pretrained": ["post_training"]}
 MODULES = {
@@ -47,6 +57,7 @@ IMPORTS = {
     name: imported(path.read_text(), ".".join(path.relative_to(ROOT).parts[:-1]))
     for name, path in MODULES.items()
 }
+IMPORTS["maxengine._fit.plan"].remove("maxengine._engine")  # It is imported only as a type.
 
 
 @pytest.mark.parametrize(
@@ -60,7 +71,7 @@ IMPORTS = {
     ],
 )
 def test_every_form_of_import_is_seen(line):
-    assert imported(line, "maxengine._device") == {"maxengine._host.runner"}
+    assert imported(line, "maxengine._step") == {"maxengine._host.runner"}
 
 
 def layer_of(module):
@@ -73,9 +84,7 @@ def test_imports_point_down_the_layers_and_the_upper_ones_use_the_public_api():
         for other in (other for other in others if layer_of(other) != layer):
             if layer in BUILT_ON_THE_PUBLIC_API:
                 public = ["maxengine", *(f"maxengine.{x}" for x in BUILT_ON_THE_PUBLIC_API[layer])]
-                assert other in public, module
-            elif layer == "_checkpoint":  # It knows no engine.
-                assert layer_of(other) in ("_numerics", "_runtime"), module
+                assert other in [*public, *SHARED], module
             else:
                 below = LAYERS if layer in ("", "callbacks") else LAYERS[: LAYERS.index(layer)]
                 assert layer_of(other) in below, module

@@ -20,7 +20,7 @@ from flax import nnx
 import llama
 from maxengine import Engine
 from maxengine._host import binding
-from maxengine._runtime.hosts import data_shards
+from maxengine._sharding.mesh import data_shards
 from timing import print_row
 from topology import devices_of
 from transformer import Transformer, next_byte_loss

@@ -20,7 +20,8 @@ def fit(engine: Engine, batches: Iterable[Any], rollbacks: int, **options: Any) 
     """Returns the number of rollbacks."""
     with tempfile.TemporaryDirectory() as folder:
         options["checkpoints"] = Checkpoints(folder, every=100, max_rollbacks=rollbacks)
-        history = engine.fit(batches, on_damage="warn", progress=False, **options)
+        options["on_damage"] = "rollback" if rollbacks else "warn"
+        history = engine.fit(batches, progress=False, **options)
     return sum(event.kind == "rollback" for event in history.events)
 
 

@@ -1,1 +1,1 @@
-"""Named arrays to a directory and back. It knows no engine."""
+"""A directory of checkpoints, and saving any NNX object in one."""

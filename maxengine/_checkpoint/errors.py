@@ -6,16 +6,18 @@ import re
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-from maxengine._runtime.processes import gather
+import jax
+
+from maxengine._sharding.processes import gather
 
 Result = TypeVar("Result")
 
 # TensorStore's codes for stored bytes that are absent, cut short or wrong.
 _BAD_BYTES = re.compile("DATA_LOSS|NOT_FOUND|OUT_OF_RANGE")
 _MACHINE_FAULT = re.compile(r"os_error_code='(?!2'|ENOENT)|Input/output error")
-# A missing file, or one of metadata that does not parse or lacks a field.
 _BAD_FILE = FileNotFoundError, IsADirectoryError, NotADirectoryError
-_BAD_METADATA = json.JSONDecodeError, UnicodeDecodeError
+# What Orbax raises on metadata that does not parse, or that has lost a field.
+_BAD_METADATA = json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError
 
 
 class CheckpointError(Exception):
@@ -37,8 +39,8 @@ class StateNotFinite(CheckpointError):
 
 
 @contextlib.contextmanager
-def reading(path: object) -> Iterator[None]:
-    """Reports a failure to read `path` as damage if it is known to be, and raises all else as is.
+def reporting_damage(path: object) -> Iterator[None]:
+    """Reports a failure to read `path` as damage if it is known to be, and raises all else unchanged.
 
     An outage that was taken for damage would send a run back to an older step.
     """
@@ -52,7 +54,7 @@ def reading(path: object) -> Iterator[None]:
 
 
 def _is_damage(error: BaseException) -> bool:
-    if isinstance(error, _BAD_FILE + _BAD_METADATA) or type(error) is KeyError:
+    if isinstance(error, _BAD_FILE) or type(error) in _BAD_METADATA:
         return True
     if type(error) is Exception and error.__cause__ is not None:  # As Orbax wraps TensorStore's.
         error = error.__cause__
@@ -61,7 +63,7 @@ def _is_damage(error: BaseException) -> bool:
 
 
 def in_every_process(action: Callable[[], Result], *, attempts: int = 1) -> Result:
-    """Runs `action`, and again if it failed anywhere. It returns everywhere or raises everywhere.
+    """Runs `action`, and again if it failed anywhere. Returns everywhere or raises everywhere.
 
     Otherwise one host's passing error would leave it at an older step than the others.
     """
@@ -80,3 +82,8 @@ def in_every_process(action: Callable[[], Result], *, attempts: int = 1) -> Resu
     if error is not None and isinstance(error, CheckpointDamaged) == is_damage:
         raise error
     raise (CheckpointDamaged if is_damage else CheckpointError)(message)
+
+
+def in_first_process(action: Callable[[], Result]) -> Result | None:
+    """Runs `action` in the first process alone. If it fails, all processes raise."""
+    return in_every_process(action if jax.process_index() == 0 else lambda: None)

@@ -1,62 +1,158 @@
-"""Puts a checkpoint into a graph, with room for the graph's state and one piece more."""
+"""Puts a checkpoint into a graph. Every array is verified before the first is replaced."""
 
 import functools
+import math
+from collections.abc import Callable, Iterator
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
+from maxengine._checkpoint.arrays import Entries, filled_with, named_arrays, shape_of
 from maxengine._checkpoint.reading import Reader
-from maxengine._checkpoint.upgrade import Memories, Upgrade
-from maxengine._numerics.norm import PyTree
-from maxengine._runtime.graph import Graph, Values, from_owner
-from maxengine._runtime.signals import HeldInterrupts
+from maxengine._host.signals import HeldInterrupts
+from maxengine._numerics.norm import PyTree, widen
+from maxengine._sharding.processes import gather, warn
+from maxengine._state.graph import Graph, Values, is_abstract
+from maxengine._state.state import AVERAGE
 
 _REMEDY = (
     "Build the model and the optimizer as they were saved. To load the model alone, use "
     "restore_model, with strict=False if it has changed."
 )
+_PIECES, _SMALLEST_PIECE = 16, 256 * 1024  # Each read has a fixed cost, so arrays are grouped.
 
 
 class Restoration:
     """A checkpoint that fits a graph, and whose every array has been verified.
 
-    The arrays are read twice, a piece at a time: first to verify them, so that a damaged
-    checkpoint changes nothing, and then to replace the graph's. Both at once may not fit.
+    The user's state must match the checkpoint exactly. An engine's own need not, because turning
+    a guard or the EMA on or off is a usual way to resume a run.
+
+    Args:
+      entries: The checkpoint's arrays that are used.
+      wanted: The leaves of `graph` to replace.
+      engines: The engines among them, by the prefix of their leaves' names.
     """
 
-    def __init__(self, reader: Reader, graph: Graph, shardings: Values, memories: Memories) -> None:
+    def __init__(
+        self,
+        reader: Reader,
+        entries: Entries,
+        graph: Graph,
+        wanted: Values,
+        shardings: Values,
+        engines: dict[str, PyTree],
+    ) -> None:
         self.manifest = reader.manifest
-        self._reader, self._graph, self._shardings = reader, graph, shardings
-        self._upgrade = upgrade = Upgrade(reader, graph.values(), memories)
-        reader.check(upgrade.entries, upgrade.wanted, _REMEDY)
-        leaves = jax.tree.leaves(upgrade.wanted)
-        is_blank = all(isinstance(x, jax.ShapeDtypeStruct) for x in leaves)
-        upgrade.wanted = jax.tree.map(_shape_of, upgrade.wanted)  # Or no old array could be freed.
-        self._pieces = [list(upgrade.wanted)] if is_blank else list(reader.pieces(upgrade.wanted))
-        self._whole: Values | None = None
-        if len(self._pieces) == 1:
-            self._whole = self._read(self._pieces[0])
-        else:
-            for piece in self._pieces:
-                self._read(piece)
-
-    def _read(self, piece: list[str]) -> Values:
-        wanted = {name: self._upgrade.wanted[name] for name in piece}
-        shardings = {name: self._shardings[name] for name in piece}
-        return self._reader.read(self._upgrade.entries, wanted, shardings, self._graph.values())
+        self._reader, self._graph, self._shardings = reader, graph, named_arrays(shardings)
+        self._entries, self._wanted = dict(entries), dict(wanted)
+        self._derived: dict[str, Callable[[Values], PyTree]] = {}  # Made from what is read.
+        self._notes: list[str] = []
+        for prefix, engine in engines.items():
+            self._adapt_guards(prefix, engine.skip_state.initial_memories(engine._options))
+            self._adapt_average(prefix)
+        reader.check(self._entries, named_arrays(self._wanted), _REMEDY)
+        is_blank = all(map(is_abstract, jax.tree.leaves(self._wanted)))
+        self._wanted = jax.tree.map(shape_of, self._wanted)  # Or no old array could be freed.
+        self._pieces: list[list[str]] = []
+        self._loaded: Values = {}
+        if is_blank or all(gather(self._has_room_for_a_copy())):
+            self._loaded = self._read(list(self._wanted))
+            return
+        # Each piece is then read twice: now to verify it, and later to replace the old arrays.
+        self._pieces = list(self._in_pieces())
+        for piece in self._pieces:
+            self._read(piece)
 
     def apply(self) -> None:
-        loaded: Values = {}
+        loaded, self._loaded = self._loaded, {}
         for piece in self._pieces:
-            loaded |= self._whole or self._read(piece)
+            loaded |= self._read(piece)
             self._graph.assign({name: loaded[name] for name in piece})
-        self._whole = None
-        assign(self._graph, loaded | self._upgrade.complete(loaded))
+        assign(self._graph, loaded | {name: make(loaded) for name, make in self._derived.items()})
+        for note in self._notes:
+            warn(f"{self._reader.path} {note}")
+
+    def _read(self, names: list[str]) -> Values:
+        wanted, live = {n: self._wanted[n] for n in names}, named_arrays(self._graph.values())
+        arrays = self._reader.read(self._entries, named_arrays(wanted), self._shardings, live)
+        return filled_with(arrays, wanted)
+
+    def _has_room_for_a_copy(self) -> bool:
+        stored = {n: x for n, x in named_arrays(self._wanted).items() if self._entries[n]["key"]}
+        needed = sum(
+            math.prod(self._shardings[n].shard_shape(x.shape)) * x.dtype.itemsize
+            for n, x in stored.items()
+        )
+        return 2 * needed < free_bytes()  # Reading and converting an array needs room too.
+
+    def _in_pieces(self) -> Iterator[list[str]]:
+        """Groups leaves to be read together: one large array, or a sixteenth of the state."""
+        by_key: dict[str, list[str]] = {}  # Leaves that share an array must come back together.
+        sizes: dict[str, int] = {}
+        for owner, value in self._wanted.items():
+            arrays = named_arrays({owner: value})
+            key = next((self._entries[name]["key"] for name in arrays), None) or owner
+            by_key.setdefault(key, []).append(owner)
+            sizes[key] = sum(x.size * x.dtype.itemsize for x in arrays.values())
+        budget = max(sum(sizes.values()) // _PIECES, _SMALLEST_PIECE, *sizes.values())
+        piece, size = list[str](), 0
+        for key, owners in by_key.items():
+            if size + sizes[key] > budget:
+                yield piece
+                piece, size = [], 0
+            piece += owners
+            size += sizes[key]
+        yield piece
+
+    def _adapt_guards(self, prefix: str, memories: list[Values]) -> None:
+        """Starts afresh each guard's memory that the checkpoint lacks, or has in another shape."""
+        entries, wanted = self._entries, self._wanted
+        for memory in memories:
+            shapes = {prefix + name: wanted[prefix + name].shape for name in memory}
+            fits = all(tuple(entries[n]["shape"]) == x for n, x in shapes.items() if n in entries)
+            for (name, shape), first in zip(shapes.items(), memory.values(), strict=True):
+                if not fits or name not in entries:
+                    fresh = np.broadcast_to(first, shape)  # Vmapped engines have one each.
+                    self._derived[name] = lambda _, fresh=fresh: fresh  # type: ignore[misc]
+                    del wanted[name]
+                if not fits and name.endswith(".window"):
+                    self._notes.append("has another spike interval, so the window starts empty.")
+        for name in [
+            n for n in entries if n.startswith(f"{prefix}skip_state.") and n not in wanted
+        ]:
+            del entries[name]
+        # Skip reasons are only ever appended, so older counts are a prefix of today's.
+        counts = f"{prefix}skip_state.counts"
+        if (
+            counts in entries
+            and (missing := wanted[counts].shape[-1] - entries[counts]["shape"][-1]) > 0
+        ):
+            padding = [(0, 0)] * (wanted[counts].ndim - 1) + [(0, missing)]
+            wanted[counts] = jax.ShapeDtypeStruct(entries[counts]["shape"], wanted[counts].dtype)
+            self._derived[counts] = lambda loaded: np.pad(loaded[counts], padding)
+
+    def _adapt_average(self, prefix: str) -> None:
+        kept = [name for name in self._wanted if name.startswith(prefix + AVERAGE)]
+        saved = [name for name in self._entries if name.startswith(prefix + AVERAGE)]
+        for name in () if saved else kept:  # A new EMA starts from the restored weights.
+            weight = f"{prefix}model{name.removeprefix(prefix + AVERAGE)}"
+            self._derived[name] = lambda loaded, weight=weight: widen(loaded[weight])  # type: ignore[misc]
+            del self._wanted[name]
+        if saved and not kept:
+            self._notes.append("has averaged weights, which this engine does not keep.")
+            self._entries = {name: x for name, x in self._entries.items() if name not in saved}
 
 
-def _shape_of(x: PyTree) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x))
+def free_bytes() -> int:
+    """Returns how much memory each of this process's devices has left."""
+    import psutil
+
+    devices = jax.local_devices()
+    if not (stats := devices[0].memory_stats()):  # CPU devices share the host's.
+        return psutil.virtual_memory().available // len(devices)
+    return stats.get("bytes_limit", 0) - stats["bytes_in_use"]
 
 
 def assign(graph: Graph, values: Values) -> None:
@@ -78,9 +174,9 @@ def _assign_bare_arrays(graph: Graph, values: Values) -> None:
         rest = (jax.tree_util.keystr((key,), simple=True) for key in keys)
         return bare.get((*prefix, *rest), x)
 
-    for path, node in list(nnx.iter_graph(graph.roots, graph=True)):
+    for path, node in graph.nodes():
         if isinstance(node, nnx.Pytree):
-            owner = tuple(map(str, from_owner(path)))
+            owner = tuple(map(str, path))
             for name, value in list(vars(node).items()):
                 if (*owner, name) in holders:
                     vars(node)[name] = jax.tree.map_with_path(

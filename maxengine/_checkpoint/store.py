@@ -1,83 +1,100 @@
-"""A directory of checkpoints. Only a store touches their files.
+"""A directory of checkpoints, on a file system or on `gs://`. Only a store changes its files.
 
-Of a step's folder, only the manifest and the arrays that it names are ours. All else is the
-user's, and so is a folder whose manifest does not verify: neither is ever deleted.
+A save writes its arrays under a new name, and then replaces the step's manifest in one move. A
+deletion removes the manifest first. Meanwhile the file `.saving` names the folders of arrays
+concerned, so that the next save can delete what a killed one left. All else in a step's folder is
+the user's, and is never deleted.
 """
 
 import contextlib
-import errno
 import itertools
 import os
 import re
-import threading
 import uuid
+import zlib
 from collections.abc import Collection, Iterator
+from typing import TypeAlias
 
 from etils import epath
+from etils.epath import backend
 
 from maxengine._checkpoint.errors import CheckpointError
-from maxengine._checkpoint.manifest import MANIFEST, Manifest, read_manifest, sealed, verified
+from maxengine._checkpoint.manifest import MANIFEST, Manifest, sealed, verified
 
-ARRAYS = "arrays"
-STEP = re.compile(r"(0|[1-9][0-9]*)(\.replaced)?")
+PathLike: TypeAlias = str | os.PathLike[str]
 
-
-def _write_durably(path: epath.Path, content: bytes) -> None:
-    with open(path, "wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
+_STEP = re.compile(r"(0|[1-9][0-9]*)(\.replaced)?")
+_ARRAYS = re.compile(r"arrays(-[0-9a-f]{12})?")
+# Orbax does not notice damage to these, so the manifest has their checksums.
+METADATA = "_CHECKPOINT_METADATA", "state/_METADATA"
 
 
 class Store:
-    """The checkpoints in a local or shared directory. Each change is one atomic rename."""
+    """The checkpoints at a path or a URL. Raises if none can be kept there."""
 
-    _locks: dict[epath.Path, tuple[int, int]] = {}  # noqa: RUF012  A descriptor and its users.
-    _changing_locks = threading.Lock()
+    def __init__(self, directory: PathLike) -> None:
+        text = os.fspath(directory)
+        # pathlib drops one slash of "gs://", and epath has a form of its own.
+        self.is_local = not text.startswith(("gs:/", "/gs/"))
+        if self.is_local and re.match(r"[A-Za-z][\w+.-]+:/", text):
+            raise CheckpointError(
+                f"{directory} is a URL, and gs:// is the only kind that is supported. "
+                "Pass that, or a path on a local or shared file system."
+            )
+        text = os.path.realpath(os.path.expanduser(text)) if self.is_local else text
+        self.root = root = epath.Path(re.sub("^gs:/+", "gs://", text))
+        self._marker = root / ".saving"
+        if re.search(r"\[.+\]|\\", str(root)):
+            raise CheckpointError(
+                f"{root} has square brackets or a backslash, which Orbax reads as a pattern or a "
+                "separator, so its checkpoints could not be opened. Pass a path without them."
+            )
+        if root.exists() and not root.is_dir():
+            raise CheckpointError(f"{root} is a file. Pass a directory for checkpoints.")
+        if _STEP.fullmatch(root.name) and self._is_checkpoint(root):
+            raise CheckpointError(
+                f"{root} is a single step. Pass its parent, and step={root.name} to restore this one."
+            )
 
-    def __init__(self, root: epath.Path) -> None:
-        self.root = root
+    def _list(self, folder: epath.Path) -> list[str]:
+        if not self.is_local:  # gcsfs would miss what TensorStore or another host has written.
+            backend.fsspec_backend.fs(self.root).invalidate_cache()
+        try:  # Without asking is_dir first, which on a bucket answers False in an outage.
+            return [path.name for path in folder.iterdir()]
+        except Exception as error:
+            # Where TensorFlow is installed, epath lists buckets with it, and raises its errors.
+            if type(error).__name__ in ("FileNotFoundError", "NotADirectoryError", "NotFoundError"):
+                return []
+            raise
 
-    def steps(self) -> list[int]:
-        """Returns the steps of the checkpoints, whole or damaged, oldest first."""
-        return [step for step in self._numbered() if self.is_ours(self.path(step))]
+    def _unfinished(self) -> list[str]:
+        """Returns the folders of arrays that a save or a deletion is working on, or was."""
+        with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+            return re.findall(r"\d+(?:\.replaced)?/arrays[-0-9a-f]*", self._marker.read_text())
+        return []
 
-    def _numbered(self) -> list[int]:
-        # Not is_dir first, which on a bucket answers False in an outage.
-        try:
-            names = [path.name for path in self.root.iterdir()]
-        except FileNotFoundError:
-            return []
-        return sorted({int(match[1]) for match in map(STEP.fullmatch, names) if match})
+    def _is_checkpoint(self, folder: epath.Path) -> bool:
+        """Tells a checkpoint, even a damaged one, from a folder of the user's with a number."""
+        for name in filter(_ARRAYS.fullmatch, self._list(folder)):
+            is_orbax = (folder / name / "orbax.checkpoint").exists()
+            if is_orbax and f"{folder.name}/{name}" not in self._unfinished():
+                return True
+        return verified(folder) is not None
 
-    def write_file(self, name: str, content: bytes) -> None:
-        """Writes a file beside the steps, whole or not at all."""
-        path = self.root / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.parent / ".writing"
-        _write_durably(partial, content)
-        os.replace(partial, path)
-
-    def check_writable(self) -> None:
-        self.write_file(".writable", b"")
-        (self.root / ".writable").unlink()
-
-    def is_ours(self, folder: epath.Path) -> bool:
-        """Tells a checkpoint from a folder of the user's that has a number for a name."""
-        return (folder / ARRAYS / "orbax.checkpoint").exists() or verified(folder) is not None
+    def steps(self) -> Iterator[int]:
+        """Yields the steps of the checkpoints, valid or damaged, newest first."""
+        numbers = {int(match[1]) for match in map(_STEP.fullmatch, self._list(self.root)) if match}
+        return (x for x in sorted(numbers, reverse=True) if self._is_checkpoint(self.path(x)))
 
     def path(self, step: int) -> epath.Path:
-        """A step that was killed while being saved again is found under its interim name."""
-        final, replaced = self.root / str(step), self.root / f"{step}.replaced"
-        return replaced if replaced.exists() and not self.is_ours(final) else final
-
-    def manifest(self, step: int) -> Manifest:
-        return read_manifest(self.path(step))
+        """Returns a step's folder. Formats 1 to 3 renamed a step while they saved it again."""
+        usual, replaced = self.root / str(step), self.root / f"{step}.replaced"
+        return replaced if replaced.exists() and not self._is_checkpoint(usual) else usual
 
     def arrays(self, manifest: Manifest, step: int) -> epath.Path:
-        return self.path(step) / manifest.get("folder", ARRAYS)
+        return self.path(step) / manifest.get("folder", "arrays")
 
-    def is_whole(self, step: int) -> bool:
+    def is_complete(self, step: int) -> bool:
         """Returns False for damage that shows without reading the arrays."""
         if (manifest := verified(self.path(step))) is None:
             return False
@@ -87,118 +104,97 @@ class Store:
             for name, size in manifest.get("files", {}).items()
         )
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Keeps other processes from saving here. The system lets go if this one is killed."""
-        with self._changing_locks:
-            descriptor, users = self._locks.get(self.root) or (self._lock(), 0)
-            self._locks[self.root] = descriptor, users + 1
-        try:
-            yield
-        finally:
-            with self._changing_locks:
-                descriptor, users = self._locks.pop(self.root)
-                if users > 1:
-                    self._locks[self.root] = descriptor, users - 1
-                elif descriptor >= 0:
-                    (self.root / ".lock").unlink(missing_ok=True)
-                    os.close(descriptor)
+    def write_file(self, path: epath.Path, content: bytes) -> None:
+        """Writes all of a file or none of it. On a bucket, every write is like that."""
+        if not self.is_local:
+            path.write_bytes(content)
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with open(self.root / ".writing", "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(file.name, path)
 
-    def _lock(self) -> int:
-        """Returns the lock file's descriptor, or -1 where nothing can be locked or written."""
-        path, descriptor = self.root / ".lock", -1
-        try:
-            import fcntl
-
-            self.root.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-            # Not flock, which a loader's forked workers would go on holding after a kill.
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.fstat(descriptor).st_nlink:
-                return descriptor
-            os.close(descriptor)  # Its last holder has just removed it.
-            return self._lock()
-        except (ImportError, OSError) as error:
-            if descriptor < 0:
-                return -1
-            os.close(descriptor)
-            if getattr(error, "errno", None) in (errno.EAGAIN, errno.EACCES):
-                raise CheckpointError(
-                    f"Another process is saving in {self.root}. Give each run a directory of its "
-                    "own, or stop the other one first."
-                ) from None
-            return -1
-
-    def begin(self, step: int) -> str:
-        """Makes room for a save. Returns where its arrays go."""
-        final = self.root / str(step)
-        if self.is_ours(final) and verified(final) is None:
-            self.set_aside(step)
-        if not self.is_ours(final) and any((final / x).exists() for x in (MANIFEST, ARRAYS)):
-            raise CheckpointError(
-                f"{final} exists and is not a checkpoint. Pass another directory."
-            )
-        staging = self.root / ".saving"
-        staging.rmtree(missing_ok=True)  # Whatever a killed save left.
-        staging.mkdir(parents=True)
-        return str(staging / ARRAYS)
-
-    def abandon(self, arrays: str) -> None:
-        epath.Path(arrays).parent.rmtree(missing_ok=True)
-
-    def commit(self, manifest: Manifest, arrays: str) -> None:
-        """Makes the written arrays a checkpoint."""
-        staging, step = epath.Path(arrays).parent, manifest["step"]
-        paths = [os.path.join(top, name) for top, _, names in os.walk(arrays) for name in names]
-        files = {os.path.relpath(path, arrays): os.path.getsize(path) for path in paths}
-        _write_durably(staging / MANIFEST, sealed(manifest | {"files": files}).encode())
-        final, replaced = self.root / str(step), self.root / f"{step}.replaced"
-        if self.is_ours(final):
-            self._retire(replaced, final)
-            os.rename(final, replaced)
-        try:
-            os.rename(staging, final)
-        except OSError:  # The user has put files of their own there. The manifest goes in last.
-            for name in ARRAYS, MANIFEST:
-                os.rename(staging / name, final / name)
-            staging.rmdir()
-        self._retire(replaced, final)
-
-    def remove(self, step: int) -> None:
-        final = self.root / str(step)
-        self._retire(self.root / f"{step}.replaced", final)
-        if verified(final) is not None:
-            # Renamed first, so that a kill cannot leave half a checkpoint under a step's name.
-            trash = self.root / ".deleting"
-            self._retire(trash, self.root / f"recovered-{uuid.uuid4().hex[:8]}")
-            os.rename(final, trash)
-            self._retire(trash, final)
-
-    def _retire(self, folder: epath.Path, home: epath.Path) -> None:
-        """Deletes an interim folder, after moving the user's files in it to `home`."""
+    def begin(self, step: int) -> epath.Path:
+        """Prepares a save, and returns where its arrays go."""
+        folder = self.root / str(step)
+        if self.is_local and self._marker.is_dir():  # Formats 1 to 3 wrote their arrays there.
+            self._marker.rmtree()
+        self._delete_unfinished()
         if os.path.islink(folder):  # What it points to, such as an archive, is the user's.
             os.unlink(folder)
-        elif folder.exists():
-            for path in list(folder.iterdir()):
-                if path.name not in (MANIFEST, ARRAYS):
-                    home.mkdir(exist_ok=True)
-                    os.rename(path, home / path.name)
-            folder.rmtree()
+        if (old := verified(folder)) is None and self._is_checkpoint(folder):
+            self.set_aside(step)
+        elif old is None and MANIFEST in self._list(folder):
+            raise CheckpointError(
+                f"{folder} exists and is not a checkpoint. Pass another directory."
+            )
+        names = [f"arrays-{uuid.uuid4().hex[:12]}", *([old.get("folder", "arrays")] if old else [])]
+        self._marker.write_text("\n".join(f"{step}/{name}" for name in names))
+        return folder / names[0]
+
+    def commit(self, manifest: Manifest, arrays: epath.Path) -> None:
+        """Makes the written arrays a checkpoint."""
+        if not self._is_under_way(arrays):  # A bucket has no locks, so the later writer wins.
+            raise OSError("another process is saving there too")
+        paths = [os.path.join(top, name) for top, _, names in os.walk(arrays) for name in names]
+        description = {
+            "folder": arrays.name,
+            "files": {os.path.relpath(path, arrays): os.path.getsize(path) for path in paths},
+            "metadata": {name: zlib.crc32((arrays / name).read_bytes()) for name in METADATA},
+        }
+        self.write_file(arrays.parent / MANIFEST, sealed(manifest | description))
+
+    def _is_under_way(self, arrays: epath.Path) -> bool:
+        return f"{arrays.parent.name}/{arrays.name}" in self._unfinished()
+
+    def end(self, arrays: epath.Path) -> None:
+        """Deletes the arrays that a save has replaced or, if it failed, those that it wrote."""
+        if self._is_under_way(arrays):
+            self._delete_unfinished()
+            if verified(arrays.parent) is not None:
+                self._remove(arrays.parent.with_suffix(".replaced"))
+        else:
+            self._delete_unless_committed(arrays)
+
+    def _delete_unfinished(self) -> None:
+        for name in self._unfinished():
+            self._delete_unless_committed(self.root / name)
+        self._marker.unlink(missing_ok=True)
+
+    def _delete_unless_committed(self, arrays: epath.Path) -> None:
+        names, manifest = self._list(arrays.parent), verified(arrays.parent)
+        if manifest is None or manifest.get("folder", "arrays") != arrays.name:
+            for name in names:
+                if name.partition(".orbax-checkpoint-tmp")[0] == arrays.name:
+                    (arrays.parent / name).rmtree(missing_ok=True)
+            with contextlib.suppress(OSError):  # It stays if the user has files in it.
+                os.rmdir(arrays.parent)
+
+    def _remove(self, folder: epath.Path) -> None:
+        if os.path.islink(folder):
+            os.unlink(folder)
+        elif (manifest := verified(folder)) is not None:
+            self._marker.write_text(f"{folder.name}/{manifest.get('folder', 'arrays')}")
+            (folder / MANIFEST).unlink()
+            self._delete_unfinished()
 
     def set_aside(self, step: int) -> None:
         """Moves a step that could not be read out of the way, for good."""
         names = (f"{step}.damaged" + f"-{n}" * (n > 1) for n in itertools.count(1))
         self.path(step).rename(next(p for name in names if not (p := self.root / name).exists()))
 
-    def rotate(self, step: int, keep: int | None, protected: Collection[int | None]) -> None:
-        """Drops the steps after `step`, and all but the last `keep` whole ones up to it."""
-        steps = self.steps()
-        oldest = 0
-        if keep is not None:
-            whole = (x for x in steps[::-1] if x <= step and self.is_whole(x))
-            oldest = min(itertools.islice(whole, keep), default=0)
-        for other in steps[::-1]:
+    def rotate(self, step: int, keep: int | None, protected: Collection[int]) -> None:
+        """Drops the steps after `step`, and all but the last `keep` complete ones up to it."""
+        kept = 0
+        for other in self.steps():
             if other > step and verified(self.path(other)) is None:
                 self.set_aside(other)
-            elif other > step or (other < oldest and other not in protected):
-                self.remove(other)
+            elif other > step or (kept == keep and other not in protected):
+                self._remove(self.root / f"{other}.replaced")
+                self._remove(self.root / str(other))
+            elif keep is None:
+                return
+            elif kept < keep:
+                kept += self.is_complete(other)

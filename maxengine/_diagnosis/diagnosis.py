@@ -2,18 +2,24 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from maxengine._device import step
-from maxengine._diagnosis import origin, probes
-from maxengine._host.reporting import Explain
+from maxengine._diagnosis.origin import flag_values
 from maxengine._host.runner import Runner
-from maxengine._numerics.metrics import html_table, to_host
-from maxengine._numerics.norm import PyTree
-from maxengine._runtime.batch import Batch
-from maxengine._runtime.faults import on_host
+from maxengine._numerics.metrics import Mean, html_table, to_host
+from maxengine._numerics.norm import PyTree, squared_norm, widen
+from maxengine._state.batch import Batch
+from maxengine._state.graph import Values
+from maxengine._state.state import State
+from maxengine._step import step
+from maxengine._step.loss import call_loss, in_eval_mode, on_model_axes, with_scaled_backward
+from maxengine._step.microbatches import scan_batches
+from maxengine._step.structure import Structure
 
 _SHOWN = 5
 _TIMES_THE_USUAL_INPUT = 3.0
@@ -27,7 +33,7 @@ class Diagnosis:
     """What `Engine.diagnose` found. Print it, or show it in Jupyter.
 
     Attributes:
-      batch: The batch, as NumPy arrays. With several processes, all rows are this one's.
+      batch: The batch, as NumPy arrays. With several processes, only this one's rows.
       loss: Its loss, as a training step would have it now.
       grad_norm: Its global gradient norm.
       rows: The indices of the rows that stand out, worst first: by an input or a result that is
@@ -80,23 +86,23 @@ class Diagnosis:
         return html_table("Diagnosis", self._lines())
 
 
-def diagnose(runner: Runner, batch: Batch, explain: Explain) -> Diagnosis:
-    local = on_host(batch)
+def diagnose(runner: Runner, batch: Batch, explain: Callable[[Batch], str | None]) -> Diagnosis:
+    local = batch.on_host()
     assert local is not None
     (loss, norms), again = _measure(runner, batch), _measure(runner, batch)
     norm = math.hypot(*norms.values())
     losses, weights, row_norms = np.array([[loss], [1], [norm]])
     if any(batch.shapes):
-        losses, weights, row_norms = map(to_host, runner.forward(probes.row_by_row, batch))
+        losses, weights, row_norms = map(to_host, runner.forward(row_by_row, batch))
     cause = first = None
     if not (math.isfinite(loss) and math.isfinite(norm)):
         cause = explain(batch)
-        operations, flags = runner.forward(origin.flag_values, batch)
-        first = operations.first_nonfinite(np.asarray(flags.total))
+        operations, flags = runner.forward(flag_values, batch)
+        first = operations.first_nonfinite(np.asarray(flags.value))
         if first and math.isfinite(loss):
             first += ", while taking the gradient"
     largest_first = sorted(norms.items(), key=lambda item: -np.nan_to_num(item[1], nan=math.inf))
-    rows = _suspects(local, losses, weights, row_norms)
+    rows = _suspects(_with_equal_rows(local), losses, weights, row_norms)
     return Diagnosis(
         local.unpack(),
         loss,
@@ -111,13 +117,23 @@ def diagnose(runner: Runner, batch: Batch, explain: Explain) -> Diagnosis:
     )
 
 
+def _with_equal_rows(batch: Batch) -> Batch:
+    """Repeats the rows of shorter arrays, so that each row of the longest has one beside it."""
+
+    def repeated(x: PyTree) -> PyTree:
+        is_short = np.ndim(x) and len(x) < batch.rows
+        return x[np.arange(batch.rows) * len(x) // batch.rows] if is_short else x
+
+    return batch.replace(list(map(repeated, batch.leaves)))
+
+
 def _measure(runner: Runner, batch: Batch) -> _Measured:
-    loss, norms = runner.forward(step.whole_batch, batch)
+    loss, norms = runner.forward(step.measure_batch, batch)
     return float(loss), {name: float(x) for name, x in norms.items()}
 
 
 def _mismatch(first: _Measured, second: _Measured) -> str | None:
-    """Both had the same weights, batch and random numbers. Only the order of sums may differ."""
+    """Compares two computations of one step, in which only the order of sums may differ."""
     # A gradient that cancels out is all rounding, so each is also measured against the largest.
     largest = max(filter(math.isfinite, first[1].values()), default=0)
     pairs = [("the loss", first[0], second[0], 1e-6)]
@@ -165,5 +181,37 @@ def _excess(x: np.ndarray) -> np.ndarray:
     """Returns how far each value is over the median, in units of what would be remarkable."""
     over = np.nan_to_num(x - _median(x), posinf=0)
     deviation = 1.48 * _median(np.abs(x - _median(x)))
-    # Beside a large fault, a row that is merely harder than most is no suspect.
+    # Beside a large fault, a row that is only harder than most should not stand out.
     return over / max(_DEVIATIONS * deviation, over.max() / 10, 1e-3 * abs(_median(x)))
+
+
+def row_by_row(
+    structure: Structure, state: State, batch: Batch
+) -> tuple[State, tuple[Array, Array, Array]]:
+    """Returns the loss, its weight and the gradient norm of each row as a batch of its own.
+
+    The model is in eval mode. In training, BatchNorm would spread one row's fault over all rows.
+    """
+
+    def loss_of(values: Values, batch: Batch) -> Mean:
+        engine = in_eval_mode(structure.build(values))
+        return call_loss(engine, batch)[0]
+
+    def body(_: Structure, values: Values, carry: None, row: Batch) -> tuple[Values, None, object]:
+        # A copy for each batch shard, since a model may insist on splitting its rows.
+        copies = structure.placement.row_shards
+        pairs = zip(row.leaves, batch.shapes, strict=True)
+        row = row.replace([jnp.broadcast_to(x, (copies, *s[1:])) if s else x for x, s in pairs])
+
+        def row_loss(weights: Values) -> Mean:
+            return on_model_axes(structure, loss_of)(values | weights, row)
+
+        def mean(weights: Values) -> tuple[Array, Array]:
+            headroom = 16 * batch.rows
+            return with_scaled_backward(structure, state, row_loss, weights, headroom=headroom)
+
+        (loss, weight), grads = jax.value_and_grad(mean, has_aux=True)(widen(state.weights))
+        return {}, None, (loss, weight, jnp.sqrt(squared_norm(grads)))
+
+    rows = Batch(_with_equal_rows(batch).leaves, batch.treedef, stacked=True)
+    return state, scan_batches(structure, body, state.flat(), None, rows)[2]

@@ -12,14 +12,14 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from maxengine._device.loss import checked, on_model_axes
-from maxengine._device.microbatches import scan_microbatches
-from maxengine._device.structure import Structure
-from maxengine._numerics.metrics import Mean
+from maxengine._numerics.metrics import Max
 from maxengine._numerics.norm import PyTree
-from maxengine._runtime.batch import Batch
-from maxengine._runtime.graph import Graph, Values, from_owner, name_of
-from maxengine._runtime.state import State
+from maxengine._state.batch import Batch
+from maxengine._state.graph import Graph, Values, name_of
+from maxengine._state.state import State
+from maxengine._step.loss import call_loss, on_model_axes
+from maxengine._step.microbatches import scan_microbatches
+from maxengine._step.structure import Structure
 
 
 @jax.tree_util.register_static
@@ -47,14 +47,14 @@ class Operations:
 
 def flag_values(
     structure: Structure, state: State, batch: Batch
-) -> tuple[State, tuple[Operations, Mean]]:
+) -> tuple[State, tuple[Operations, Max]]:
     """Runs the loss and its backward pass, and flags every value that has a NaN or an Inf."""
     layers: list[str] = []
 
     def loss_of(values: Values, batch: Batch) -> tuple[Array, Values]:
         engine = structure.build(values)
-        layers[:] = _name_scopes_after_layers(engine.model, engine)
-        loss, _ = checked(engine.loss(engine.model, batch.unpack()), batch.rows)
+        layers[:] = _name_scopes_after_layers(engine)
+        loss, _ = call_loss(engine, batch)
         after = Graph.of(engine).values()
         return loss.value, {name: after[name] for name in state.statistics}
 
@@ -69,7 +69,7 @@ def flag_values(
             return loss, grads, written
 
         operations, flags = _instrumented(results, (state.weights, values, batch), layers)
-        return {}, None, (operations, Mean(flags, jnp.ones(())))
+        return {}, None, (operations, Max(flags))
 
     return state, scan_microbatches(structure, body, state.flat(), None, batch)[2]
 
@@ -111,13 +111,13 @@ def _describe(equation: jax.extend.core.JaxprEqn, layers: list[str]) -> str:
     return f"{text}, at {place}" if place else text
 
 
-def _name_scopes_after_layers(*roots: object) -> list[str]:
+def _name_scopes_after_layers(engine: object) -> list[str]:
     """Makes each module of a throwaway engine run in a numbered scope. Returns their names."""
     names: list[str] = []
-    for path, node in list(nnx.iter_graph(roots, graph=True)):
+    for path, node in Graph.of(engine).nodes():
         if isinstance(node, nnx.Module) and callable(node):
             cls = type(node)
             call = jax.named_scope(f"layer_{len(names)}_")(cls.__call__)
             object.__setattr__(node, "__class__", type(cls.__name__, (cls,), {"__call__": call}))
-            names.append(f"{name_of(from_owner(path))} ({cls.__name__})")
+            names.append(f"{name_of(path)} ({cls.__name__})")
     return names

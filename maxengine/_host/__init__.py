@@ -1,1 +1,1 @@
-"""Launches steps for a live engine: compiling, donating, placing and reporting."""
+"""Launches the steps of a live engine: compiling, donating, placing and reporting."""

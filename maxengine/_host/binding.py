@@ -1,35 +1,25 @@
-"""Reads off a live engine what is compiled into its programs."""
+"""Reads off a live engine what is compiled into its programs, and puts its state in place."""
 
-from typing import Protocol
+from collections.abc import Iterable
 
 import jax
 from flax import nnx
+from jax.sharding import NamedSharding, Sharding
 
-from maxengine._device.guards.skip_state import SkipState
-from maxengine._device.structure import Structure, Trainable
 from maxengine._numerics.norm import PyTree
-from maxengine._runtime.graph import Graph, from_owner, is_variable
-from maxengine._runtime.layout import gradient_layouts, lay_out
-from maxengine._runtime.mesh import Placement
-from maxengine._runtime.options import Options
-from maxengine._runtime.state import State
+from maxengine._sharding.layout import gradient_layouts, lay_out, own_spec
+from maxengine._sharding.mesh import Placement
+from maxengine._sharding.placing import default_sharding, place, refuse_narrowing
+from maxengine._state.graph import Graph, Values, is_concrete, is_variable, read
+from maxengine._state.state import State
+from maxengine._step.structure import Structure
 
 # Where the update is skipped by a branch. Elsewhere it is computed and then selected, which works
 # in place on accelerators, needs less memory, and never makes a GPU's host wait for a predicate.
 BRANCHING_PLATFORMS = {"cpu"}
 
 
-class Bindable(Trainable, Protocol):
-    """All that the host's code sees of an engine."""
-
-    loss_fn: PyTree
-    optimizer: nnx.Optimizer
-    skip_state: SkipState
-    _options: Options
-    _placement: Placement
-
-
-def structure_of(engine: Bindable, graph: Graph) -> Structure:
+def structure_of(engine: PyTree, graph: Graph) -> Structure:
     """Returns all that a step needs to know of `engine`, whose leaves are `graph`."""
     state, placement = State.of(graph, engine.optimizer.wrt), engine._placement
     variables, treedef = jax.tree.flatten(engine.optimizer.opt_state, is_leaf=is_variable)
@@ -40,7 +30,7 @@ def structure_of(engine: Bindable, graph: Graph) -> Structure:
                 "Put the Variable back, and change values with `variable[...] = value`."
             )
     name_by_id = {id(leaf): name for name, leaf in graph.leaves.items()}
-    moments, options = [name_by_id[id(variable)] for variable in variables], engine._options
+    opt_state, options = [name_by_id[id(variable)] for variable in variables], engine._options
     specs = {} if placement.mesh is None else lay_out(placement, graph, state)
     normalised = _normalised(graph)
     is_statistic = (n for n in state.statistics if isinstance(graph.leaves[n], nnx.BatchStat))
@@ -52,15 +42,15 @@ def structure_of(engine: Bindable, graph: Graph) -> Structure:
         placement=placement,
         specs=specs,
         tx=engine.optimizer.tx,
-        moments=moments,
-        moments_treedef=treedef,
+        opt_state=opt_state,
+        opt_state_treedef=treedef,
         gradient_specs=gradient_layouts(placement, state, specs),
         normalised=normalised,
         batch_stats=[
             n for n in is_statistic if graph.paths[n][0] == "model" and n not in normalised
         ],
         offloaded=frozenset(
-            n for n in moments if options.offload_optimizer and state.optimizer[n].ndim
+            n for n in opt_state if options.offload_optimizer and state.optimizer[n].ndim
         ),
         branches=_platform(placement, state) in BRANCHING_PLATFORMS,
         options=options,
@@ -69,8 +59,9 @@ def structure_of(engine: Bindable, graph: Graph) -> Structure:
 
 
 def _normalised(graph: Graph) -> frozenset[str]:
-    nodes = nnx.iter_graph(graph.roots, graph=True)
-    wrappers = [from_owner(p) for p, x in nodes if isinstance(x, nnx.SpectralNorm | nnx.WeightNorm)]
+    wrappers = [
+        path for path, x in graph.nodes() if isinstance(x, nnx.SpectralNorm | nnx.WeightNorm)
+    ]
     return frozenset(n for p in wrappers for n, path in graph.paths.items() if path[: len(p)] == p)
 
 
@@ -78,12 +69,15 @@ def _platform(placement: Placement, state: State) -> str:
     if placement.mesh is not None:
         return placement.mesh.devices.flat[0].platform
     weight = jax.tree.leaves(state.weights)[0]
-    is_placed = isinstance(weight, jax.Array) and not isinstance(weight, jax.core.Tracer)
-    return next(iter(weight.sharding.device_set)).platform if is_placed else jax.default_backend()
+    return (
+        next(iter(weight.sharding.device_set)).platform
+        if is_concrete(weight)
+        else jax.default_backend()
+    )
 
 
 def is_in_eval_mode(model: nnx.Pytree) -> bool:
-    """Returns whether a model has layers that behave otherwise in training, and none does."""
+    """Returns whether a model has layers with a training mode, and all are in eval mode."""
     modes = []
     for _, node in nnx.iter_graph(model, graph=True):
         if not isinstance(node, nnx.Module):
@@ -94,3 +88,70 @@ def is_in_eval_mode(model: nnx.Pytree) -> bool:
         elif "deterministic" in settings and settings.get("rate", settings.get("dropout_rate", 1)):
             modes.append(settings["deterministic"])
     return bool(modes) and all(mode is True for mode in modes)
+
+
+def single_device(graph: Graph, state: State) -> Sharding | None:
+    """Returns where the weights of an engine without a mesh are, if they are anywhere yet."""
+    found = None
+    for name in state.weights | state.frozen:
+        for x in filter(is_concrete, jax.tree.leaves(read(graph.leaves[name]))):
+            if len(x.sharding.device_set) > 1:
+                raise ValueError(
+                    f"{name} is spread over {len(x.sharding.device_set)} devices, but the engine "
+                    "has no mesh. Pass mesh=, or build the engine under jax.set_mesh."
+                )
+            if found is None or (x.committed and not found.committed):
+                found = x
+    if found is None:
+        return None
+    return jax.sharding.make_single_device_sharding(next(iter(found.sharding.device_set)))
+
+
+def shardings_of(structure: Structure, graph: Graph) -> Values:
+    """Returns the sharding that each array of the graph must have."""
+    if (mesh := structure.placement.mesh) is not None:
+        shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), structure.specs)
+    else:
+        device = single_device(graph, structure.names) or default_sharding()
+        shardings = jax.tree.map(lambda _: device, graph.values())
+    return shardings | {
+        n: shardings[n].with_memory_kind("pinned_host") for n in structure.offloaded
+    }
+
+
+def fits_layout(placement: Placement, value: PyTree, shardings: PyTree) -> bool:
+    """Returns False if an assigned value brings a layout of its own, which then wins."""
+    return placement.mesh is None or all(
+        own_spec(placement, x) is None or x.sharding.is_equivalent_to(sharding, x.ndim)
+        for x, sharding in zip(jax.tree.leaves(value), jax.tree.leaves(shardings), strict=True)
+    )
+
+
+def place_leaves(
+    structure: Structure, graph: Graph, shardings: Values, names: Iterable[str]
+) -> Values:
+    """Places the named leaves, and returns their values. A frozen array is moved only if needed.
+
+    Frozen leaves that share an array, as a model and its reference do, go on sharing it.
+    """
+    moved: dict[tuple[int, Sharding], tuple[PyTree, PyTree]] = {}
+
+    def place_shared(x: PyTree, sharding: Sharding) -> PyTree:
+        if (id(x), sharding) not in moved:
+            moved[id(x), sharding] = x, place(x, sharding)  # Holding `x` keeps its id unique.
+        return moved[id(x), sharding][1]
+
+    placed = {}
+    for name in names:
+        value, frozen = read(graph.leaves[name]), name in structure.names.frozen
+        if any(isinstance(x, jax.Array) and x.is_deleted() for x in jax.tree.leaves(value)):
+            raise ValueError(
+                f"{name} holds an array that a training step has donated and deleted. Take "
+                "snapshots with engine.copy_model(), or build the engine with donate=False."
+            )
+        for x in jax.tree.leaves(value):
+            refuse_narrowing(name, x)
+        placed[name] = jax.tree.map(place_shared if frozen else place, value, shardings[name])
+        if not (frozen and isinstance(value, jax.Array) and value.sharding == shardings[name]):
+            graph.assign({name: placed[name]})
+    return placed

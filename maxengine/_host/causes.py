@@ -1,16 +1,15 @@
-"""After a skip, looks for what brought the NaN in. A step that is applied pays nothing for this."""
+"""After a skip, looks for what brought the NaN in. Applied steps pay nothing for this."""
 
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from maxengine._host.runner import Runner
 from maxengine._numerics.norm import PyTree
-from maxengine._runtime.batch import Batch
-from maxengine._runtime.faults import nonfinite_input, on_host
-from maxengine._runtime.graph import Values, is_variable
-from maxengine._runtime.processes import gather
+from maxengine._sharding.processes import gather
+from maxengine._state.batch import Batch
+from maxengine._state.graph import Values
 
 
 def nonfinite_among(values: Values) -> list[str]:
@@ -26,22 +25,35 @@ def _all_finite(trees: list[PyTree]) -> list[jax.Array]:
 
 
 def cause_of_skip(
-    runner: Runner, explain_skip: Callable[[PyTree], str | None], batch: Batch | None
+    weights: Values, explain_skip: Callable[[PyTree], str | None], batch: Batch | None
 ) -> str | None:
-    """Returns the best sentence on why a step was not finite. All processes must call it."""
-    state = runner.state()
-    # A bare array outside the weights may well be a mask of -inf.
-    frozen = {n: x for n, x in state.frozen.items() if is_variable(runner.graph.leaves[n])}
-    if bad := nonfinite_among(state.weights | frozen):
+    """Returns a sentence on why a step was not finite. All processes must call it."""
+    if bad := nonfinite_among(weights):
         return (
             f"The weights are at fault: {bad[0]} already holds NaN or Inf. Restore a checkpoint. "
             "check_updates=True skips an update that would do this."
         )
-    local = None if batch is None else on_host(batch)
+    local = None if batch is None else batch.on_host()
     found = None
     if local is not None:
         found = explain_skip(local.unpack()) or nonfinite_input(local)
     for process, sentence in enumerate(gather(found)):
         if sentence:
             return f"In process {process}: {sentence}" if jax.process_count() > 1 else sentence
+    return None
+
+
+def nonfinite_input(batch: Batch) -> str | None:
+    """Names the first field with a NaN, or failing that an Inf, which may be an intended mask."""
+    floats = {
+        i: x for i, x in enumerate(batch.leaves) if jnp.issubdtype(jnp.result_type(x), jnp.inexact)
+    }
+    for kind, test in ("NaN", np.isnan), ("Inf", np.isinf):
+        for index, x in floats.items():
+            if (found := test(np.asarray(x))).any():
+                if not found.ndim:
+                    return f"{batch.name(index)} is {kind}."
+                first, *others = np.flatnonzero(found.reshape(len(found), -1).any(axis=1))
+                more = f" and {len(others)} more" if others else ""
+                return f"{batch.name(index)} has {kind} in row {first}{more}."
     return None

@@ -7,17 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from maxengine._device.averaging import averaged_weights, read_average
-from maxengine._host.binding import Bindable
 from maxengine._host.runner import Runner
 from maxengine._numerics.metrics import SkipReason
 from maxengine._numerics.norm import PyTree
-from maxengine._runtime.arrays import duplicate, is_concrete
-from maxengine._runtime.graph import Graph, Values, read, under_transform
-from maxengine._runtime.state import State
+from maxengine._sharding.placing import duplicate
+from maxengine._state.graph import Graph, Values, is_concrete, read, under_transform
+from maxengine._state.state import State
+from maxengine._step.averaging import averaged_weights, read_average
 
 
-def copy_model(engine: Bindable, runner: Runner, averaged: bool) -> PyTree:
+def copy_model(engine: PyTree, runner: Runner, averaged: bool) -> PyTree:
     state = State.of(Graph.of(engine), engine.optimizer.wrt)
     copy = Graph(model := nnx.clone(engine.model, graph=True))
     if averaged:
@@ -39,7 +38,7 @@ def copy_model(engine: Bindable, runner: Runner, averaged: bool) -> PyTree:
     return model
 
 
-def summary(engine: Bindable) -> dict[str, str]:
+def summary(engine: PyTree) -> dict[str, str]:
     """Returns the lines that describe an engine to a person."""
     graph, placement, options = Graph.of(engine), engine._placement, engine._options
     state = State.of(graph, engine.optimizer.wrt)

@@ -2,25 +2,29 @@
 
 import collections
 from collections.abc import Callable, Iterable
-from typing import Protocol
 
 import jax
 from flax import nnx
 
-from maxengine._device import staging, step
-from maxengine._device.accumulator import gradient_dtype
-from maxengine._device.structure import Structure
 from maxengine._numerics.norm import PyTree
-from maxengine._runtime.graph import Values
+from maxengine._state.graph import Values
+from maxengine._step import staging, step
+from maxengine._step.accumulator import gradient_dtype
+from maxengine._step.structure import Structure
+
+# jit, scan and remat cache a helper's trace with the globals that it read then. Tracing under
+# another value of this context misses those caches, and leaves other programs' intact.
+_TRACE_CONTEXT = jax.make_user_context(0)
+_trace_version = 0
 
 
-class Jitted(Protocol):
-    def __call__(self, *args: PyTree) -> None: ...
-    def trace(self, *args: PyTree) -> PyTree: ...
+def forget_traces_of_helpers() -> None:
+    global _trace_version
+    _trace_version += 1
 
 
 def donated_names(structure: Structure) -> list[str]:
-    """The leaves that a training step replaces in place. Frozen weights must outlive it."""
+    """Returns the leaves that a training step replaces in place. Frozen ones must outlive it."""
     return [*structure.names.weights, *structure.names.optimizer, *structure.names.guards]
 
 
@@ -32,41 +36,42 @@ def other_names(structure: Structure) -> list[str]:
 def jit(
     fn: step.StepFunction,
     structure: Structure,
-    carrier: nnx.Variable,
+    holder: nnx.Variable,
     *,
     trains: bool,
     donate: bool,
-) -> Jitted:
+) -> PyTree:
     """Returns `fn` as a function of `(other values, arguments, last argument)`.
 
-    Flax handles each bound Variable in Python on every call, so only `carrier` is bound. It goes
-    in with the values of `donated_names` and the buffers for gradients. It comes out with their
-    successors, the other values that changed, and the result: JAX gives a donated buffer to the
-    first output that it fits, and a return value would come first and take a weight's.
+    Flax handles each bound Variable in Python on every call, so only one is bound: `holder`. It
+    passes in the values of `donated_names` and the buffers for gradients. It passes out their
+    successors, the other values that changed, and the result. That is not a return value, because
+    JAX gives a donated buffer to the first output that it fits, and a result would take a weight's.
 
     Args:
-      trains: Whether `fn` replaces the carrier's values.
+      trains: Whether `fn` replaces the holder's values.
       donate: Whether to donate those if it does, and the last argument if it does not.
     """
     inside = donated_names(structure)
     outside = other_names(structure)
 
-    def program(carrier: nnx.Variable, others: list[PyTree], args: PyTree, last: PyTree) -> None:
-        held, buffers = carrier.get_raw_value()
+    def program(holder: nnx.Variable, others: list[PyTree], args: PyTree, last: PyTree) -> None:
+        held, buffers = holder.get_raw_value()
         values = dict(zip([*inside, *outside], [*held, *others], strict=True))
-        changed, result = staging.run(fn, structure, values, *args, *last)
+        with _TRACE_CONTEXT(_trace_version):
+            changed, result = staging.run(fn, structure, values, *args, *last)
         if trains:
             *result, total = result
             held = [changed.pop(name, values[name]) for name in inside]
             # JAX donates no buffer that is unread. `keep_unused` would do it, but makes jax 0.12
             # hold on to the executable for ever. XLA removes this select.
             buffers = {n: jax.lax.select(True, total.grads[n], x) for n, x in buffers.items()}
-        carrier.set_raw_value(((held, buffers) if trains else None, changed, result))
+        holder.set_raw_value(((held, buffers) if trains else None, changed, result))
 
     program.__name__ = program.__qualname__ = fn.__name__  # Its name in a profile.
     return nnx.jit_partial(
         program,
-        carrier,
+        holder,
         donate_argnums=(0 if trains else 3) if donate else (),
         graph=False,
         graph_updates=False,

@@ -1,201 +1,234 @@
-"""Follows, by name, all that the user's code refers to, since jit would compile it in for good.
+"""Follows all that the user's code refers to by name, since jit would compile it in for good.
 
-The rule: from the loss and each layer's `__call__`, follow every closure cell and global that the
-code reads, and in whatever those hold, every attribute or key whose name the code mentions.
+The search starts at the loss, the layers and the optimizer's schedules. It reads each function's
+bytecode for expressions such as `cfg.weights["kl"]`, and follows them as far as they go. The value
+at the end is used in some unknown way, so all of a container counts, and of any other object each
+attribute that some function reads.
 """
 
 import collections
-import dis
 import functools
 import inspect
+import operator
 import sys
 import sysconfig
 import types
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 
+import numpy as np
 from flax import nnx
+
+from maxengine._host.bytecode import read_bytecode
+from maxengine._numerics.norm import PyTree
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 _HOOKS = "loss", "logits", "hidden_states", "project"
-LONGEST = 256  # A longer list or dict is data, and is not searched for modules or functions.
-
-
-class Reference(NamedTuple):
-    """A place that the code reads.
-
-    Attributes:
-      owner, key: It is `owner[key]` if the owner is a dict, and otherwise that attribute.
-      name: What the code calls it.
-      is_in_helper: Whether a function reads it whose trace JAX may have cached by itself.
-    """
-
-    owner: object
-    key: str
-    name: str
-    is_in_helper: bool
-
-    def value(self) -> object:
-        if isinstance(self.owner, dict):
-            return self.owner.get(self.key)
-        return getattr(self.owner, self.key, None)
+_CONTAINERS = list, tuple, set, frozenset, dict
+# Code that uses only these does not depend on what a container or an array holds.
+_BLIND_TO_CONTENTS = {"shape", "dtype", "ndim", "size", "append", "extend", "add", "__setitem__"}
 
 
 class References:
-    """Finds the places that a step's code reads, given all that its engine holds.
+    """Finds what a step's code reads outside its arguments.
 
     Attributes:
-      found: Those places.
-      tables: The dicts, and those of objects, in which a name that it mentions may yet appear.
+      places: A function that reads each global, cell, attribute or entry, and its name in the code.
+      values: Each value whose contents count, with its name.
+      sized: Each container of which only the length counts, with its name.
     """
 
     def __init__(self, engine_type: type, loss_fn: object, held: Iterable[object]) -> None:
-        self.found: dict[tuple[int, str], Reference] = {}
-        self.tables: dict[int, dict] = {}
-        self._methods: dict[tuple[int, str], Reference] = {}  # Watched, and not followed.
-        self._names: dict[str, bool] = dict.fromkeys(["__call__", *_HOOKS], False)
-        self._holders: dict[int, tuple[object, str, bool]] = {}
-        self._seen: dict[int, object] = {}  # Holding each object keeps its id unique.
-        self._queue: collections.deque[tuple[object, str, bool]] = collections.deque()
+        self.places: dict[tuple[int, object], tuple[Callable[[], object], str]] = {}
+        self.values: list[tuple[object, str]] = []
+        self.sized: list[tuple[Sized, str]] = []
+        self._attributes = {"__call__": None}  # The names that any function reads as attributes.
+        self._objects: list[tuple[object, str]] = []  # The user's objects that are passed around.
+        self._seen: dict[object, object] = {}  # Holding each object keeps its id unique.
+        self._queue = collections.deque((x, "loss_fn") for x in [loss_fn, *held])
         self._roots = {id(loss_fn), *(id(getattr(engine_type, hook, None)) for hook in _HOOKS)}
         for hook in _HOOKS:  # These may be inherited from this package, and then be patched.
-            self._add(engine_type, hook, hook, False)
-        self._queue += [(x, "loss_fn", False) for x in [loss_fn, *held]]
+            self._use(self._attribute(engine_type, hook, hook), hook)
         while self._queue:
             while self._queue:
-                self._visit(*self._queue.popleft())
-            for holder in list(self._holders.values()):
-                self._follow_names_in(*holder)
-        self.found = self._methods | self.found
+                self._search(*self._queue.popleft())
+            for owner, name in self._objects:
+                for key in [key for key in self._attributes if _has_static(owner, key)]:
+                    self._use(self._attribute(owner, key, f"{name}.{key}"), f"{name}.{key}")
 
-    def _add(self, owner: object, key: str, name: str, is_in_helper: bool) -> None:
-        if (id(owner), key) in self.found:
-            return
-        reference = Reference(owner, key, name, is_in_helper)
-        value = reference.value()
+    def _is_new(self, x: object, purpose: str = "") -> bool:
+        # Each reading of a method makes a new object.
+        key = purpose, *map(id, (x.__func__, x.__self__) if inspect.ismethod(x) else (x,))
+        is_new = key not in self._seen
+        self._seen.setdefault(key, x)
+        return is_new
+
+    def _place(self, read: Callable[..., object], owner: object, key: object, name: str) -> object:
+        default = (None,) if read is getattr else ()
+        reader = functools.partial(read, owner, key, *default)
+        value = reader()
         if not isinstance(value, types.ModuleType):
-            self.found[id(owner), key] = reference
-        if id(value) not in self._seen:
-            self._queue.append((value, name, is_in_helper))
+            self.places.setdefault((id(owner), key), (reader, name))
+        return value
 
-    def _visit(self, x: object, name: str, is_in_helper: bool) -> None:
-        if id(x) in self._seen or isinstance(x, nnx.Variable | str | int | float | None):
+    def _attribute(self, owner: object, key: str, name: str) -> object:
+        """Follows `owner.key` without running any of the user's code."""
+        cls = owner if isinstance(owner, type) else type(owner)
+        if cls is not owner and hasattr(owner, "__dict__"):
+            own = self._place(dict.get, vars(owner), key, name)
+            if key in vars(owner):
+                return own
+        value = inspect.getattr_static(owner, key, None)
+        if isinstance(value, types.MemberDescriptorType) and cls is not owner:  # It has slots.
+            return self._place(getattr, owner, key, name)
+        if isinstance(value, classmethod):
+            return types.MethodType(value.__func__, cls)
+        self._watch_class_attribute(cls, key, name)
+        function = value.fget if isinstance(value, property) else value
+        is_method = isinstance(function, types.FunctionType) and cls is not owner
+        return types.MethodType(function, owner) if is_method else function  # type: ignore[arg-type]
+
+    def _watch_class_attribute(self, cls: type, key: str, name: str) -> None:
+        for base in cls.__mro__:  # Not by getattr, which may bind a new method each time.
+            if _is_users(base) or key in _HOOKS:
+                self.places.setdefault(
+                    (id(base), key), (functools.partial(vars(base).get, key), name)
+                )
+            if key in vars(base):
+                return
+
+    def _follow(self, value: PyTree, name: str, path: Sequence[tuple[str, PyTree]]) -> None:
+        """Follows one expression from the value of the name with which it starts."""
+        for kind, key in path:
+            if kind == "attribute" and isinstance(value, (*_CONTAINERS, np.ndarray)):
+                if key == "__len__":
+                    return self.sized.append((value, name))
+                if key in _BLIND_TO_CONTENTS:
+                    return None
+            if (
+                kind == "attribute"
+                and _is_users_object(value)
+                and not isinstance(value, _CONTAINERS)
+            ):
+                name = f"{name}.{key}"
+                owner, value = value, self._attribute(value, key, name)
+                if not _has_static(owner, key) and _has_static(owner, "__getattr__"):
+                    self._use(self._attribute(owner, "__getattr__", name), name)
+            elif kind == "index" and isinstance(value, dict):
+                value = self._place(dict.get, value, key, name := f"{name}[{key!r}]")
+            elif (
+                kind == "index"
+                and isinstance(value, list | tuple)
+                and key in range(-len(value), len(value))
+            ):
+                value = self._place(operator.getitem, value, key, name := f"{name}[{key}]")
+            else:
+                break
+        return self._use(value, name)
+
+    def _use(self, value: object, name: str) -> None:
+        if not isinstance(value, str | int | float | None) and self._is_new(value, "used"):
+            if not inspect.ismethod(value):
+                self.values.append((value, name))
+            self._queue.append((value, name))
+
+    def _search(self, x: object, name: str) -> None:
+        """Looks inside a value for more code and more values."""
+        if isinstance(x, nnx.Variable | str | int | float | None) or not self._is_new(x):
             return
-        self._seen[id(x)] = x
         parts: Iterable[object] = ()
-        if isinstance(x, types.MethodType):
-            parts = x.__func__, x.__self__
+        if isinstance(x, types.FunctionType | types.MethodType):
+            self._read_code(x, name)
         elif isinstance(x, functools.partial):
-            parts = [x.func]
-            self._add(x, "args", name, is_in_helper)
-            for key in x.keywords:
-                self._add(x.keywords, key, key, is_in_helper)
-        elif isinstance(x, staticmethod | classmethod):
+            parts = x.func, x.args, x.keywords
+        elif isinstance(x, staticmethod):
             parts = [x.__func__]
-        elif isinstance(x, property):
-            parts = [x.fget]
-        elif isinstance(x, types.FunctionType):
-            self._visit_function(x, is_in_helper)
-        elif isinstance(x, type | types.ModuleType):
-            if _is_users(x):
-                self._holders[id(x)] = x, name, is_in_helper
-                self._watch_methods(x)
-        elif isinstance(x, dict | types.SimpleNamespace) or _is_plain_object(x):
-            self._holders[id(x)] = x, name, is_in_helper
-        if isinstance(x, list | tuple | dict) and len(x) <= LONGEST:
+        elif isinstance(x, nnx.State):
+            parts = [x.raw_mapping]
+        elif isinstance(x, _CONTAINERS):
             parts = x.values() if isinstance(x, dict) else x
-        if isinstance(x, nnx.Pytree):
-            parts = [type(node) for _, node in nnx.iter_graph(x, graph=True)]
-        self._queue += [(part, name, is_in_helper) for part in (*parts, type(x))]
-        wrapped = inspect.getattr_static(x, "__wrapped__", None)  # Such as under jit or remat.
-        if wrapped is not None:
-            self._queue.append((wrapped, name, True))
+        elif isinstance(x, nnx.Pytree):  # Its attributes are all watched, but not its code.
+            nodes = [node for _, node in nnx.iter_graph(x, graph=True)]
+            self._queue += [(node if callable(node) else type(node), name) for node in nodes]
+        elif _is_users_object(x):
+            self._objects.append((x, name))
+            self._read_methods(x, name)
+        self._queue.append((type(x), name))
+        wrapped = inspect.getattr_static(x, "__wrapped__", None)  # As under jit or remat.
+        for part in *parts, wrapped:
+            self._use(part, name)
 
-    def _visit_function(self, fn: types.FunctionType, is_in_helper: bool) -> None:
-        self.found[id(fn), "__code__"] = Reference(fn, "__code__", fn.__name__, is_in_helper)
-        is_ours = (fn.__module__ or "").startswith("maxengine.")
-        if is_ours or not (_is_users(fn) or id(fn) in self._roots):
-            return
-        is_method = "." in fn.__qualname__.rpartition("<locals>.")[2]
-        is_helper = is_in_helper or not (is_method or id(fn) in self._roots)
-        for name in _names_in(fn.__code__):
-            self._names[name] = self._names.get(name, False) or is_helper
-        for name in _globals_read(fn.__code__):
-            if name in fn.__globals__:
-                self._add(fn.__globals__, name, name, is_helper)
-        for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True):
-            if name != "__class__" and _is_filled(cell):
-                self._add(cell, "cell_contents", name, is_helper)
-        if fn.__defaults__:
-            self._add(fn, "__defaults__", "a default argument", is_helper)
-        for key in fn.__kwdefaults__ or ():
-            self._add(fn.__kwdefaults__, key, key, is_helper)
-
-    def _watch_methods(self, cls: object) -> None:
-        """A library may call any of them, so all are watched for new code."""
+    def _read_methods(self, cls: object, name: str) -> None:
+        """Watches every method's code, since a library may call any, and `super()` a base's."""
         for base in filter(_is_users, getattr(cls, "__mro__", ())):
-            for name, member in vars(base).items():
+            self._queue.append((base, name))
+            for key, member in vars(base).items():
                 if isinstance(member, types.FunctionType):
-                    self.found.setdefault(
-                        (id(member), "__code__"), Reference(member, "__code__", name, False)
-                    )
-                    self._methods[id(cls), name] = Reference(cls, name, name, False)
+                    self._place(getattr, member, "__code__", key)
+                    self._watch_class_attribute(cls, key, key)
+                    if key in _HOOKS and any(
+                        id(getattr(cls, x, None)) in self._roots for x in _HOOKS
+                    ):
+                        self._use(member, key)
 
-    def _follow_names_in(self, holder: object, path: str, is_in_helper: bool) -> None:
-        if isinstance(holder, type):
-            for base in filter(_is_users, holder.__mro__):  # An overridden method may be called.
-                for name in [name for name in vars(base) if name in self._names]:
-                    self._queue_once(vars(base)[name], name, is_in_helper)
-                    if not isinstance(vars(base)[name], classmethod):  # It is bound anew each time.
-                        self._add(holder, name, name, is_in_helper or self._names[name])
-            return
-        table = holder if isinstance(holder, dict) else getattr(holder, "__dict__", None)
-        if table is not None and not isinstance(holder, types.ModuleType):
-            self.tables[id(table)] = table
-        for name, by_helper in self._names.items():
-            if table is not None and name in table:
-                self._add(table, name, f"{path}.{name}", is_in_helper or by_helper)
-            elif name in getattr(type(holder), "__slots__", ()):
-                self._add(holder, name, f"{path}.{name}", is_in_helper or by_helper)
+    def _read_code(self, callable_: types.FunctionType | types.MethodType, name: str) -> None:
+        fn, instance = callable_, None
+        if isinstance(fn, types.MethodType):
+            fn, instance = fn.__func__, fn.__self__  # type: ignore[assignment]
+        if not isinstance(fn, types.FunctionType):
+            return self._use((fn, instance), name)
+        code = fn.__code__
+        cells = dict(zip(code.co_freevars, fn.__closure__ or (), strict=True))
+        cells = {
+            key: cell for key, cell in cells.items() if key != "__class__" and _is_filled(cell)
+        }
+        if (fn.__module__ or "").startswith("maxengine.") or not (
+            _is_users(fn) or id(fn) in self._roots
+        ):
+            # A library's code does not change, but it may hold the user's, as optax holds a schedule.
+            held = [instance, *(cell.cell_contents for cell in cells.values())]
+            return self._queue.extend((x, name) for x in _callables_in(held))
+        self._place(getattr, fn, "__code__", fn.__name__)
+        self._use(
+            self._place(getattr, fn, "__defaults__", "a default argument"), "a default argument"
+        )
+        self._use(fn.__kwdefaults__, "a default argument")
+        self_name = code.co_varnames[0] if instance is not None and code.co_argcount else None
+        if self_name is None or "super" in code.co_names:
+            self._use(instance, name)
+        expressions, attributes = read_bytecode(code)
+        self._attributes |= dict.fromkeys(attributes)
+        for scope, key, path in expressions:
+            if scope == "global" and key in fn.__globals__:
+                self._follow(self._place(dict.get, fn.__globals__, key, key), key, path)
+            elif scope == "cell" and key in cells:
+                self._follow(self._place(getattr, cells[key], "cell_contents", key), key, path)
+            elif scope != "global" and key == self_name:
+                self._follow(instance, key, path)
+        return None
 
-    def _queue_once(self, x: object, name: str, is_in_helper: bool) -> None:
-        if isinstance(x, types.FunctionType | classmethod) and id(x) not in self._seen:
-            self._queue.append((x, name, is_in_helper))
+
+def _callables_in(values: Iterable[object], depth: int = 3) -> Iterator[object]:
+    for x in values:
+        if depth and isinstance(x, list | tuple | dict):
+            yield from _callables_in(x.values() if isinstance(x, dict) else x, depth - 1)
+        elif callable(x) and not isinstance(x, nnx.Pytree | type):
+            yield x
+
+
+def _has_static(owner: object, key: str) -> bool:
+    return inspect.getattr_static(owner, key, _has_static) is not _has_static
 
 
 def _is_filled(cell: types.CellType) -> bool:
-    try:
-        _ = cell.cell_contents
-    except ValueError:
-        return False
-    return True
+    return cell != types.CellType()
 
 
-def _code_within(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _code_within(inner)
-
-
-@functools.lru_cache(4096)
-def _globals_read(code: types.CodeType) -> list[str]:
-    # Not inspect.getclosurevars, which in Python 3.11 takes `self.model` for a global `model`.
-    instructions = (op for each in _code_within(code) for op in dis.get_instructions(each))
-    return [op.argval for op in instructions if op.opname == "LOAD_GLOBAL"]
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    """Yields the attributes and the strings that some code mentions."""
-    for each in _code_within(code):
-        yield from each.co_names
-        yield from (constant for constant in each.co_consts if isinstance(constant, str))
-
-
-def _is_plain_object(x: object) -> bool:
-    """NNX objects are watched whole. Of a library's others, only argparse's hold settings."""
-    is_namespace = type(x).__module__ == "argparse"
-    return not isinstance(x, nnx.Pytree) and (is_namespace or _is_users(type(x)))
+def _is_users_object(x: object) -> bool:
+    """Returns whether to follow attributes. Of libraries' objects, only namespaces hold settings."""
+    if isinstance(x, type | types.ModuleType):
+        return _is_users(x)
+    is_namespace = isinstance(x, types.SimpleNamespace) or type(x).__module__ == "argparse"
+    return not isinstance(x, nnx.Pytree | nnx.Variable) and (is_namespace or _is_users(type(x)))
 
 
 def _is_users(x: type | types.FunctionType | types.ModuleType) -> bool:

@@ -1,20 +1,22 @@
 """Reads the reports of finished steps, and turns them into warnings and errors."""
 
 import collections
-from collections.abc import Callable
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
 
-from maxengine._device.guards import GUARDS
-from maxengine._device.guards.guard import Report
-from maxengine._host.launch import Launch
-from maxengine._host.watch import IN_A_HELPER, OUTSIDE
-from maxengine._numerics.metrics import SkipReason
-from maxengine._runtime.batch import Batch
-from maxengine._runtime.faults import nonfinite_input, on_host
-from maxengine._runtime.graph import Path, name_of, under_transform
-from maxengine._runtime.log import logger, warn
+import jax
+import numpy as np
+from jax import Array
 
-# Returns a sentence on why the step on a batch was not finite.
-Explain = Callable[[Batch | None], str | None]
+from maxengine._host.causes import nonfinite_input
+from maxengine._host.watch import OUTSIDE
+from maxengine._numerics.metrics import SkipReason, StepMetrics
+from maxengine._sharding.processes import logger, warn
+from maxengine._state.batch import Batch
+from maxengine._state.graph import Path, name_of
+from maxengine._step.evidence import Report
+from maxengine._step.guards import GUARDS
 
 # A few shapes or settings are a choice, such as length buckets. More are usually an accident.
 _MANY_COMPILATIONS = 4
@@ -47,25 +49,61 @@ def stall_at(report: Report, skip: str) -> TrainingStalled:
     )
 
 
-def _explain_from_the_batch(batch: Batch | None) -> str | None:
-    local = None if batch is None else on_host(batch)
-    return None if local is None else nonfinite_input(local)
+@dataclasses.dataclass(eq=False)
+class Launch:
+    """One call of `train_step`, `train_steps` or `update`, which may still be running.
+
+    It holds no `Structure`, which may refer to the engine and would keep that alive.
+
+    Attributes:
+      packed: The steps' reports, as one array. None for steps under a transform of the user's.
+      batch: What it trained on, unless that was several batches for one `update`.
+      names: The engine's leaves, which a report's `culprit` indexes.
+      has_rate: Whether the reports have a learning rate.
+      flops: The model's, in all of its steps.
+      skips: The warning for each skipped step, by its index here, once that has been logged.
+    """
+
+    metrics: StepMetrics
+    packed: Array | None = None
+    batch: Batch | None = None
+    names: Sequence[str] = ()
+    has_rate: bool = False
+    flops: float = 0.0
+    skips: dict[int, str] = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def reports(self) -> list[Report]:
+        """Waits for the steps, and raises if one failed on the device."""
+        return [] if self.packed is None else Report.unpack(self.packed)
+
+    def batch_at(self, index: int) -> Batch | None:
+        if self.batch is None or not self.batch.stacked:
+            return self.batch
+        with jax.set_mesh(None):
+            return self.batch.at(index)
+
+
+def _explain_without_the_device(launch: Launch, index: int) -> str | None:
+    """Names a NaN in a batch. Garbage collection may call this, so it must launch nothing."""
+    batch = launch.batch and launch.batch.on_host()
+    if batch is not None and batch.stacked:
+        batch = batch.filled([x[index] if isinstance(x, np.ndarray) else 0 for x in batch.leaves])
+    return None if batch is None else nonfinite_input(batch)
 
 
 class Reporter:
-    """The launches that have not been reported yet, and the warnings that are given only once.
+    """Reads launches late, so that the device always has work, and logs their skips.
 
     Attributes:
-      has_skipped: Whether a skip has been reported.
-      last_skipped: The batch of the last, unless it was an update over several.
-      follower: While `fit` runs, the list to which each launch is added. Stalls are then its own.
-      stall: One that has been found, and not yet raised.
+      last_skipped: The launch with the last skip that was logged, and that step's index in it.
+      follower: While `fit` runs, a list to which each launch is added. `fit` then finds the stalls.
+      stall: A stall that has been found, and not yet raised.
     """
 
     def __init__(self) -> None:
-        self._unread: collections.deque[Launch] = collections.deque()
-        self.has_skipped = False
-        self.last_skipped: Batch | None = None
+        self.unread: collections.deque[Launch] = collections.deque()
+        self.last_skipped: tuple[Launch, int] | None = None
         self.follower: list[Launch] | None = None
         self.stall: TrainingStalled | None = None
         self._warned: set[str] = set()
@@ -73,59 +111,42 @@ class Reporter:
         self._recompilations = 0
 
     def expect(self, launch: Launch) -> None:
-        self._unread.append(launch)
+        self.unread.append(launch)
         if self.follower is not None:
             self.follower.append(launch)
 
-    def forget(self) -> None:
-        self._unread.clear()
-
-    def wait(self, leave: int) -> None:
-        """Waits for all but the newest `leave` launches, and raises if one failed on the device."""
-        for index in range(len(self._unread) - leave):
-            _ = self._unread[index].reports
-
-    def deliver(self, explain: Explain, max_skips: int | None, *, leave: int = 0) -> None:
-        """Logs the skips of all but the newest `leave` launches, or of all after a stall."""
-        while len(self._unread) > (0 if self.stall else leave):
-            launch = self._unread[0]
-            reports = launch.reports
-            self._unread.popleft()  # Only now, in case the wait is interrupted.
-            launch.is_reported = True
-            for index, report in enumerate(reports):
-                if report.reason:
-                    self._log_skip(launch, index, explain, max_skips)
-
-    def _log_skip(
-        self, launch: Launch, index: int, explain: Explain, max_skips: int | None
+    def deliver(
+        self, explain: Callable[[Launch, int], str | None], max_skips: int | None, leave: int = 0
     ) -> None:
-        report = launch.reports[index]
-        cause = GUARDS[report.guard].explain(report)
-        if cause is None:
-            return
-        skip = f"step {report.step} ({SkipReason(report.reason).name}): {cause}."
-        if report.harmless:
-            self.warn_once(cause, f"Skipped {skip}")
-            return
-        # A dropped engine may be collected during a trace, where no batch can be sliced.
-        self.last_skipped = None if under_transform() else launch.batch_at(index)
-        self.has_skipped, source = True, None
-        if report.reason == SkipReason.NONFINITE:
-            source = explain(self.last_skipped)
-        source = source or f"Most to blame: {launch.names[report.culprit]}."
-        launch.skips[index] = skip = f"{skip} {source}"
-        warn(f"Skipped {skip}")
-        is_stall = max_skips is not None and report.streak >= max_skips
-        if is_stall and self.stall is None and self.follower is None:
-            self.stall = stall_at(report, skip)
+        """Logs the skips of all but the newest `leave` launches, or of all after a stall."""
+        while len(self.unread) > (0 if self.stall else leave):
+            launch = self.unread[0]
+            reports = launch.reports
+            self.unread.popleft()  # Only now, in case the wait is interrupted.
+            for index, report in enumerate(reports):
+                cause = GUARDS[report.guard].explain(report) if report.reason else None
+                if cause is None:
+                    continue
+                skip = f"step {report.step} ({SkipReason(report.reason).name}): {cause}."
+                if report.harmless:
+                    self.warn_once(cause, f"Skipped {skip}")
+                    continue
+                self.last_skipped = launch, index
+                source = explain(launch, index) if report.reason == SkipReason.NONFINITE else None
+                source = source or f"Most to blame: {launch.names[report.culprit]}."
+                launch.skips[index] = skip = f"{skip} {source}"
+                warn(f"Skipped {skip}")
+                is_stall = max_skips is not None and report.streak >= max_skips
+                if is_stall and self.stall is None and self.follower is None:
+                    self.stall = stall_at(report, skip)
 
     def drain(self) -> None:
         """Logs the unread reports where nothing should be raised, as when Python exits."""
         self.stall = None
         try:
-            self.deliver(_explain_from_the_batch, None)
+            self.deliver(_explain_without_the_device, None)
         except Exception:
-            self.forget()
+            self.unread.clear()
             logger.exception("One of the last steps failed on the device.")
 
     def warn_once(self, kind: str, message: str) -> None:
@@ -139,7 +160,7 @@ class Reporter:
         if self._recompilations < _MANY_COMPILATIONS:
             return
         cause, remedy = "the engine's structure", _KEEP_IN_VARIABLES
-        if setting and setting[0] in (OUTSIDE, IN_A_HELPER):
+        if setting and setting[0] == OUTSIDE:
             cause, remedy = f"`{setting[1]}`, which the loss refers to,", _PUT_ON_THE_ENGINE
         elif setting:
             cause = f"engine.{name_of(setting).removeprefix('_options.')}"

@@ -1,34 +1,41 @@
 """Runs step functions on a live engine: it compiles, donates and writes back."""
 
+import contextlib
+import contextvars
 import dataclasses
 import weakref
-from typing import ClassVar
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, ClassVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from maxengine._device import step
-from maxengine._device.accumulator import Accumulator
-from maxengine._device.loss import Aux
-from maxengine._device.structure import Structure
 from maxengine._host import program
-from maxengine._host.binding import Bindable, is_in_eval_mode, structure_of
-from maxengine._host.launch import Launch
-from maxengine._host.outside import out_of_reach
-from maxengine._host.placing import fits, place_leaves, shardings_of
-from maxengine._host.reporting import Reporter
-from maxengine._host.watch import IN_A_HELPER, Settings, Watch, changed_settings, same_objects
+from maxengine._host.binding import (
+    fits_layout,
+    is_in_eval_mode,
+    place_leaves,
+    shardings_of,
+    structure_of,
+)
+from maxengine._host.flops import count_flops
+from maxengine._host.misuse import out_of_reach
+from maxengine._host.reporting import Launch, Reporter
+from maxengine._host.signals import HeldInterrupts
+from maxengine._host.watch import OUTSIDE, Constants, Watch, changed_settings, same_objects
 from maxengine._numerics.metrics import EvalMetrics, StepMetrics
 from maxengine._numerics.norm import PyTree
-from maxengine._runtime.arrays import duplicate
-from maxengine._runtime.batch import Batch
-from maxengine._runtime.flops import count_flops
-from maxengine._runtime.graph import Graph, Path, Values, read, signature
-from maxengine._runtime.jaxprs import computes_in_float16, inputs_read
-from maxengine._runtime.signals import HeldInterrupts
-from maxengine._runtime.state import State
-from maxengine._runtime.waiting import awaiting
+from maxengine._sharding.placing import duplicate
+from maxengine._sharding.processes import awaiting
+from maxengine._state.batch import Batch
+from maxengine._state.graph import Graph, Values, is_abstract, read, signature
+from maxengine._state.state import State
+from maxengine._step import step
+from maxengine._step.accumulator import Accumulator
+from maxengine._step.jaxprs import computes_in_float16, inputs_read
+from maxengine._step.loss import Aux
+from maxengine._step.structure import Structure
 
 _KEPT_STRUCTURES = 4  # Enough to switch between train and eval mode without compiling again.
 _KEPT_PROGRAMS = 16
@@ -42,71 +49,100 @@ _IN_EVAL_MODE = (
 )
 
 
+_refusals: contextvars.ContextVar[PyTree] = contextvars.ContextVar("refusals", default=())
+
+
+@contextlib.contextmanager
+def refusing_steps(runners: Iterable["Runner"], error: Exception) -> Iterator[None]:
+    """A context in which a step of any of these runners raises, and changes nothing."""
+    token = _refusals.set((*_refusals.get(), (weakref.WeakSet(runners), error)))
+    try:
+        yield
+    finally:
+        _refusals.reset(token)
+
+
 @dataclasses.dataclass
 class _Facts:
     """What is known of a program that has been compiled for one signature of its arguments."""
 
     flops: float = 0.0
-    is_read: list[bool] | None = None  # Of each argument, once that has been asked.
+    is_read: list[bool] | None = None  # Whether it reads each argument, once that has been asked.
 
 
-# For each step function and way of donating: its jitted form, and its signatures so far.
-Programs = dict[object, tuple[program.Jitted, dict[object, _Facts]]]
+@dataclasses.dataclass(eq=False)
+class _Programs:
+    """The programs for one structure of an engine.
+
+    Attributes:
+      key, settings: What must be equal for an engine to use them.
+      jitted: For each step function and way of donating, its jitted form and its signatures.
+    """
+
+    key: object
+    settings: Constants
+    structure: Structure
+    jitted: dict[object, tuple[PyTree, dict[object, _Facts]]] = dataclasses.field(
+        default_factory=dict
+    )
 
 
 class Runner:
-    """An engine's compiled programs and the arrays that they run on. Only it writes its fields.
+    """An engine's compiled programs, and the arrays that they run on.
 
     Attributes:
       structure, graph, shardings: The engine as `bind` last found it.
       abstract: Whether it holds shapes and no values.
       pending: What `forward_backward` has added since the last update.
-      pending_aux: The aux of each of those batches.
       is_lost: Whether its arrays are gone, until a restore.
       launches: How many calls have updated the weights, or skipped.
-      objective: Goes up when anything changes the loss but the trained weights and scalars.
-      reporter: Reads the reports of the steps that were launched.
+      forward_calls: Counts the calls of `predict` and `eval_step` since the last step, so that
+        each draws other noise.
+      was_edited: Set when `bind` finds any change that no step made. `fit` clears it.
+      loss_was_edited: Set when such a change can move the loss, as new weights do.
     """
 
-    _all: ClassVar[weakref.WeakSet["Runner"]] = weakref.WeakSet()
+    everyone: ClassVar[weakref.WeakSet["Runner"]] = weakref.WeakSet()
 
     abstract: bool
-    _names: list[str]  # Of the Variables: first the `_donated` ones, and then the others.
     _variables: list[nnx.Variable]
-    _seen: list[PyTree]  # What each held after the last call.
-    _nested: set[str]  # Those that hold a dict or a list, which can change without an assignment.
+    _nested: set[
+        str
+    ]  # The Variables with a dict or a list, which can change without an assignment.
     _others: Values  # The placed value of each leaf that is not donated.
 
     def __init__(self) -> None:
-        self.pending: Accumulator | None = None
-        self.pending_aux: list[Aux] = []
-        self._pending_flops = 0.0
-        self.launches = self.objective = 0
-        self._only_batch: Batch | None = None  # Of the pending gradients, if they have one.
+        self.discard_gradients()
+        self.launches = self.forward_calls = 0
+        self.is_lost = self.was_edited = self.loss_was_edited = self._has_met_float16 = False
         self.reporter = Reporter()
-        self._carrier: nnx.Variable = nnx.Variable(None, hijax=False, ref=False)
+        self._names: list[str] = []  # Of the Variables: first the `_donated` ones, then the others.
+        self._seen: list[PyTree] = []  # What each Variable held after the last call.
+        self._owned: list[PyTree] = []  # The arrays that the engine made itself, and so may delete.
+        self._holder: nnx.Variable = nnx.Variable(None, hijax=False, ref=False)
         self._watch: Watch | None = None
-        self._known: list[tuple[object, Settings, Structure, Programs]] = []  # The latest is last.
-        self._owned: list[PyTree] = []  # What the engine made itself, and so may delete.
+        self._known: list[_Programs] = []  # The last is in use.
         self._buffers: Values | None = None
-        self.is_lost = self._has_met_float16 = False
-        self._all.add(self)
+        self.everyone.add(self)
         weakref.finalize(self, self.reporter.drain)
 
-    def bind(self, engine: Bindable) -> None:
+    def bind(self, engine: PyTree) -> None:
         """Takes in whatever the user has changed or assigned since the last call."""
         self.check_alive()
-        if self._watch is not None and not self._watch.changed():
+        if self._seen:
             now = list(map(program.get_value, self._variables))
-            if same_objects(now, self._seen) and not self._nested:
+            is_same = self._watch is not None and not self._watch.changed()
+            if is_same and same_objects(now, self._seen) and not self._nested:
                 return
             pairs = zip(self._names, now, self._seen, strict=True)
-            assigned = [n for n, x, seen in pairs if x is not seen or n in self._nested]
-            if not self.abstract and all(map(self._still_fits, assigned)):
-                self._note_assigned(assigned)
+            assigned = [name for name, x, seen in pairs if x is not seen]
+            self.was_edited |= bool(assigned)
+            self.loss_was_edited |= not self._moving_the_loss.isdisjoint(assigned)
+            assigned += self._nested
+            if is_same and not self.abstract and all(map(self._still_fits, assigned)):
                 self._place(assigned)
                 return
-        self._watch = None  # In case the engine turns out to be unusable.
+        self._watch, self._seen = None, []  # In case the engine turns out to be unusable.
         self.graph = Graph.of(engine)
         self.structure = structure_of(engine, self.graph)
         if self._has_met_float16:
@@ -120,20 +156,13 @@ class Runner:
         self._index = {name: index for index, name in enumerate(self._names)}
         self._others = dict.fromkeys(others)
         self._place(list(leaves))
-        self._adopt(Watch(engine, self.graph, self.structure))
-
-    def _note_assigned(self, names: list[str]) -> None:
-        state, ignored = self.structure.names, {*self._scalars, *self.structure.batch_stats}
-        for name in names:
-            is_table = name in state.statistics and name not in ignored
-            if name not in self._nested and (name in state.frozen or is_table):
-                self.objective += 1
-                return
+        self._describe_values()
+        self._choose_programs(Watch(engine, self.graph, self.structure))
 
     def _still_fits(self, name: str) -> bool:
         value = read(self.graph.leaves[name])
         same_type = signature(value) == self._signatures[name]
-        return same_type and fits(self.structure.placement, value, self.shardings[name])
+        return same_type and fits_layout(self.structure.placement, value, self.shardings[name])
 
     def _place(self, names: list[str]) -> None:
         placed = place_leaves(self.structure, self.graph, self.shardings, names)
@@ -141,40 +170,38 @@ class Runner:
         self._seen = list(map(program.get_value, self._variables))
         self._owns_all = False
 
-    def _adopt(self, watch: Watch) -> None:
-        """Finds the programs for the engine's present structure, or starts a set of them."""
-        values, new = self.values(), self.structure
+    def _describe_values(self) -> None:
+        values, names = self.values(), self.structure.names
+        self.abstract = is_abstract(values)
         self._signatures = {name: signature(value) for name, value in values.items()}
-        self.abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(values))
         self._shapes = {getattr(x, "shape", ()) for x in jax.tree.leaves(values)}
         self._nested = {name for name in self._names if not hasattr(values[name], "shape")}
-        self._scalars = [n for n in new.names.statistics if getattr(values[n], "size", 0) == 1]
-        key = (
-            self._signatures,
-            self.shardings,
-            new.names,
-            new.branches,
-            new.graphdef,
-            new.scales_loss,
-        )
-        for index, (old_key, settings, _, _) in enumerate(self._known):
-            if not list(changed_settings(settings, watch.settings)) and old_key == key:
-                self._known.append(self._known.pop(index))
+        # A coefficient that a callback sets at each step must not keep the loss from being judged.
+        tables = {name for name in names.statistics if getattr(values[name], "size", 0) > 1}
+        self._moving_the_loss = {*names.weights, *names.frozen, *tables} - {
+            *self.structure.batch_stats
+        }
+        self._buffer_shapes, self._buffers = program.gradient_buffers(self.structure, values), None
+
+    def _choose_programs(self, watch: Watch) -> None:
+        """Finds the programs for the engine's present structure, or starts a set of them."""
+        new, previous = self.structure, self._known[-1] if self._known else None
+        key = self._signatures, self.shardings, new.names, new.branches, new.graphdef
+        for found in self._known:
+            if not list(changed_settings(found.settings, watch.settings)) and found.key == key:
+                self._known.remove(found)
                 break
         else:
-            if self._known:
-                self._note_changes(list(changed_settings(self._known[-1][1], watch.settings)))
-            self._known = [*self._known, (key, watch.settings, new, {})][-_KEPT_STRUCTURES:]
-        self.objective += 1
-        self._buffer_shapes = program.gradient_buffers(new, values)
-        self._buffers = None
-        _, _, self.structure, self._programs = self._known[-1]
-        self._watch = watch
-
-    def _note_changes(self, paths: list[Path]) -> None:
-        self.reporter.note_recompilation(paths[0] if paths else None)
-        if any(path[:1] == (IN_A_HELPER,) for path in paths):
-            jax.clear_caches()  # jit, scan and remat keep a helper's trace, with its old values.
+            found = _Programs(key, watch.settings, new)
+        if previous is not None and found is not previous:
+            self.was_edited = self.loss_was_edited = True
+            paths = list(changed_settings(previous.settings, watch.settings))
+            if any(path[:1] == (OUTSIDE,) for path in paths):
+                program.forget_traces_of_helpers()
+            if not found.jitted:
+                self.reporter.note_recompilation(paths[0] if paths else None)
+        self._known = [*self._known, found][-_KEPT_STRUCTURES:]
+        self.structure, self._watch = found.structure, watch
 
     def values(self) -> Values:
         """Returns the placed value of every leaf."""
@@ -185,6 +212,9 @@ class Runner:
 
     def train(self, fn: step.StepFunction, arg: Batch | Accumulator, donate: bool) -> StepMetrics:
         """Runs a function that updates the weights."""
+        for runners, error in _refusals.get():
+            if self in runners:
+                raise error
         if donate and fn is step.train_step and self._buffers is None and not self.abstract:
             self._buffers = {n: _zeros(x) for n, x in self._buffer_shapes.items()}
         buffers = self._buffers if donate and fn is step.train_step else {}
@@ -192,22 +222,18 @@ class Runner:
             jitted, flops = self._compile(fn, (arg,), buffers, trains=True, donate=donate)
             if donate:
                 self._claim(arg.leaves if isinstance(arg, Batch) else [])
-            scalars = {name: self._others[name] for name in self._scalars}
             with HeldInterrupts():
                 (held, kept), (metrics, report) = self._call(jitted, (arg,), buffers)
                 program.write_back(self._variables, held)
                 self._seen[: self._donated] = held
                 self._owned, self._owns_all = held if donate else [], donate
                 self._buffers = kept or self._buffers
-                flops += self._pending_flops
-                self.discard_gradients()
-                self.launches += 1
+                self.launches, self.forward_calls = self.launches + 1, 0
                 batch = arg if isinstance(arg, Batch) else self._only_batch
                 names, has_rate = self.structure.order, self.structure.learning_rate is not None
-                launch = Launch(
-                    metrics, report, batch, names, has_rate, self.objective, scalars, flops
-                )
-                self.reporter.expect(launch)
+                flops += self._pending_flops
+                self.reporter.expect(Launch(metrics, report, batch, names, has_rate, flops))
+                self.discard_gradients()
         return metrics
 
     def accumulate(self, batch: Batch, donate: bool) -> EvalMetrics:
@@ -246,14 +272,14 @@ class Runner:
 
     def _jit(
         self, fn: step.StepFunction, *, trains: bool, donate: bool
-    ) -> tuple[program.Jitted, dict[object, _Facts]]:
-        found = self._programs.pop((fn, donate), None)
+    ) -> tuple[PyTree, dict[object, _Facts]]:
+        programs = self._known[-1].jitted
+        found = programs.pop((fn, donate), None)
         if found is None:
-            jitted = program.jit(fn, self.structure, self._carrier, trains=trains, donate=donate)
-            found = jitted, {}
-            if len(self._programs) >= _KEPT_PROGRAMS:
-                del self._programs[next(iter(self._programs))]
-        self._programs[fn, donate] = found  # The least recently used one is first.
+            found = program.jit(fn, self.structure, self._holder, trains=trains, donate=donate), {}
+            if len(programs) >= _KEPT_PROGRAMS:
+                del programs[next(iter(programs))]
+        programs[fn, donate] = found  # The least recently used one is first.
         return found
 
     def _trace(
@@ -262,12 +288,12 @@ class Runner:
         """Traces `fn`, and again with the loss scaled if it turns out to need that."""
         assert self._watch is not None
         jitted, _ = self._jit(fn, trains=trains, donate=donate)
-        program.write_back([self._carrier], [(self._seen[: self._donated], buffers)])
+        program.write_back([self._holder], [(self._seen[: self._donated], buffers)])
         try:
             with out_of_reach(self.graph, self._watch.out_of_reach):
                 traced = jitted.trace(list(self._others.values()), args[:-1], args[-1:])
         finally:
-            program.write_back([self._carrier], [None])
+            program.write_back([self._holder], [None])
         may_need_scaling = self.structure.may_scale_loss and fn in step.DIFFERENTIATING
         if not (may_need_scaling and computes_in_float16(traced.traced.jaxpr)):
             return traced
@@ -277,14 +303,13 @@ class Runner:
                 "pending. Build the engine with loss_scaling=True."
             )
         self._has_met_float16 = True
-        self.structure, self._programs = self.structure.with_loss_scaling(), {}
-        key, settings, _, _ = self._known.pop()
-        self._known = [((*key[:-1], True), settings, self.structure, self._programs)]  # type: ignore[index]
+        self.structure, unscaled = self.structure.with_loss_scaling(), self._known[-1]
+        self._known = [_Programs(unscaled.key, unscaled.settings, self.structure)]
         return self._trace(fn, args, buffers, trains=trains, donate=donate)
 
     def _compile(
         self, fn: step.StepFunction, args: PyTree, buffers: PyTree, *, trains: bool, donate: bool
-    ) -> tuple[program.Jitted, float]:
+    ) -> tuple[PyTree, float]:
         """Compiles ahead of the call, while Ctrl-C still works. Also returns the model's FLOPs."""
         if self.abstract:
             raise ValueError(
@@ -314,20 +339,20 @@ class Runner:
             args[0].refuse_overflow(facts.is_read[-len(jax.tree.leaves(args)) :])
         return jitted, facts.flops
 
-    def _call(self, jitted: program.Jitted, args: PyTree, buffers: PyTree) -> tuple[PyTree, PyTree]:
-        """Returns the carrier's new values and the result. Stores the other values that changed."""
+    def _call(self, jitted: PyTree, args: PyTree, buffers: PyTree) -> tuple[PyTree, PyTree]:
+        """Returns the holder's new values and the result. Stores the other values that changed."""
         held = self._seen[: self._donated]
-        program.write_back([self._carrier], [(held, buffers)])
+        program.write_back([self._holder], [(held, buffers)])
         try:
             with awaiting("a step to start"):
                 jitted(list(self._others.values()), args[:-1], args[-1:])
-            carried, changed, result = program.get_value(self._carrier)
+            carried, changed, result = program.get_value(self._holder)
         except Exception as error:
             if any(x.is_deleted() for x in jax.tree.leaves((held, buffers))):
                 self.lose(error)
             raise
         finally:
-            program.write_back([self._carrier], [None])
+            program.write_back([self._holder], [None])
         self._others |= changed
         for name, value in changed.items():
             self._seen[index := self._index[name]] = value
@@ -357,10 +382,23 @@ class Runner:
     @classmethod
     def donated_soon(cls) -> set[int]:
         """Returns the id of every array that some engine's next step will delete."""
-        return _ids([runner._owned for runner in list(cls._all)])
+        return _ids([runner._owned for runner in list(cls.everyone)])
 
     def discard_gradients(self) -> None:
-        self.pending, self.pending_aux, self._pending_flops = None, [], 0.0
+        self.pending: Accumulator | None = None
+        self.pending_aux: list[Aux] = []  # The aux of each pending batch.
+        self._pending_flops = 0.0
+        self._only_batch: Batch | None = None  # The pending batch, if there is only one.
+
+    def wait(self, leave: int) -> None:
+        """Waits for all but the newest `leave` launches, and raises if one failed on the device."""
+        try:
+            with awaiting("a training step"):
+                for index in range(len(self.reporter.unread) - leave):
+                    _ = self.reporter.unread[index].reports
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            self.lose(error)
+            raise
 
     def check_alive(self) -> None:
         if self.is_lost:
@@ -370,7 +408,7 @@ class Runner:
         """Notes that a step failed on the device after it was given the state."""
         self.is_lost, self._buffers = True, None
         self.discard_gradients()
-        self.reporter.forget()
+        self.reporter.unread.clear()
         error.add_note(_LOST)
 
     def let_go(self) -> None:
@@ -378,14 +416,15 @@ class Runner:
         self.reporter.drain()
         self.discard_gradients()
         self._seen, self._others, self._owned, self._buffers = [], {}, [], None
-        self._watch, self.is_lost = None, True  # Until all have been replaced.
+        self._watch, self.is_lost = None, True  # It is lost until all have been replaced.
 
-    def start_over(self, engine: Bindable, donate: bool) -> None:
+    def start_over(self, engine: PyTree, donate: bool) -> None:
         """Takes the restored arrays as its own."""
-        self.is_lost = False
-        if donate:
+        self.is_lost, self.forward_calls = False, 0
+        if not engine.step.ndim:  # An engine built under vmap only steps under vmap.
             self.bind(engine)
-            self._claim([])
+            if donate:
+                self._claim([])
 
 
 def _zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
@@ -395,3 +434,22 @@ def _zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
 
 def _ids(tree: PyTree) -> set[int]:
     return set(map(id, jax.tree.leaves(tree)))
+
+
+class HasRunner:
+    """Keeps an engine's host state in slots, where NNX does not look, so a copy starts with none.
+
+    In attributes it would travel with every copy, and one engine could train another. In a weak
+    table it would keep alive any engine whose `loss_fn` refers back to it.
+    """
+
+    __slots__ = ("_host", "_run")
+    _host: Runner
+    _run: PyTree  # The run of the last call of `fit`, or None.
+
+    if not TYPE_CHECKING:  # A type checker would take this to allow any attribute.
+
+        def __getattr__(self, name: str) -> object:
+            if name in HasRunner.__slots__:
+                object.__setattr__(self, name, Runner() if name == "_host" else None)
+            return object.__getattribute__(self, name)

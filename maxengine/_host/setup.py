@@ -7,21 +7,16 @@ import jax
 import optax
 from flax import nnx
 
-from maxengine._device.optimizer import init_optimizer
-from maxengine._device.structure import as_params
-from maxengine._host.binding import Bindable, structure_of
-from maxengine._host.placing import place_leaves, shardings_of, single_device
+from maxengine._host.binding import place_leaves, shardings_of, single_device, structure_of
 from maxengine._host.runner import Runner
-from maxengine._numerics.norm import widen
-from maxengine._runtime.arrays import duplicate
-from maxengine._runtime.graph import Graph, Values, read, under_transform
-from maxengine._runtime.layout import chosen_spec
-from maxengine._runtime.replicas import check_same_weights
-from maxengine._runtime.state import State, name_of_average
-
-
-def has_batch_stats(model: nnx.Pytree) -> bool:
-    return any(isinstance(leaf, nnx.BatchStat) for leaf in Graph(model).leaves.values())
+from maxengine._numerics.norm import PyTree, widen
+from maxengine._sharding.layout import chosen_spec
+from maxengine._sharding.placing import duplicate
+from maxengine._sharding.replicas import check_same_weights
+from maxengine._state.graph import Graph, Values, is_abstract, read, under_transform
+from maxengine._state.state import State, name_of_average
+from maxengine._step.optimizer import init_optimizer
+from maxengine._step.structure import as_params
 
 
 def check_arguments(model: object, tx: object, loss_fn: object, overrides_loss: bool) -> None:
@@ -43,7 +38,7 @@ def check_arguments(model: object, tx: object, loss_fn: object, overrides_loss: 
 
 
 def attach_optimizer(
-    engine: Bindable, tx: optax.GradientTransformation, wrt: nnx.filterlib.Filter
+    engine: PyTree, tx: optax.GradientTransformation, wrt: nnx.filterlib.Filter
 ) -> None:
     """Gives the engine its optimizer. On a mesh, also lays out the model."""
     wrt = tuple(wrt) if isinstance(wrt, list) else wrt  # jit hashes it.
@@ -68,9 +63,9 @@ def attach_optimizer(
         engine.optimizer.tx = tx
         if average:
             variables = {name: nnx.OptState(x) for name, x in average.items()}
-            engine.optimizer.average = nnx.data(as_params(graph.paths, variables))  # type: ignore[attr-defined]
+            engine.optimizer.average = nnx.data(as_params(graph.paths, variables))
 
-    abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(weights))
+    abstract = is_abstract(weights)
     if engine._placement.mesh is None:
         single_device(graph, state)
         # Some optimizers keep the weights that they start from, which another engine may donate.
@@ -88,7 +83,7 @@ def attach_optimizer(
         _fill_on_mesh(engine, init)
 
 
-def _record_layouts(engine: Bindable, graph: Graph) -> None:
+def _record_layouts(engine: PyTree, graph: Graph) -> None:
     chosen = (
         (name, chosen_spec(engine._placement, name, leaf, read(leaf)))
         for name, leaf in graph.leaves.items()
@@ -98,9 +93,7 @@ def _record_layouts(engine: Bindable, graph: Graph) -> None:
     engine._placement = dataclasses.replace(engine._placement, chosen=known)
 
 
-def _fill_on_mesh(
-    engine: Bindable, init: Callable[[Values], tuple[optax.OptState, Values]]
-) -> None:
+def _fill_on_mesh(engine: PyTree, init: Callable[[Values], tuple[optax.OptState, Values]]) -> None:
     """Lays out the state that exists, then creates the optimizer's directly in its shards."""
     graph, placement = Graph.of(engine), engine._placement
     structure = structure_of(engine, graph)
@@ -110,9 +103,7 @@ def _fill_on_mesh(
     def create(weights: Values) -> Values:
         with placement.on_auto_axes(weights) as weights:
             opt_state, average = init(weights)
-        created = dict(
-            zip(structure.moments, structure.moments_treedef.flatten_up_to(opt_state), strict=True)
-        )
+        created = structure.values_of(opt_state)
         created |= {name_of_average(name): x for name, x in average.items()}
         return placement.hand_back(created, structure.specs_of(created))
 
@@ -133,7 +124,7 @@ def _fill_on_mesh(
         graph.assign(jax.jit(create, out_shardings=layouts)(weights()))
 
 
-def note_shared_arrays(engine: Bindable) -> None:
+def note_shared_arrays(engine: PyTree) -> None:
     """Remembers which frozen leaves hold one array, which is lost on leaving `nnx.eval_shape`."""
     first: dict[int, str] = {}
     frozen = State.of(Graph.of(engine), engine.optimizer.wrt).frozen

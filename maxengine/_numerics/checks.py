@@ -1,4 +1,4 @@
-"""Checks of numeric arguments, with errors that name the argument."""
+"""Checks of arguments, with errors that name the argument."""
 
 import math
 import numbers
@@ -46,16 +46,21 @@ def flag(name: str, value: object, alternative: str = "") -> bool:
 
 
 _CONTAINERS = dict, list, tuple, Mapping
-DEEPEST = 64  # Far beyond real nests, and well within Python's limit on recursion.
+DEEPEST = 64  # Far beyond real data, and well within Python's limit on recursion.
 
 
-def check_depth(name: str, nest: object) -> None:
+def check_depth(name: str, tree: object) -> None:
     """Raises on containers that are nested so deep that walking them would overflow the stack."""
-    level: Iterable[object] = [nest]
+    level: Iterable[object] = [tree]
     for _ in range(DEEPEST + 1):
-        # By identity, so that a container which holds itself twice does not double each level.
+        # Each container counts once, or one that holds itself twice would double at each level.
         containers = {id(x): x for x in level if isinstance(x, _CONTAINERS)}.values()
         if not containers:
             return
         level = [part for x in containers for part in (x.values() if isinstance(x, Mapping) else x)]
     raise ValueError(f"{name} is nested more than {DEEPEST} deep. Flatten it.")
+
+
+def abbreviated(names: list[str]) -> str:
+    """Lists the first few names, for a message."""
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")

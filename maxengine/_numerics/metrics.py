@@ -4,7 +4,7 @@ import dataclasses
 import enum
 import html
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -109,13 +109,50 @@ class Mean:
         return jnp.where(empty, 0.0, self.total / nonzero(self.weight))
 
 
-def add_means(first: Mean, second: Mean) -> Mean:
-    return Mean(first.total + second.total, first.weight + second.weight)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Sum:
+    """A value in aux, such as a count, that is added up over microbatches and in `evaluate`.
+
+    >>> engine.loss_fn = lambda model, x: (model(x).sum(), {"rows": Sum(len(x))})
+    >>> engine.evaluate([batch, batch[:1]])["rows"]
+    5.0
+    """
+
+    value: ArrayLike
 
 
-def resolve(aux: Mapping[str, Mean | Array]) -> dict[str, Array]:
-    """Replaces each `Mean` with its value."""
-    return {key: x.value if isinstance(x, Mean) else x for key, x in aux.items()}
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Max:
+    """A value in aux of which the largest is kept, over microbatches and in `evaluate`."""
+
+    value: ArrayLike
+
+
+Reduction: TypeAlias = Mean | Sum | Max  # Each may hold an array, which combines entry by entry.
+
+
+def is_reduction(x: object) -> bool:
+    return isinstance(x, Reduction)
+
+
+def reduce_stack(stacked: Reduction) -> Reduction:
+    """Combines the reductions that are stacked along the first axis into one."""
+    return jax.tree.map(lambda x: x.max(0) if isinstance(stacked, Max) else x.sum(0), stacked)
+
+
+def combine(first: PyTree, second: PyTree) -> PyTree:
+    """Combines two reductions of one kind. NumPy arrays stay on the host."""
+    if isinstance(first, Max):
+        maximum = np.maximum if isinstance(first.value, np.ndarray | np.generic) else jnp.maximum
+        return Max(maximum(first.value, second.value))
+    return jax.tree.map(lambda x, y: x + y, first, second)
+
+
+def resolve(aux: Mapping[str, PyTree]) -> dict[str, Array]:
+    """Replaces each reduction with its value."""
+    return {key: x.value if is_reduction(x) else x for key, x in aux.items()}
 
 
 def to_host(x: PyTree) -> np.ndarray:
@@ -187,7 +224,7 @@ class StepMetrics(_Metrics):
       weight: The loss's total weight, such as the number of rows or tokens.
       skipped: Whether the update was left out.
       skip_reason: A `SkipReason`, as an integer.
-      aux: The loss's extra outputs: averages as scalars, and per-row arrays.
+      aux: The loss's extra outputs: combined values, and per-row arrays.
     """
 
     step: Array

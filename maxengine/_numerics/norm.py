@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-PyTree: TypeAlias = Any  # Any nest of containers that the user chose, with arrays as leaves.
+PyTree: TypeAlias = Any  # Any tree of containers, with arrays as its leaves.
 
 # Up to this many elements, launching a kernel costs more than copying its input.
 _SMALL = 2048
@@ -31,8 +31,8 @@ def widen(tree: PyTree) -> PyTree:
     return jax.tree.map(cast, tree)
 
 
-def uphill(grads: PyTree) -> PyTree:
-    """JAX's gradient for a complex weight is the conjugate of the way that raises the loss."""
+def conjugated(grads: PyTree) -> PyTree:
+    """Conjugates complex gradients. A step against JAX's own would not lower the loss."""
     return jax.tree.map(lambda x: x.conj() if jnp.iscomplexobj(x) else x, grads)
 
 

@@ -28,7 +28,7 @@ class SpikeRule:
       winsorize: The share of the largest values that are capped at the next largest, so that
         one spike does not hide those after it. Unless it is 0, a spike must also exceed
         `cap * cap / median`, which spares the ordinary steps of a heavy-tailed loss, and once the
-        model is nearly right, a step that is no worse than its first ones is none.
+        model is nearly right, a step that is no worse than its first steps is not a spike.
       min_norm_ratio: A norm must also exceed this multiple of its mean.
 
     `SpikeRule(winsorize=0, min_norm_ratio=0)` is the rule that OLMo-core published.
@@ -111,14 +111,10 @@ def find_spikes(rule: SpikeRule, window: Window, observed: Array) -> tuple[Array
     return spikes, jnp.maximum(mean + margin, floor)
 
 
-def no_origin() -> Array:
-    return jnp.zeros(2, jnp.float32)
-
-
 def _is_rare_example(rule: SpikeRule, window: Window, origin: Array, observed: Array) -> Array:
-    """Once a model is nearly right, the batches that it still gets wrong stand out, and teach.
+    """Returns whether a nearly right model has met a batch that it still has to learn.
 
-    They look as all batches did at the start, and corrupt ones look worse.
+    The loss of such a batch is no worse than at the start of training. A corrupt batch's is.
     """
     n = jnp.clip(window.recorded, 1, rule.interval)
     losses = jnp.where(np.arange(rule.interval) < n, window.values[0], -jnp.inf)
@@ -129,7 +125,7 @@ def _is_rare_example(rule: SpikeRule, window: Window, origin: Array, observed: A
     return is_nearly_right & (observed[0] < first_loss) & (observed[1] < _EARLY_NORMS * early_norm)
 
 
-def judge(
+def judge_spike(
     rule: SpikeRule, window: Window, origin: Array, loss: Array, norm: Array, record: ArrayLike
 ) -> tuple[Array, Array, Window, Array]:
     """Returns a step's kind of spike or 0, the limit that it broke, and the memory after it.
@@ -154,8 +150,8 @@ def judge(
 def _replay(rule: SpikeRule, losses: Array, norms: Array) -> Array:
     def step(memory: tuple[Window, Array], observed: Array) -> tuple[tuple[Window, Array], Array]:
         finite = jnp.isfinite(observed).all()
-        reason, _, window, origin = judge(rule, *memory, observed[0], observed[1], finite)
+        reason, _, window, origin = judge_spike(rule, *memory, observed[0], observed[1], finite)
         return (window, origin), jnp.where(finite, reason, int(SkipReason.NONFINITE))
 
-    first = Window.empty(rule.interval), no_origin()
+    first = Window.empty(rule.interval), jnp.zeros(2, jnp.float32)
     return jax.lax.scan(step, first, jnp.stack([losses, norms], axis=1))[1]

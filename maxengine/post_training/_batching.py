@@ -1,12 +1,12 @@
 """Turns a stream of tokenized examples into batches of one shape."""
 
 import itertools
-import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
+from maxengine._numerics.checks import whole_number
 from maxengine.post_training._tokens import Batch, PyTree
 
 Example: TypeAlias = dict[str, PyTree]  # Arrays, or for a pair, such dicts.
@@ -83,9 +83,8 @@ def _packed(stream: Iterator[Example], length: int, rows: int) -> Iterator[Examp
 
 
 def _checked(examples: Iterable[Batch], length: int, rows: int) -> Iterator[Example]:
-    for name, value in ("length", length), ("rows", rows):
-        if not isinstance(value, numbers.Integral) or value < 1:
-            raise ValueError(f"{name}={value!r} is not a size. Pass a whole number of 1 or more.")
+    whole_number("length", length)
+    whole_number("rows", rows)
     kinds: dict[str, object] = {}
 
     def convert(place: str, example: Batch, part: str = "") -> Example:

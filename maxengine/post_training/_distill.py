@@ -60,6 +60,9 @@ class DistillEngine(TokenEngine[M]):
     def loaded_modules(self) -> list[nnx.Pytree]:
         return [self.model, self.teacher]
 
+    def _minimises_its_loss(self) -> bool:
+        return type(self).loss is DistillEngine.loss
+
     def loss(self, model: M, batch: Batch) -> tuple[Mean, dict[str, Mean]]:
         field(batch, "loss_mask")  # Without one, the prompts would be learned too.
         rows = self._rows(Groups.of(batch).flat() if is_grouped(batch) else batch)

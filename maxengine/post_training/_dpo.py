@@ -79,6 +79,9 @@ class DPOEngine(ReferenceEngine[M]):
         rewards = self.beta[...] * ((logprobs - reference) * mask).sum(axis=-1)
         return rewards + nan_if_packed(answers, rewards), mask.any(axis=-1)
 
+    def _minimises_its_loss(self) -> bool:
+        return type(self).loss is DPOEngine.loss
+
     def loss(self, model: M, batch: Batch) -> tuple[Mean, dict[str, Mean]]:
         chosen, rejected, real = score_pairs(functools.partial(self._reward, model), batch)
         margin = chosen - rejected
@@ -105,6 +108,10 @@ def score_pairs(
         scores, is_real = score(paired(batch))
         return scores[:, 0], scores[:, 1], is_real.all(axis=1)
     (chosen, has_chosen), (rejected, has_rejected) = map(score, parts)
+    if len(chosen) != len(rejected):  # One row would be compared with all of the others.
+        raise ValueError(
+            '"chosen" and "rejected" differ in their numbers of rows. Give one of each.'
+        )
     return chosen, rejected, has_chosen & has_rejected
 
 

@@ -11,6 +11,7 @@ import optax
 from flax import nnx
 from jax import Array
 
+from maxengine._state.graph import is_concrete
 from maxengine.post_training._engine import M, TokenEngine
 from maxengine.post_training._tokens import Batch, field
 
@@ -46,9 +47,9 @@ class ReferenceEngine(TokenEngine[M]):
         self.reference.eval()
         arrays = _weights(self.model), _weights(self.reference)
         # Under a transform these are not yet the arrays that the engine will hold.
-        is_concrete = all(map(_is_concrete, arrays[1]))
-        refs = [[weakref.ref(x) for x in each if _is_concrete(x)] for each in arrays]
-        self._memo.copied = (refs[0], refs[1] if is_concrete else [])
+        is_placed = all(map(is_concrete, arrays[1]))
+        refs = [[weakref.ref(x) for x in each if is_concrete(x)] for each in arrays]
+        self._memo.copied = (refs[0], refs[1] if is_placed else [])
 
     def check_batch(self, batch: Batch) -> None:
         self._follow_the_model()
@@ -59,7 +60,7 @@ class ReferenceEngine(TokenEngine[M]):
         if self._memo.copied is None or self._memo.is_checking or self.reference is None:
             return
         ours, theirs = self._memo.copied
-        if not all(map(_is_concrete, _weights(self.reference))):
+        if not all(map(is_concrete, _weights(self.reference))):
             return
         was_replaced = bool(theirs) and not _are(theirs, _weights(self.reference))
         if was_replaced or int(self.step[...]):
@@ -88,10 +89,6 @@ def frozen(model: M) -> M:
 
 def _weights(model: nnx.Module) -> list[Any]:
     return jax.tree.leaves(nnx.state(model, nnx.Param))
-
-
-def _is_concrete(x: object) -> bool:
-    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
 
 
 def _are(refs: list[weakref.ref], arrays: list[Any]) -> bool:

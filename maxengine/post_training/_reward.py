@@ -85,6 +85,9 @@ class RewardEngine(TokenEngine[M]):
             return super()._vocabulary(model, inputs)
         return jnp.iinfo(jnp.int32).max  # With no head for tokens, it is not known.
 
+    def _minimises_its_loss(self) -> bool:
+        return type(self).loss is RewardEngine.loss
+
     def loss(self, model: M, batch: Batch) -> tuple[Mean, dict[str, Mean]]:
         chosen, rejected, real = score_pairs(functools.partial(self._score_rows, model), batch)
         margin = chosen - rejected

@@ -11,11 +11,11 @@ from typing import Any, Literal, Self
 import jax
 import numpy as np
 
-from maxengine.pretrained._checks import count
+from maxengine._numerics.checks import whole_number
+from maxengine.post_training._groups import PADDING
 from maxengine.pretrained._records import Source
 from maxengine.pretrained._tokenizing import Row, Tokenized, tokenize
 
-PADDING = -100
 _IN_VIEW = 1024  # With this many examples to choose from, rows fill well.
 
 
@@ -49,9 +49,9 @@ def chat_batches(
         process has a part of its own.
     """
     length, rows, seed = (
-        count("length", length),
-        count("rows", rows),
-        count("seed", seed, minimum=0),
+        whole_number("length", length),
+        whole_number("rows", rows),
+        whole_number("seed", seed, minimum=0),
     )
     if overlong not in ("raise", "drop", "cut"):
         raise ValueError(f"overlong={overlong!r} is unknown. Pass 'raise', 'drop' or 'cut'.")
@@ -83,7 +83,7 @@ class ChatBatches:
     def split(self, held_out: int) -> tuple[Self, Self]:
         """Returns the batches of all but `held_out` random examples, and those of the rest."""
         examples = self._data.examples
-        if count("held_out", held_out) >= len(examples):
+        if whole_number("held_out", held_out) >= len(examples):
             raise ValueError(
                 f"held_out={held_out} leaves none of {len(examples)} examples. Lower it."
             )

@@ -13,6 +13,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
+from maxengine._checkpoint.arrays import digests
 from maxengine.pretrained._attention import Prompt, attend, attend_after, causal
 from maxengine.pretrained._config import Config
 from maxengine.pretrained._layers import Layer, Linear, Norm, Tensors, by_rows
@@ -177,19 +178,4 @@ class Decoder(nnx.Module):
 def base_checksum(model: Decoder) -> int:
     """Returns a checksum of all weights but the adapters, however they are sharded."""
     weights = jax.tree.leaves(nnx.state(model, nnx.All(nnx.Param, nnx.Not(nnx.LoRAParam))))
-    with jax.set_mesh(None):
-        return hash(tuple(int(_sum_of_bits(x)) for x in weights))
-
-
-@jax.jit
-def _sum_of_bits(x: Array) -> Array:
-    bits = jax.lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
-    # Mixed, or changes of one step up and one step down would cancel.
-    mixed = bits.astype(jnp.uint32) * np.uint32(0x9E3779B1)
-    mixed = (mixed ^ (mixed >> 15)) * np.uint32(0x85EBCA6B)
-    # Reduced as a pair, which XLA's CPU compiler fuses. For a plain sum it would hold all of them.
-    zeros, axes = (np.uint32(0), np.uint32(0)), tuple(range(x.ndim))
-    total, union = jax.lax.reduce(
-        (mixed, mixed), zeros, lambda a, b: (a[0] + b[0], a[1] | b[1]), axes
-    )
-    return total + union
+    return hash(tuple(digests(weights)))

@@ -10,14 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.experimental import multihost_utils
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding
 
-from maxengine.pretrained._checks import count
+from maxengine._numerics.checks import whole_number
+from maxengine._numerics.metrics import to_host
+from maxengine._sharding.mesh import with_auto_axes
+from maxengine.post_training._groups import PADDING
 from maxengine.pretrained._decoder import Decoder
 from maxengine.pretrained._decoding import Decoding
 from maxengine.pretrained._sampling import pick
 
-PADDING = -100
 _SHORTEST = 32
 _LARGEST_COPY = 2**30  # In weights. Up to this size, a CPU samples from a copy in float32.
 
@@ -65,7 +67,7 @@ def generate(
     """
     if not isinstance(model, Decoder):
         raise TypeError(f"model is a {type(model).__name__}. Pass one that load made.")
-    max_tokens, n = count("max_tokens", max_tokens), count("n", n)
+    max_tokens, n = whole_number("max_tokens", max_tokens), whole_number("n", n)
     if not 0 <= temperature < math.inf:
         raise ValueError(f"temperature={temperature} is out of range. Pass a number of 0 or more.")
     if not 0 < top_p <= 1:
@@ -84,7 +86,7 @@ def generate(
     with jax.set_mesh(mesh):
         unrolls = is_cpu and mesh is None and size <= _LARGEST_COPY
         results = _sample(model, padded, key_data, stops, *settings, n, max_tokens, unrolls)
-    tokens, logprobs, finished = (_own_rows(x)[: len(rows)] for x in results)
+    tokens, logprobs, finished = (to_host(x)[: len(rows)] for x in results)
     if not np.isfinite(logprobs).all():
         raise FloatingPointError("The model's logits are not finite. Restore a checkpoint.")
     return Samples(tokens, logprobs, finished)
@@ -110,7 +112,7 @@ def _on_auto_axes(model: Decoder) -> tuple[Decoder, Mesh | None]:
     sharding = model.embed_tokens[...].sharding
     if not (isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)):
         return model, None
-    mesh = sharding.mesh.update(axis_types=(AxisType.Auto,) * len(sharding.mesh.shape))
+    mesh = with_auto_axes(sharding.mesh)
     if mesh == sharding.mesh:
         return model, mesh
     with jax.set_mesh(None):
@@ -142,11 +144,6 @@ def _on_devices(prompts: np.ndarray, mesh: Mesh | None) -> Array:
     return jax.make_array_from_process_local_data(
         NamedSharding(mesh, jax.P(_row_axis(mesh))), prompts
     )
-
-
-def _own_rows(x: Array) -> np.ndarray:
-    shards = {shard.index[0].start or 0: shard.data for shard in x.addressable_shards}
-    return np.concatenate([np.asarray(shards[start]) for start in sorted(shards)])
 
 
 class _Loop(NamedTuple):

@@ -9,9 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
+from maxengine._sharding.mesh import with_auto_axes
 from maxengine.post_training import ScoreHead
 from maxengine.pretrained._config import Config, read_config
 from maxengine.pretrained._decoder import Decoder, Origin, base_checksum
@@ -56,7 +57,7 @@ def load(
     config = read_config(find(source, SMALL_FILES))  # First, so that no weights come in vain.
     folder = find(source, SMALL_FILES + WEIGHT_FILES)
     name = str(folder) if Path(source).expanduser().is_dir() else os.fspath(source)
-    files, mesh = TensorFiles(folder, "model"), _with_auto_axes(mesh)
+    files, mesh = TensorFiles(folder, "model"), _mesh_to_load_on(mesh)
     config, aliases = _with_its_head(config, files)
     _claim_all(config, files, aliases)
     identity = files.identity()
@@ -139,12 +140,12 @@ def _claim_all(config: Config, files: TensorFiles, aliases: dict[str, str]) -> N
     files.refuse_leftovers()
 
 
-def _with_auto_axes(mesh: Mesh | None) -> Mesh | None:
+def _mesh_to_load_on(mesh: Mesh | None) -> Mesh | None:
     """On Explicit axes, every product in the model would have to say how to shard its result."""
     mesh = jax.sharding.get_mesh() if mesh is None else mesh
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh is a {type(mesh).__name__}. Make one with jax.make_mesh.")
-    return None if mesh.empty else mesh.update(axis_types=(AxisType.Auto,) * len(mesh.shape))
+    return None if mesh.empty else with_auto_axes(mesh)
 
 
 def _spec(name: str, shape: tuple[int, ...], mesh: Mesh) -> PartitionSpec:

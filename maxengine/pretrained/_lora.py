@@ -13,7 +13,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from maxengine.pretrained._checks import count
+from maxengine._numerics.checks import whole_number
 from maxengine.pretrained._config import read_json
 from maxengine.pretrained._decoder import Decoder
 from maxengine.pretrained._files import TensorFiles
@@ -45,7 +45,7 @@ class LoRA:
     targets: Sequence[str] | str | None = None
 
     def __post_init__(self) -> None:
-        count("rank", self.rank)
+        whole_number("rank", self.rank)
         if self.alpha is not None and not 0 < self.alpha < math.inf:
             raise ValueError(f"alpha={self.alpha} is out of range. Pass a number above 0.")
 
@@ -122,7 +122,7 @@ class Adapter:
             )
 
     def attach_to(self, model: Decoder, place: Callable[[np.ndarray], Array]) -> None:
-        files, rank = self.files, count("r", self.settings.get("r"))
+        files, rank = self.files, whole_number("r", self.settings.get("r"))
         divisor = math.sqrt(rank) if self.settings.get("use_rslora") else rank
 
         def read(name: str, stack: list[int], shape: tuple[int, int]) -> Array:

@@ -10,7 +10,6 @@ from typing import Any, TextIO, TypeAlias
 Source: TypeAlias = str | os.PathLike[str] | Iterable[Any]
 
 LONGEST = 16 * 2**20  # Characters in one example: some four million tokens.
-DEEPEST = 64
 _SEPARATOR = re.compile(r"\s*(,?)\s*")
 
 
@@ -91,13 +90,11 @@ def _check_text(place: str, text: str) -> None:
 
 
 def _shallow(place: str, record: Any) -> Any:
-    level = [record]
-    for _ in range(DEEPEST + 1):
-        containers = {id(x): x for x in level if isinstance(x, dict | list)}.values()
-        if not containers:
-            return record
-        level = [part for x in containers for part in (x.values() if isinstance(x, dict) else x)]
-    raise _too_deep(place)
+    try:
+        check_depth(place, record)
+    except ValueError:
+        raise _too_deep(place) from None
+    return record
 
 
 def _too_deep(place: str) -> ValueError:

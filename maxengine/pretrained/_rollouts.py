@@ -9,10 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from maxengine._numerics.checks import whole_number
 from maxengine.post_training import GRPOEngine, group_advantages
-from maxengine.pretrained._checks import count
+from maxengine.post_training._groups import PADDING
 from maxengine.pretrained._forms import prompt_in
-from maxengine.pretrained._generate import PADDING, Samples, generate
+from maxengine.pretrained._generate import Samples, generate
 from maxengine.pretrained._records import Source, read_records
 from maxengine.pretrained._template import Template
 from maxengine.pretrained._tokenizing import naming
@@ -58,7 +59,10 @@ def rollouts(
         raise TypeError(f"engine is a {type(engine).__name__}. Pass a GRPOEngine, or a subclass.")
     if not callable(reward):
         raise TypeError(f"reward={reward!r} cannot be called. Pass a function of (example, text).")
-    sizes = {"n": count("n", n, minimum=2), "max_tokens": count("max_tokens", max_tokens)}
+    sizes = {
+        "n": whole_number("n", n, minimum=2),
+        "max_tokens": whole_number("max_tokens", max_tokens),
+    }
     template, records, texts = Template(tokenizer), [], []
     for place, record in read_records(examples):
         with naming(place):
@@ -87,8 +91,8 @@ def rollouts(
         kept,
         functools.partial(sample, top_p=top_p, stop=stop, **sizes),
         score,
-        rows=count("rows", rows),
-        seed=count("seed", seed, minimum=0),
+        rows=whole_number("rows", rows),
+        seed=whole_number("seed", seed, minimum=0),
         fingerprint=f"{digest} {len(kept), n, rows, seed}",
     )
 

@@ -2,6 +2,7 @@ import collections
 import dataclasses
 import errno
 import json
+import os
 import shutil
 import threading
 import types
@@ -38,7 +39,8 @@ from helpers import (
     train,
 )
 from maxengine import CheckpointError, Engine, restore, restore_model, save
-from maxengine._checkpoint import fingerprint
+from maxengine._checkpoint import arrays as stored
+from maxengine._checkpoint.store import Store
 
 BATCH = make_batch()
 FIXTURE = DATA / "checkpoint_v1"
@@ -66,7 +68,7 @@ def test_every_kind_of_state_comes_back(tmp_path):
     assert_same_bits(snapshot(restore_model(tmp_path, Odd(3))), snapshot(engine.model))
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_the_fixture_of_each_format_opens_whole(version):
     """Each fixture is OddEngine(1) after two steps. None must ever be written again."""
     engine, expected = OddEngine(2), OddEngine(1, stochastic_rounding=False, loss_scaling=False)
@@ -96,8 +98,8 @@ def test_the_checksum_is_the_documented_formula_and_gathers_nothing(version):
         expected = sum(mixed) % 2**32
     for kind in AxisType.Auto, AxisType.Explicit:
         sharded = jax.device_put(x, jax.NamedSharding(make_mesh(kind), jax.P("data")))
-        assert fingerprint.fingerprints([sharded], version)[0].checksum == expected
-        sizes = collective_sizes(fingerprint._fingerprint.lower(sharded, version).compile())
+        assert stored.digests([sharded], version)[0].checksum == expected
+        sizes = collective_sizes(stored._digest_of_array.lower(sharded, version).compile())
         assert max(sizes) <= 8  # One partial result from each device, of the array's 120 numbers.
 
 
@@ -196,9 +198,10 @@ def flip_a_bit(path):
 DAMAGE = {
     "bit_in_an_array": lambda step: flip_a_bit(largest_file(step)),
     "bit_in_the_manifest": lambda step: flip_a_bit(step / "manifest.json"),
+    "bit_in_orbaxs_metadata": lambda step: flip_a_bit(next(step.rglob("_METADATA"))),
     "truncated": lambda step: largest_file(step).write_bytes(b"short"),
     "no_manifest": lambda step: (step / "manifest.json").unlink(),
-    "no_arrays": lambda step: shutil.rmtree(step / "arrays"),
+    "no_arrays": lambda step: shutil.rmtree(next(step.glob("arrays*"))),
 }
 
 
@@ -244,8 +247,8 @@ def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path, options, message):
 def test_a_newer_format_is_refused_rather_than_passed_over(tmp_path):
     engine = saved_run(tmp_path)[0]
     path = tmp_path / "2" / "manifest.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 4}))
-    with pytest.raises(CheckpointError, match=r"format version 4.*Upgrade"):
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 5}))
+    with pytest.raises(CheckpointError, match=r"format version 5.*Upgrade"):
         engine.restore(tmp_path)
 
 
@@ -309,15 +312,40 @@ def test_a_failed_save_is_raised_once_and_rotates_nothing(tmp_path, monkeypatch,
     assert_same_bits(snapshot(engine), states[1])
 
 
-def test_a_step_killed_while_being_replaced_is_still_there(tmp_path):
-    states, engine = saved_run(tmp_path, 1)[1], make_engine()
-    (tmp_path / "1").rename(tmp_path / "1.replaced")
-    (tmp_path / ".saving" / "arrays").mkdir(parents=True)
-    engine.restore(tmp_path)
-    assert_same_bits(snapshot(engine), states[1])
+def test_what_a_kill_left_of_a_save_of_format_3_opens_and_is_cleaned_up(tmp_path):
+    shutil.copytree(DATA / "checkpoint_v3" / "2", tmp_path / "2.replaced")
+    shutil.copytree(DATA / "checkpoint_v3" / "2" / "arrays", tmp_path / ".saving" / "arrays")
+    engine = OddEngine(2)
+    assert engine.restore(tmp_path) == {"format": 3}
     engine.save(tmp_path)
     engine.wait()
-    assert [path.name for path in tmp_path.iterdir()] == ["1"]
+    assert [path.name for path in tmp_path.iterdir()] == ["2"]
+
+
+@pytest.mark.parametrize("victim", ["commit", "_delete_unless_committed"])
+def test_a_save_or_a_deletion_that_is_killed_leaves_whole_steps_and_no_litter(
+    tmp_path, monkeypatch, victim, warnings_of
+):
+    engine, states = saved_run(tmp_path / "run")
+    original = getattr(Store, victim)
+
+    def copy_first(store, *args):  # The copy is what a kill at this moment would leave.
+        if victim == "commit" or not (tmp_path / "run/2/manifest.json").exists():
+            shutil.copytree(store.root, tmp_path / "killed", dirs_exist_ok=True)
+            monkeypatch.undo()
+        original(store, *args)
+
+    monkeypatch.setattr(Store, victim, copy_first)
+    engine.train_step(BATCH)
+    states[3] = snapshot(engine)
+    engine.save(tmp_path / "run", keep=1)
+    (other := make_engine()).restore(tmp_path / "run")
+    other.restore(tmp_path / "killed")
+    assert_same_bits(snapshot(other), states[2 if victim == "commit" else 3])
+    train(other, [BATCH] * 2)
+    other.save(tmp_path / "killed", keep=1)
+    other.wait()
+    assert os.listdir(tmp_path / "killed") == [str(other.step[...])] and not warnings_of()
 
 
 def test_leaving_out_frozen_weights(tmp_path, warnings_of):
@@ -404,7 +432,7 @@ def test_two_flipped_signs_change_the_checksum():
     pairs = [(i, j) for i in range(12) for j in range(i)]
     arrays = [x, *(np.where(np.isin(np.arange(12), pair), -x, x) for pair in pairs)]
     for version, all_caught in (1, False), (2, True):
-        clean, *flipped = (f.checksum for f in fingerprint.fingerprints(arrays, version))
+        clean, *flipped = (f.checksum for f in stored.digests(arrays, version))
         assert (clean not in flipped) == all_caught
 
 
@@ -596,14 +624,14 @@ class Holder:
 @pytest.mark.parametrize(
     "wrap", [Holder, lambda x: types.SimpleNamespace(held=[x]), lambda x: collections.deque([x])]
 )
-def test_state_that_a_nest_would_leave_out_is_refused(tmp_path, wrap):
+def test_state_that_a_tree_would_leave_out_is_refused(tmp_path, wrap):
     actor = make_engine()
     with pytest.raises(TypeError, match=r"rest is a \w+, which would be left out"):
         save(tmp_path, {"actor": actor, "rest": wrap(MLP())}, step=0)
     assert steps_in(tmp_path) == []
 
 
-def test_a_nest_replaces_only_its_own_steps_and_only_with_sound_state(tmp_path):
+def test_a_tree_replaces_only_its_own_steps_and_only_with_sound_state(tmp_path):
     engine = make_engine()
     for _ in range(2):
         engine.train_step(BATCH)
@@ -616,3 +644,36 @@ def test_a_nest_replaces_only_its_own_steps_and_only_with_sound_state(tmp_path):
     with pytest.raises(CheckpointError, match="holds Inf"):
         save(tmp_path, {"engine": engine}, step=2, keep=1)
     assert steps_in(tmp_path) == [1]
+
+
+def test_a_subclass_says_whose_frozen_weights_are_left_out(tmp_path):
+    class Taught(Engine):
+        def __init__(self, seed):
+            super().__init__(MLP(), optax.sgd(0.1), mse)
+            self.teacher = MLP(seed)
+
+        def loaded_modules(self):
+            return [self.model, self.teacher]
+
+    Taught(1).save(tmp_path, include_frozen=False)
+    Taught(1).restore(tmp_path)
+    with pytest.raises(CheckpointError, match=r"teacher\.first\.kernel had other values"):
+        Taught(2).restore(tmp_path)
+
+
+@pytest.mark.parametrize("version", [3, 4])
+def test_a_flipped_bit_in_any_of_orbaxs_files_is_damage_or_changes_nothing(tmp_path, version):
+    shutil.copytree(DATA / f"checkpoint_v{version}", tmp_path, dirs_exist_ok=True)
+    expected, rng, damaged = snapshot(restore_model(tmp_path, Odd(3))), np.random.default_rng(0), 0
+    for path in sorted(tmp_path.rglob("*")):
+        if not (path.is_file() and (content := path.read_bytes())):
+            continue
+        for place in rng.integers(len(content), size=25 if path.name == "_METADATA" else 2):
+            path.write_bytes(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :])
+            try:
+                assert_same_bits(snapshot(restore_model(tmp_path, Odd(3))), expected)
+            except CheckpointError as error:
+                assert "is damaged" in str(error), (path, place)
+                damaged += 1
+        path.write_bytes(content)
+    assert damaged > 10

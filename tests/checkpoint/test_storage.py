@@ -134,7 +134,7 @@ def test_an_unwritable_directory_is_found_before_the_first_step(tmp_path, monkey
     counter().fit(numbered(9), until_step=2, checkpoints=Checkpoints(tmp_path, every=5))
     monkeypatch.setattr(os, "fsync", lambda _: fail(OSError(errno.EROFS, "Read-only")))
     engine = counter()
-    with pytest.raises(CheckpointError, match=r"Nothing can be saved.*Read-only"):
+    with pytest.raises(CheckpointError, match=r"could not be saved.*Read-only"):
         engine.fit(numbered(9), checkpoints=Checkpoints(tmp_path, every=5))
     assert engine.step[...] == 2
 
@@ -173,7 +173,7 @@ def test_a_step_that_links_to_an_archive_is_rotated_and_the_archive_is_untouched
         (nnx.Variable(np.array([1.7e9 + 0.5])), "would round"),
     ],
 )
-def test_what_a_nest_would_lose_is_refused_by_name(tmp_path, part, message):
+def test_what_a_tree_would_lose_is_refused_by_name(tmp_path, part, message):
     with pytest.raises((TypeError, ValueError), match=f"part.* {message}"):
         save(tmp_path, {"model": MLP(), "part": part}, step=0)
 
@@ -217,7 +217,7 @@ def peak_during(monkeypatch, name, action):
 
 
 @pytest.mark.slow
-def test_a_restore_needs_the_state_and_one_array_more(tmp_path, monkeypatch):
+def test_where_memory_is_short_a_restore_needs_the_state_and_one_array_more(tmp_path, monkeypatch):
     def build(seed):
         layers = (nnx.Linear(512, 512, use_bias=False, rngs=nnx.Rngs(seed + i)) for i in range(3))
         return make_engine(nnx.Sequential(*layers), optax.sgd(0.1, 0.9), lambda m, x: m(x).sum())
@@ -227,9 +227,29 @@ def test_a_restore_needs_the_state_and_one_array_more(tmp_path, monkeypatch):
         each.train_step(np.ones((2, 512)))
     engine.save(tmp_path)
     engine.wait()
+    monkeypatch.setattr("maxengine._checkpoint.restoring.free_bytes", lambda: 2**20)
     other._host._buffers = None  # Or freeing them would hide a second copy of the weights.
     assert peak_during(monkeypatch, "load", lambda: other.restore(tmp_path)) < 1.1 * 2**20
     assert_same_bits(snapshot(other), snapshot(engine))
+
+
+def test_a_restore_reads_each_array_once_if_there_is_room(tmp_path, monkeypatch):
+    engine, load, keys = two_steps(tmp_path, model=MLP(width=16384)), ocp.v1.load, []
+    monkeypatch.setattr(ocp.v1, "load", lambda path, like: keys.extend(like) or load(path, like))
+    engine.restore(tmp_path)
+    assert len(keys) == len(set(keys)) > 12
+
+
+def test_a_new_directory_is_empty_even_where_tensorflow_lists_it(tmp_path, monkeypatch):
+    class NotFoundError(Exception):
+        """TensorFlow's, which is no OSError."""
+
+    def listdir(path):
+        return os.listdir(path) if os.path.exists(path) else fail(NotFoundError(path))
+
+    monkeypatch.setattr("etils.epath.backend.os_backend.listdir", listdir)
+    assert make_engine().restore(tmp_path / "new", missing_ok=True) is None
+    assert len(counter().fit(numbered(2), checkpoints=Checkpoints(tmp_path / "new", every=1))) == 2
 
 
 def test_a_4_bit_base_is_widened_a_piece_at_a_time(tmp_path, monkeypatch):
@@ -261,7 +281,7 @@ def test_offloaded_moments_are_copied_and_a_long_write_is_not_given_up(tmp_path,
     assert moment.unsafe_buffer_pointer() not in seen["buffers"]
 
 
-def test_nests_that_are_too_deep_are_refused_with_the_limit(tmp_path):
+def test_trees_that_are_too_deep_are_refused_with_the_limit(tmp_path):
     deep, engine = (
         functools.reduce(lambda x, _: {"x": x}, range(5000), np.ones(1)),
         two_steps(tmp_path),

@@ -585,3 +585,36 @@ def test_mutable_variables_are_refused_with_a_remedy_that_works(kind):
     with pytest.raises(TypeError, match=rf"nnx.with_vars\(model, {kind}=False\)"):
         make_engine(model)
     assert not make_engine(nnx.with_vars(model, **{kind: False})).train_step(BATCH).skipped
+
+
+def test_engines_that_share_a_module_are_refused_in_a_jax_scan_and_train_in_an_nnx_scan():
+    def build():
+        model = MLP()
+        return tuple(make_engine(model, wrt=nnx.PathContains(name)) for name in ("first", "last"))
+
+    def step_both(engines, batch):
+        return engines, [engine.train_step(batch).loss for engine in engines]
+
+    batches, engines, plain = stacked([BATCH] * 2), build(), build()
+    with pytest.raises(ValueError, match=r"share a module.*nnx\.scan"):
+        jax.lax.scan(step_both, build(), batches)
+    jax.eval_shape(
+        lambda *args: jax.lax.scan(step_both, *args)[1], (make_engine(), make_engine()), batches
+    )
+    nnx.scan(step_both)(engines, batches)
+    for _ in range(2):
+        step_both(plain, BATCH)
+    assert_close(snapshot(engines), snapshot(plain))
+
+
+def test_a_subclass_takes_the_name_of_a_fixed_option_before_the_engine_is_built():
+    class Early(Engine):
+        def __init__(self):
+            self.strategy = "greedy"
+            super().__init__(MLP(), optax.sgd(0.1), mse)
+
+    engine = Early()
+    engine.strategy = "beam"
+    assert engine.strategy == "beam"
+    with pytest.raises(AttributeError, match=r"before it calls super\(\).__init__"):
+        engine.check_updates = True

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import types
 
 import jax
@@ -34,7 +35,7 @@ def body(carry, _):
     return carry + SCALE, None
 
 
-jitted = jax.jit(scale)
+jitted, jitted_too = jax.jit(scale), jax.jit(indirectly)
 
 
 def losses_around(loss_fn, change):
@@ -50,7 +51,6 @@ def losses_around(loss_fn, change):
     ids=["global", "helper", "jitted helper", "scanned helper"],
 )
 def test_a_global_that_is_bound_anew_is_used(read, monkeypatch):
-    jax.clear_caches()
     change = functools.partial(monkeypatch.setitem, globals(), "SCALE", 7.0)
     assert losses_around(lambda m, b: read() + 0 * m.w[0], change) == (1, 7, 7)
 
@@ -133,4 +133,123 @@ def test_the_trained_model_may_not_be_read_past_the_argument():
     engine.train_step(make_batch())
     with compilations() as compiled:
         assert int(engine.train_step(make_batch()).step) == 2
+    assert not compiled
+
+
+def weighted(first=0.0, second=0.0):
+    return first + second
+
+
+@pytest.mark.parametrize(
+    "way", ["index", "values", "key", "unpacked", "nested", "set", "long", "len"]
+)
+def test_a_changed_entry_of_a_container_is_seen_at_the_next_step(way):
+    w, table, key, nested = [1.0], {"first": 1.0}, "first", {"a": ([1.0],)}
+    members, long = {1.0}, [1.0] + [0.0] * 999
+    read, change = {
+        "index": (lambda: w[0], lambda: w.__setitem__(0, 7.0)),
+        "values": (lambda: sum(table.values()), lambda: table.update(second=6.0)),
+        "key": (lambda: table[key], lambda: table.update(first=7.0)),
+        "unpacked": (lambda: weighted(**table), lambda: table.update(first=7.0)),
+        "nested": (lambda: nested["a"][0][-1], lambda: nested["a"][0].append(7.0)),
+        "set": (lambda: sum(members), lambda: members.add(6.0)),
+        "long": (lambda: sum(long), lambda: long.__setitem__(999, 6.0)),
+        "len": (lambda: len(w), lambda: w.extend([0] * 6)),
+    }[way]
+    assert losses_around(lambda m, b: read() + 0 * m.w[0], change) == (1, 7, 7)
+
+
+@pytest.mark.parametrize(
+    "wrap", [optax.sgd, lambda x: optax.chain(optax.inject_hyperparams(optax.sgd)(x))]
+)
+def test_a_schedule_sees_a_changed_entry(wrap):
+    hp = {"lr": 1.0}
+    engine = make_engine(Weights(), wrap(lambda count: hp["lr"]), lambda m, b: m.w[0])
+    engine.train_step(BATCH)
+    hp["lr"] = 10.0
+    engine.train_step(BATCH)
+    assert engine.model.w[0] == -11
+
+
+def test_what_a_trainer_sets_beside_its_loss_compiles_nothing():
+    log = []
+
+    class Trainer:
+        scale = 2.0
+
+        def __init__(self):
+            self.engine = make_engine(Weights(), loss_fn=self.objective)
+            self.loss = self.x = self.w = None
+
+        def objective(self, model, batch):
+            jax.debug.callback(log.append, batch["x"])
+            return self.scale * model.w[0] + batch["x"].sum(), {"loss": 0}
+
+        def step(self, number):
+            self.x = self.w = np.float32([number])
+            self.loss = self.engine.train_step({"x": self.x}).loss
+            self.engine.wait()
+
+    (trainer := Trainer()).step(0)
+    with compilations() as compiled:
+        list(map(trainer.step, range(1, 4)))
+    assert not compiled and len(log) == 4
+    trainer.scale = 0.0
+    trainer.step(5)
+    assert trainer.loss == 5
+
+
+def test_attributes_are_followed_through_properties_bases_getattr_and_arguments():
+    class Base:
+        def part(self):
+            return self.a
+
+    class Config(Base):
+        def part(self):
+            return super().part() + self.doubled
+
+        @property
+        def doubled(self):
+            return 2 * self.b
+
+    def helper(given):
+        return given.c + getattr(given, "d")  # noqa: B009
+
+    config, other, losses = Config(), Config(), []
+    config.a = config.b = other.c = other.d = 0.0
+    engine = make_engine(Weights(), loss_fn=lambda m, b: config.part() + helper(other) + 0 * m.w[0])
+    for owner, name in (config, "a"), (config, "b"), (other, "c"), (other, "d"):
+        engine.train_step(BATCH)
+        setattr(owner, name, 1.0)
+        losses.append(engine.train_step(BATCH).loss)
+    assert losses == [1, 3, 4, 5]
+
+
+def test_a_write_to_a_numpy_array_is_seen_or_raises():
+    small, large, counted = np.zeros(4097, np.float32), np.zeros(2**19, np.float32), np.zeros(2**19)
+    view = large[1:]
+    engine = make_engine(
+        Weights(), loss_fn=lambda m, b: small.sum() + view.sum() + 0 * m.w[0] * len(counted)
+    )
+    engine.train_step(BATCH)
+    small[-1] = counted[0] = 7
+    assert engine.train_step(BATCH).loss == 7
+    for array in view, large:
+        with pytest.raises(ValueError, match="read-only"):
+            array[1] = 1
+    del engine
+    gc.collect()
+    view[0] = large[0] = 1
+
+
+def test_a_change_in_a_helper_leaves_other_programs_compiled(monkeypatch):
+    other = jax.jit(lambda x: x + 1)
+    other(BATCH)
+    engine, losses = make_engine(Weights(), loss_fn=lambda m, b: jitted_too() + 0 * m.w[0]), []
+    for value in 1.0, 7.0, 1.0:
+        monkeypatch.setitem(globals(), "SCALE", value)
+        losses.append(engine.train_step(BATCH).loss)
+    assert [*losses, engine.eval_step(BATCH).loss] == [1, 7, 1, 1]
+    with compilations() as compiled:
+        other(BATCH)
     assert not compiled

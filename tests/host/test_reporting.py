@@ -6,6 +6,7 @@ import weakref
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -14,6 +15,7 @@ from helpers import (
     TESTS,
     Weights,
     assert_same_bits,
+    compilations,
     dictated,
     dot,
     learned,
@@ -25,7 +27,7 @@ from helpers import (
     stacked,
     train,
 )
-from maxengine import SpikeRule, TrainingStalled
+from maxengine import Engine, SpikeRule, TrainingStalled
 
 GOOD, BAD = dictated(), dictated(np.nan)
 EMPTY = GOOD | {"mask": np.zeros(1, bool)}
@@ -145,3 +147,27 @@ def test_an_engine_that_is_collected_during_a_trace_still_warns(warnings_of):
     jax.make_jaxpr(lambda: (engines.clear(), gc.collect())[1])()
     [warning] = warnings_of()
     assert warning.startswith("Skipped step 2")
+
+
+def test_collecting_an_engine_compiles_and_launches_nothing(warnings_of):
+    engine = make_engine()
+    batches = stacked([make_batch(rows=7), poisoned(make_batch(rows=7), row=3)])
+    engine.train_steps(jax.device_put(batches) | {"key": jax.random.split(jax.random.key(0))})
+    with compilations() as compiled:
+        del engine
+        gc.collect()
+    assert not compiled and 'batch["x"] has NaN in row 3' in warnings_of()[0]
+
+
+def test_a_subclass_explains_its_skips(warnings_of):
+    class Explaining(Engine):
+        def explain_skip(self, batch):
+            return (
+                f"Its first label is {batch['y'][0]}."
+                if isinstance(batch["y"], np.ndarray)
+                else None
+            )
+
+    batch = poisoned(make_batch()) | {"y": jnp.full(16, 2.0)}
+    train(Explaining(MLP(), optax.sgd(0.1), mse), [batch])
+    assert warnings_of()[0].endswith("Its first label is 2.0.")

@@ -1,1 +1,0 @@
-"""What is traced and runs on the device. It knows nothing of files, logs or signals."""

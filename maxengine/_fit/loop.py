@@ -1,0 +1,270 @@
+"""The loop of one call of `fit`.
+
+It keeps one invariant: a run is saved only between steps, after that step's evaluation and
+callbacks. A signal only sets a flag, except during a wait for data, which is between steps too.
+"""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+
+import jax
+
+from maxengine._checkpoint.errors import CheckpointError, StateNotFinite
+from maxengine._fit.callbacks import StopTraining
+from maxengine._fit.health import Health, RolledBack
+from maxengine._fit.recorder import Recorder, Steps
+from maxengine._fit.run import Run
+from maxengine._history.progress import Progress
+from maxengine._host.signals import Signals
+from maxengine._numerics.norm import PyTree
+from maxengine._sharding.processes import awaiting, logger
+from maxengine._state.batch import stack
+
+_HOW_TO_GO_ON = "To go on, raise until_step, epochs, or the patience of EarlyStopping."
+
+
+class Loop:
+    def __init__(self, run: Run, shows_progress: bool) -> None:
+        self._run, self._plan, self._engine = run, run.plan, run.plan.engine
+        self._status, self._cursor, self._totals = run.status, run.cursor, run.plan.totals
+        self._saves = run.plan.checkpoints is not None
+        self._signals = Signals(can_save=self._saves)
+        self._bar = Progress(shows_progress, self._engine._current_step(), self._last_step())
+        self._recorder = Recorder(run, self._bar)
+        self._health = Health(run, self._recorder)
+        self._runners = [engine._host for engine in run.plan.saveable().engines.values()]
+        self._is_between_steps = self._has_trained = False
+        # A callback's stop stands until the totals, or EarlyStopping's patience, are raised.
+        if self._status.is_stopped:
+            self._status.is_stopped = self._saves and not self._totals.raise_any_of(
+                self._status.totals
+            )
+
+    def train(self) -> None:
+        for callback in self._plan.callbacks.after_evaluation:
+            callback.on_start(self._status.id)
+        with self._signals, self._bar, self._following_the_engine():
+            while self._run.notes:
+                self._recorder.tell("resume", self._run.notes.pop(0))
+            if self._status.is_finished and self._is_over():
+                self._explain_why_nothing_is_trained()
+            else:
+                self._begin()
+            while not self._status.is_finished:
+                with contextlib.suppress(RolledBack):
+                    self._finish() if self._is_over() else self._advance()
+            self._run.has_returned = True
+
+    def _advance(self) -> None:
+        """Takes one step or one block, and does all that is due after it."""
+        plan, before = self._plan, self._recorder.step
+        self._is_between_steps = True
+        self._signals.poll()
+        batches = self._draw(count := plan.steps_after(before))
+        if not batches:
+            return self._end_epoch()
+        launched = self._train(batches, is_block=len(batches) == count > 1)
+        self._health.check(batches[-1])
+
+        step, epoch = self._recorder.step, self._cursor.current
+        ends_epoch = epoch.used == epoch.length
+        is_last = self._totals.are_reached(step, epoch.number + ends_epoch)
+        is_due = plan.is_due(plan.eval_every, before, step) if plan.eval_every else ends_epoch
+        self._call_back(launched, self._evaluate() if is_due or is_last else {})
+        if is_last or self._status.is_stopped:
+            self._health.check(batches[-1], is_end=True)
+        elif plan.is_due(plan.save_every, before, step) or not self._run.recovery.good:
+            self._save()
+        if self._health.stall is not None:
+            self._is_between_steps = not self._status.is_stopped
+            raise self._health.stall
+
+    def _is_over(self) -> bool:
+        is_done = self._totals.are_reached(self._recorder.step, self._cursor.epochs_done)
+        return is_done or self._status.is_stopped
+
+    def _begin(self) -> None:
+        """Makes this call's totals the run's. Saving them shows at once if nothing can be saved."""
+        status, recovery, step = self._status, self._run.recovery, self._recorder.step
+        if status.is_finished and status.totals not in ([], list(self._totals)):
+            status.passed.append(status.totals)
+        status.totals, status.is_finished = list(self._totals), False
+        self._recorder.start_at(step)
+        if not self._saves:
+            return
+        self._plan.saveable().leave_all_but(self._plan.checkpointer)
+        is_saved, was_edited = self._run.is_saved(step), self._engine._host.was_edited
+        if was_edited:  # No rollback may undo that, so the next checkpoint is the first good one.
+            recovery.good, recovery.unconfirmed = [], None
+        if not (recovery.good or (was_edited and is_saved)):
+            recovery.note_save(step)
+        self._run.save(step, wait=is_saved, keeps_arrays=True)
+
+    def _draw(self, count: int) -> list[PyTree]:
+        plan, before = self._plan, self._recorder.step
+        is_before_save = plan.is_due(plan.save_every, before, before + count)
+        is_before_save |= self._totals.are_reached(before + count, 0)
+        self._restart_noise()
+        # The data may change what is in `also`, so with that a draw is a part of the step.
+        self._is_between_steps = self._signals.is_waiting = not plan.also
+        try:
+            with awaiting("the data loader"):
+                return self._cursor.peek(count, is_before_save=is_before_save)
+        finally:
+            self._signals.is_waiting = False
+
+    def _restart_noise(self) -> None:
+        """Makes the noise of a loader's or the script's `predict` the same after a resume."""
+        for runner in self._runners:
+            runner.forward_calls = 2**31  # The callbacks have counted up from 0.
+
+    def _train(self, batches: list[PyTree], is_block: bool) -> list[Steps]:
+        """Trains on the batches, in one call if they stack."""
+        recorder, block, launched = self._recorder, stack(batches) if is_block else None, []
+        train = self._engine.train_step if block is None else self._engine.train_steps
+        recorder.collect()
+        for batch in batches if block is None else [block]:
+            try:
+                returned = train(batch)
+            finally:  # A batch that is refused has changed nothing.
+                self._is_between_steps &= not recorder.launched
+            self._is_between_steps, self._has_trained = False, True
+            self._cursor.use(1 if block is None else len(batches))
+            self._run.note_edits(recorder.step)
+            launched += recorder.collect(returned)
+        if self._plan.checkpoints and self._plan.checkpoints.check_data:
+            self._cursor.warn_if_order_is_lost()
+        return launched
+
+    def _evaluate(self) -> dict[str, PyTree]:
+        if not self._plan.eval_sets or self._status.evaluated == self._recorder.step:
+            return {}
+        self._recorder.read()
+        results, self._status.evaluated = self._plan.evaluate(), self._recorder.step
+        self._recorder.add_evaluation(results)
+        return results
+
+    def _call_back(self, launched: list[Steps], results: dict[str, PyTree]) -> None:
+        if callbacks := self._plan.callbacks.after_step:  # Or a block would be waited for in vain.
+            each_step = [metrics for steps in launched for metrics in steps.metrics()]
+            for metrics in each_step[-1:]:
+                metrics.aux.update(results)
+            for metrics, callback in itertools.product(each_step, callbacks):
+                self._call(callback, metrics)
+            self._recorder.collect()
+
+    def _evaluate_after_callbacks(self) -> None:
+        """Evaluates a step that has turned out to be the last of its epoch or of the run."""
+        if results := self._evaluate():
+            for callback in self._plan.callbacks.after_evaluation:
+                self._call(callback.on_evaluation, results)
+
+    def _call(self, callback: Callable[..., object], argument: PyTree) -> None:
+        try:
+            callback(self._engine, argument)
+        except StopTraining as stop:
+            if not self._status.is_stopped:
+                self._status.is_stopped = True
+                said = f"Stopping at step {self._recorder.step}" + (
+                    f": {stop}" if str(stop) else "."
+                )
+                self._recorder.tell("stop", f"{said} {_HOW_TO_GO_ON}" if self._saves else said)
+
+    def _end_epoch(self) -> None:
+        self._is_between_steps = False
+        if self._plan.eval_every is None:
+            self._evaluate_after_callbacks()
+        self._cursor.has_ended = True
+
+    def _finish(self) -> None:
+        """Makes sure of the weights, and then evaluates and saves them."""
+        step, lost = self._recorder.step, self._run.recovery.steps_lost
+        self._health.check(None, is_end=True)
+        self._evaluate_after_callbacks()
+        if lost and not (self._status.is_stopped or self._totals.are_reached(step, 0)):
+            said = f"The data has ended at step {step}, {lost} steps short, because a rollback"
+            self._recorder.tell(
+                "stop", f"{said} uses no batch again. Raise epochs to make them up."
+            )
+        self._status.is_finished = True
+        self._save()
+        if self._health.stall is not None:
+            raise self._health.stall
+
+    def _explain_why_nothing_is_trained(self) -> None:
+        if self._status.is_stopped:
+            reason = f"A callback has stopped the run. {_HOW_TO_GO_ON}"
+        elif self._totals.are_reached(self._recorder.step, 0):
+            reason = f"The run has reached until_step={self._totals.until_step}."
+        elif self._run.has_returned:
+            raise CheckpointError(
+                f"The run has used up its epochs={self._totals.epochs}, so this call would train "
+                "nothing. epochs is a total: in place of a loop of fit calls, make one with "
+                "epochs=, or raise it. Give another stage, or other data, a directory of its own."
+            )
+        else:
+            reason = f"The run has finished its epochs={self._totals.epochs}."
+        self._recorder.tell("resume", f"{reason} Nothing was trained.")
+
+    def _save(self) -> None:
+        if not self._saves:
+            return
+        recovery, step, is_last = self._run.recovery, self._recorder.step, self._status.is_finished
+        self._recorder.read()
+        before = recovery.good, recovery.unconfirmed
+        if is_last and self._has_trained and self._run.losses.are_usual:
+            recovery.good, recovery.unconfirmed = [], None  # These need no more protection.
+        recovery.note_save(step)
+        try:
+            self._run.save(step, wait=is_last, keeps_arrays=not self._has_trained)
+        except BaseException as error:
+            (recovery.good, recovery.unconfirmed), self._status.is_finished = before, False
+            if isinstance(error, StateNotFinite):
+                self._health.undo(error.cause)
+            raise
+
+    def _save_interrupted(self) -> None:
+        """Saves the steps since the last checkpoint, so that an interruption costs none."""
+        step, is_terminated = self._recorder.step, self._signals.terminated
+        # Only SIGTERM and a stall reach all processes at once. A save in one alone would hang.
+        is_everywhere = jax.process_count() == 1 or is_terminated or self._health.stall
+        if (
+            self._saves
+            and is_everywhere
+            and not self._run.is_saved(step)
+            and self._is_between_steps
+        ):
+            if is_terminated:
+                self._recorder.tell("stop", f"Received SIGTERM: saving step {step}.")
+            try:
+                self._run.save(step, wait=True)
+            except (
+                CheckpointError,
+                RuntimeError,
+            ) as failure:  # The first error is the one to raise.
+                logger.error("The interrupted run could not be saved: %s", failure)
+
+    @contextlib.contextmanager
+    def _following_the_engine(self) -> Iterator[None]:
+        runner, self._run.history.clip_norm = self._engine._host, self._engine.clip_norm
+        runner.reporter.follower = self._recorder.launched
+        try:
+            yield
+        except BaseException:
+            if not runner.is_lost:
+                self._recorder.read()
+                self._save_interrupted()
+            raise
+        finally:
+            runner.reporter.follower = None
+            self._restart_noise()
+            self._plan.callbacks.flush()
+
+    def _last_step(self) -> int | None:
+        """Returns where the call will end, if that is known, for the progress bar."""
+        (until_step, epochs, _), epoch = self._totals, self._cursor.current
+        step, ends = self._engine._current_step(), [] if until_step is None else [until_step]
+        if epoch.length is not None and epochs is not None:
+            ends.append(step + (epochs - epoch.number) * epoch.length - epoch.used)
+        return max(min(ends), step) if ends else None

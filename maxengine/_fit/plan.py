@@ -1,0 +1,222 @@
+"""The arguments of `fit`, checked, and the steps at which they make something due."""
+
+import dataclasses
+import os
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from flax import nnx
+
+from maxengine._checkpoint.encoding import state_methods
+from maxengine._checkpoint.saving import Saveable
+from maxengine._checkpoint.store import PathLike, Store
+from maxengine._fit.callbacks import Callbacks
+from maxengine._numerics.checks import flag, whole_number
+from maxengine._numerics.norm import PyTree
+from maxengine._state.batch import check_iterable
+
+if TYPE_CHECKING:
+    from maxengine._engine import Engine
+
+Batches: TypeAlias = Iterable[PyTree] | Callable[[int], Iterable[PyTree]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Checkpoints:
+    """Where and how often `fit` saves. With it, running the same script again resumes the run.
+
+    Attributes:
+      directory: A directory or a gs:// URL that holds this run alone.
+      every: The number of steps between checkpoints. The first and the last step are saved too.
+      also: What else the run changes, by name: other engines, modules, and objects that have
+        `get_state` and `set_state`. They are saved, resumed and rolled back with the engine.
+      keep: How many of the latest to keep, or None for all. While the run goes on, the last one
+        that is known to be good is kept besides.
+      max_rollbacks: How many times the run may recover from damaged weights or a stall.
+      include_frozen: False leaves the model's frozen weights out, as in `Engine.save`.
+      check_data: Whether a resume refuses batches that are not the run's. False is for loaders
+        that differ on purpose. The position in the data is then still restored.
+      fork_from: A checkpoint of another run, such as "run/500", from which an empty directory
+        starts, with its position in the data.
+    """
+
+    directory: PathLike
+    _: dataclasses.KW_ONLY
+    every: int
+    also: Mapping[str, object] | None = None
+    keep: int | None = 3
+    max_rollbacks: int = 3
+    include_frozen: bool = True
+    check_data: bool = True
+    fork_from: PathLike | None = None
+
+    def __post_init__(self) -> None:
+        Store(self.directory)
+        whole_number("every", self.every)
+        whole_number("max_rollbacks", self.max_rollbacks, minimum=0)
+        flag("check_data", self.check_data)
+        if self.keep is not None:
+            whole_number("keep", self.keep)
+        if self.fork_from is not None:
+            split_step(self.fork_from)
+        if self.also is not None and (not isinstance(self.also, Mapping) or is_nnx(self.also)):
+            raise TypeError('also is not a dict. Name each object, as in also={"judge": judge}.')
+        for name, x in (self.also or {}).items():
+            if not (isinstance(name, str) and name.isidentifier()):
+                raise ValueError(f"also has the key {name!r}. Use letters, digits and underscores.")
+            if not (is_nnx(x) or state_methods(x)):
+                raise TypeError(
+                    f'also["{name}"] is a {type(x).__name__}, which cannot be saved. Pass an '
+                    "engine, a module, an nnx.Variable, or an object with get_state and set_state."
+                )
+
+
+def is_nnx(x: object) -> bool:
+    return isinstance(x, nnx.Pytree | nnx.Variable)
+
+
+def split_step(checkpoint: PathLike) -> tuple[str, int]:
+    """Returns the directory and the step of a path such as "run/500"."""
+    directory, step = os.path.split(os.fspath(checkpoint).rstrip("/"))
+    if not step.isdecimal():
+        raise ValueError(
+            f"fork_from={checkpoint!r} names no step. Pass a checkpoint, such as "
+            f"{os.path.join(checkpoint, '500')!r}."
+        )
+    return directory, int(step)
+
+
+class Totals(NamedTuple):
+    """How far a call of `fit` takes its run. None is no limit. `patience` is EarlyStopping's."""
+
+    until_step: int | None
+    epochs: int | None
+    patience: int | None
+
+    def are_reached(self, step: int, epochs_done: int) -> bool:
+        has_steps = self.until_step is not None and step >= self.until_step
+        return has_steps or (self.epochs is not None and epochs_done >= self.epochs)
+
+    def raise_any_of(self, earlier: Sequence[int | None]) -> bool:
+        pairs = zip(self, earlier, strict=True)
+        return any(old is not None and (new is None or new > old) for new, old in pairs)
+
+
+@dataclasses.dataclass
+class Plan:
+    """What `Engine.fit` was asked for. That method documents the fields."""
+
+    engine: "Engine"
+    batches: Batches
+    epochs: int | types.EllipsisType | None
+    until_step: int | None
+    checkpoints: Checkpoints | None
+    eval_batches: Iterable[PyTree] | Mapping[str, Iterable[PyTree]] | None
+    eval_every: int | None
+    callbacks: Callbacks
+    steps_per_call: int
+    on_damage: str | None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.checkpoints, Checkpoints | None):
+            raise TypeError(
+                f"checkpoints={self.checkpoints!r} is not a Checkpoints. "
+                "Pass Checkpoints(directory, every=...)."
+            )
+        if self.on_damage not in ("warn", "rollback", "raise", None):
+            raise ValueError(
+                f"on_damage={self.on_damage!r} is unknown. Pass 'warn', 'rollback' or 'raise'."
+            )
+        if self.on_damage is None:
+            self.on_damage = (
+                "rollback" if self.checkpoints and self.engine._minimises_its_loss() else "warn"
+            )
+        self.totals, self.eval_sets = self._checked_totals(), self._checked_eval_sets()
+        self.save_every: PyTree = self.checkpoints and self.checkpoints.every
+        self._periods = [self.save_every] if self.checkpoints else []
+        if self.eval_every is not None:
+            self._periods.append(whole_number("eval_every", self.eval_every))
+            if not self.eval_sets:
+                raise ValueError("eval_every has nothing to evaluate. Pass eval_batches too.")
+        self.block = min([whole_number("steps_per_call", self.steps_per_call), *self._periods])
+        # A step is judged this many steps later, when reading it does not make the device wait.
+        self.lag = max(self.block, 2)
+        self.also = dict((self.checkpoints and self.checkpoints.also) or {})
+        self.checkpointer: PyTree = self.checkpoints and self.saveable().checkpointer(
+            self.checkpoints.directory
+        )
+        self.callbacks.check(
+            bool(self.eval_sets), self.checkpointer and self.checkpointer.store.root
+        )
+        stepping = next(
+            x for x in type(self.engine).__mro__ if {"train_step", "train_steps"} & vars(x).keys()
+        )
+        if self.steps_per_call > 1 and "train_steps" not in vars(stepping):
+            raise ValueError(
+                f"{stepping.__name__} overrides train_step, which steps_per_call would bypass. "
+                "Override train_steps too, or leave steps_per_call at 1."
+            )
+
+    def saveable(self) -> Saveable:
+        return Saveable(self.engine, {name: x for name, x in self.also.items() if is_nnx(x)})
+
+    def _checked_totals(self) -> Totals:
+        if not callable(self.batches):
+            check_iterable("batches", self.batches)
+        is_iterator, epochs, until_step = (
+            isinstance(self.batches, Iterator),
+            self.epochs,
+            self.until_step,
+        )
+        if isinstance(epochs, types.EllipsisType):
+            epochs = 1 if until_step is None or is_iterator else None
+        if is_iterator and epochs != 1:
+            raise TypeError(
+                f"batches is an iterator, which the first of epochs={epochs} would use up. "
+                "Pass a list, or a function of the epoch that returns a new iterator."
+            )
+        return Totals(
+            None if until_step is None else whole_number("until_step", until_step, minimum=0),
+            None if epochs is None else whole_number("epochs", epochs),
+            self.callbacks.patience,
+        )
+
+    def _checked_eval_sets(self) -> dict[str, Iterable[PyTree]]:
+        """Returns the batches to evaluate, by the prefix of their results."""
+        given = self.eval_batches
+        sets: dict[str, PyTree] = {} if given is None else {"eval/": given}
+        # A dict of arrays is a single batch, and is refused below.
+        if isinstance(given, Mapping) and not any(hasattr(x, "ndim") for x in given.values()):
+            sets = {f"eval/{name}/": batches for name, batches in given.items()}
+        for batches in sets.values():
+            check_iterable("eval_batches", batches)
+            if isinstance(batches, Iterator):
+                raise TypeError(
+                    "eval_batches is an iterator, which one evaluation would use up. "
+                    "Pass a list, or something else that can be iterated again."
+                )
+        return sets
+
+    def steps_after(self, step: int) -> int:
+        """Returns a full block, or 1 if a block would pass an evaluation, a save or the end.
+
+        With only these two sizes, no more than two programs are compiled.
+        """
+        room = [period - step % period for period in self._periods]
+        room += [] if self.totals.until_step is None else [self.totals.until_step - step]
+        return 1 if min(room, default=self.block) < self.block else self.block
+
+    def is_due(self, period: int | None, before: int, step: int) -> bool:
+        """An override of `train_step` may pass a multiple of `period` without landing on it."""
+        return period is not None and step // period > before // period
+
+    def evaluate(self) -> dict[str, PyTree]:
+        """Returns the results on every set, for the weights and for any EMA of them."""
+        results: dict[str, PyTree] = {}
+        for prefix, batches in self.eval_sets.items():
+            results |= {prefix + name: x for name, x in self.engine.evaluate(batches).items()}
+            if self.engine._options.average_weights is not None:
+                averaged = self.engine.evaluate(batches, averaged=True)
+                results |= {f"{prefix}averaged/{name}": x for name, x in averaged.items()}
+        return results

@@ -1,0 +1,184 @@
+"""A run: all that `fit` saves beside the engine's arrays, and how it saves and restores that."""
+
+import copy
+import dataclasses
+import uuid
+
+import jax
+
+from maxengine._checkpoint.encoding import decode, encoded_state, state_methods
+from maxengine._checkpoint.errors import CheckpointError
+from maxengine._checkpoint.manifest import Manifest, run_in
+from maxengine._checkpoint.restoring import Restoration
+from maxengine._checkpoint.saving import part_of_also
+from maxengine._checkpoint.writing import Checkpointer
+from maxengine._fit.cursor import Cursor
+from maxengine._fit.losses import Losses, Recovery
+from maxengine._fit.migration import state_of_run
+from maxengine._fit.plan import Plan, is_nnx
+from maxengine._fit.settings import Settings
+from maxengine._history.history import History
+from maxengine._history.record import Journal
+from maxengine._numerics.norm import PyTree
+from maxengine._sharding.processes import gather, warn
+
+
+@dataclasses.dataclass
+class Status:
+    """How far a run has come. The fields are JSON.
+
+    Attributes:
+      first_step: The engine's step when the run began.
+      id: Tells the run from others, for `KeepBest`.
+      totals: The `Totals` of the latest call that had work to do.
+      passed: The totals of earlier calls that finished, and that the run has since gone beyond.
+      is_finished: False until that call has come to its end.
+      is_stopped: Whether a callback ended it.
+      evaluated: The step of the last evaluation.
+      rewritten: A step that format 3 saved again, with the edits made between two calls.
+    """
+
+    first_step: int
+    id: str | None = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
+    totals: list[int | None] = dataclasses.field(default_factory=list)
+    passed: list[list[int | None]] = dataclasses.field(default_factory=list)
+    is_finished: bool = True
+    is_stopped: bool = False
+    evaluated: int | None = None
+    rewritten: int | None = None
+
+
+class Run:
+    """A run as a live process has it, from one call of `fit` to the next.
+
+    Attributes:
+      plan, history: The arguments and the result of the latest call.
+      notes: What that call has to tell of how it began.
+      has_returned: Whether a call in this process has come to its end.
+    """
+
+    cursor: Cursor
+
+    def __init__(self, plan: Plan, state: dict[str, PyTree]) -> None:
+        self.plan, self.history, self.notes, self.has_returned = plan, History(), list[str](), False
+        self.status, self.recovery = Status(**state["status"]), Recovery(**state["recovery"])
+        self.journal, self.losses = Journal(state["record_files"]), Losses()
+        self.settings = Settings(plan.saveable())
+
+    def note_edits(self, step: int) -> None:
+        """Starts the losses' level afresh if the user has changed the weights or the loss."""
+        runner = self.plan.engine._host
+        if runner.loss_was_edited:
+            self.losses.edits.append(step)
+        runner.was_edited = runner.loss_was_edited = False
+
+    def get_state(self) -> dict[str, PyTree]:
+        also = {name: state_methods(x) for name, x in self.plan.also.items() if not is_nnx(x)}
+        self.journal.close_file()
+        return {
+            "status": dataclasses.asdict(self.status),
+            "cursor": self.cursor.get_state(),
+            "losses": dataclasses.asdict(self.losses),
+            "recovery": dataclasses.asdict(self.recovery),
+            "settings": self.settings.get_state(self.plan.saveable()),
+            "callbacks": self.plan.callbacks.get_state(),
+            "also": {
+                n: gather(encoded_state(f'also["{n}"]', x[0]())) for n, x in also.items() if x
+            },
+            "record_files": self.journal.files,
+            "clip_norm": self.plan.engine.clip_norm,
+        }
+
+    def restore(
+        self, source: Checkpointer, restoration: Restoration, state: PyTree, only_also: bool = False
+    ) -> list[str]:
+        """Restores all that a rollback does too. Returns sentences on what differs from the run."""
+        engine, saveable = self.plan.engine, self.plan.saveable()
+        if only_also:
+            engine._host.bind(engine)
+        edits = only_also and engine._host.was_edited, only_also and engine._host.loss_was_edited
+        rules = [each.skip_spikes for each in saveable.engines.values()]
+        self.settings.set_state(saveable, state["settings"])
+        if rules != [each.skip_spikes for each in saveable.engines.values()]:
+            saveable = (
+                self.plan.saveable()
+            )  # Only now do the guards' memories have the run's shapes.
+            restoration = saveable.verify(source, restoration.manifest["step"], only_also)
+        saveable.apply(source, restoration)
+        notes = self.settings.set_state(saveable, state["settings"])
+        engine._host.bind(engine)
+        engine._host.was_edited, engine._host.loss_was_edited = edits
+        self.losses = Losses(**copy.deepcopy(state["losses"]))
+        self.plan.callbacks.set_state(state["callbacks"])
+        for name, x in self.plan.also.items():
+            if (methods := state_methods(x)) and (by_process := state["also"].get(name)):
+                methods[1](decode(by_process[jax.process_index() % len(by_process)]))
+            elif name not in map(part_of_also, restoration.manifest["arrays"]):
+                notes.append(f'The checkpoint has no state of its own for also["{name}"].')
+        return notes
+
+    def roll_back(self, step: int) -> None:
+        """Restores a checkpoint. The position in the data and the history go on."""
+        self._finish_write()
+        restoration = self.plan.saveable().verify(self.plan.checkpointer, step)
+        self.status.is_stopped, self.status.evaluated = False, None
+        now, state = self.get_state(), state_of_run(restoration.manifest)
+        state |= {
+            key: now[key] for key in ("status", "cursor", "recovery", "record_files", "clip_norm")
+        }
+        self.restore(self.plan.checkpointer, restoration, state)
+        # The later steps are deleted at once, or a restart would resume from the damaged weights.
+        self._write(restoration.manifest | {"run": state}, None, True, keep=None, overwrite=True)
+
+    def is_saved(self, step: int) -> bool:
+        """Waits for the write under way, and returns whether the directory has this step."""
+        self._finish_write()
+        return (self.plan.checkpointer.held or {}).get("step") == step
+
+    def save(self, step: int, *, wait: bool = False, keeps_arrays: bool = False) -> None:
+        """Starts a checkpoint. If the step has these arrays already, only its manifest is replaced.
+
+        Args:
+          keeps_arrays: Whether a step that is saved keeps its arrays even after an edit.
+        """
+        options: PyTree = self.plan.checkpoints
+        has_failed, held = not self._finish_write(), self.plan.checkpointer.held
+        entries, arrays = self.plan.saveable().arrays(options.include_frozen)
+        self.note_edits(step)
+        manifest = {"step": step, "extra": None, "arrays": entries, "run": self.get_state()}
+        if self.is_saved(step) and (keeps_arrays or held["arrays"] == entries):
+            if keeps_arrays and run_in(held):  # The settings must go on describing those arrays.
+                manifest["run"]["settings"] = state_of_run(held)["settings"]
+            manifest, arrays = held | {"run": manifest["run"]}, None
+        self._write(manifest, arrays, wait, is_last_try=has_failed, keep=options.keep)
+
+    def _write(
+        self,
+        manifest: Manifest,
+        arrays: PyTree,
+        wait: bool,
+        is_last_try: bool = False,
+        **options: PyTree,
+    ) -> None:
+        """Writes a checkpoint. A second failure in a row ends the run."""
+        checkpointer, protected = self.plan.checkpointer, self.recovery.protected
+        try:
+            checkpointer.save(
+                manifest, arrays, files=self.journal.unwritten, protected=protected, **options
+            )
+            if wait or is_last_try:
+                checkpointer.wait()
+        except CheckpointError as error:
+            if is_last_try:
+                raise
+            warn(f"{error} Saving step {manifest['step']} again.")
+            self._write(manifest, arrays, True, is_last_try=True, **options)
+
+    def _finish_write(self) -> bool:
+        """Waits for the write under way, and returns False if it failed."""
+        try:
+            self.plan.checkpointer.wait()
+        except CheckpointError as error:
+            warn(str(error))
+            return False
+        return True

@@ -1,0 +1,85 @@
+"""The progress bar of `fit`."""
+
+import importlib.util
+import io
+import logging
+import sys
+import time
+
+import jax
+
+from maxengine._history.record import Row
+from maxengine._sharding.processes import logger
+
+# Shorter than tqdm's own, so that the numbers fit in 80 columns.
+_FORMAT = "{n_fmt}/{total_fmt} |{bar}| {remaining}, {rate_fmt}{postfix}"
+_LINE = "step {n_fmt}/{total_fmt}, {remaining} left, {rate_fmt}{postfix}"
+_SECONDS_BETWEEN_LINES = 30
+
+
+class Progress:
+    """A tqdm bar that makes way for warnings. In a log file it is a line now and then."""
+
+    def __init__(self, shown: bool, start: int, total: int | None) -> None:
+        self._bar = None
+        self._latest: dict[str, float] = {}
+        self._weight = 0.0
+        self._skips, self._printed = 0, time.monotonic()
+        self._is_log = not (sys.stderr.isatty() or "ipykernel.kernelapp" in sys.modules)
+        if shown and jax.process_index() == 0:
+            # tqdm.auto picks a widget in Jupyter, but warns there if ipywidgets is missing.
+            module = "tqdm.auto" if importlib.util.find_spec("ipywidgets") else "tqdm"
+            options = {"dynamic_ncols": True, "bar_format": _FORMAT}
+            if self._is_log:
+                options = {"file": io.StringIO(), "mininterval": 10, "bar_format": _LINE}
+            bar = importlib.import_module(module).tqdm
+            self._bar = bar(initial=start, total=total, unit="step", **options)
+
+    def __enter__(self) -> "Progress":
+        logger.addFilter(self._clear)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        logger.removeFilter(self._clear)
+        if self._bar is not None:
+            self._describe(print_line=True)
+            self._bar.close()
+
+    def _clear(self, record: logging.LogRecord) -> bool:
+        if self._bar is not None:
+            self._bar.clear()
+        return True
+
+    def show(self, row: Row) -> None:
+        if self._bar is None:
+            return
+        self._skips += row["skipped"]
+        if not row["skipped"]:
+            self._latest.update(loss=row["loss"], norm=row["grad_norm"])
+            if "learning_rate" in row and isinstance(row["learning_rate"], float):
+                self._latest["lr"] = row["learning_rate"]
+            self._weight = row["weight"]
+            if row.get("mfu", 0) > 0:
+                self._latest["mfu"] = row["mfu"]
+        if self._bar.update(row["step"] - self._bar.n) or self._bar.n == 1:
+            self._describe(time.monotonic() - self._printed >= _SECONDS_BETWEEN_LINES)
+
+    def show_evaluation(self, results: Row) -> None:
+        losses = [value for name, value in results.items() if name.endswith("/loss")]
+        self._latest["eval"] = results.get("eval/averaged/loss", losses[0])
+
+    def _describe(self, print_line: bool) -> None:
+        assert self._bar is not None
+        meter = self._bar.format_dict  # At the rate of steps that tqdm shows beside it.
+        rate = meter["rate"] or (meter["n"] - meter["initial"]) / max(meter["elapsed"], 1e-9)
+        self._latest["items/s"] = rate * self._weight
+        shown = (
+            name
+            for name in ("loss", "eval", "norm", "lr", "items/s", "mfu")
+            if name in self._latest
+        )
+        numbers = [f"{name}={self._latest[name]:.3g}" for name in shown]
+        self._bar.set_postfix_str(", ".join([f"skips={self._skips}", *numbers]), refresh=False)
+        if self._is_log and print_line:
+            print(self._bar, file=sys.stderr, flush=True)
+            self._printed = time.monotonic()

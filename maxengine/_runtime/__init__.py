@@ -1,1 +1,0 @@
-"""What every layer stands on: graphs, batches, meshes, processes, signals and the log."""

@@ -1,0 +1,1 @@
+"""Where arrays live: the mesh, the layouts on it, and the processes that hold them."""

@@ -1,0 +1,1 @@
+"""What a step is given: an engine's variables, its options, and a batch."""
