@@ -6,20 +6,19 @@ unexport PYTHONDONTWRITEBYTECODE
 RUN = PYTHONPATH=examples:benchmarks $(VENV)/bin/python
 
 # The extra that installs JAX for this machine: cuda, cuda12, tpu, or nothing for a CPU.
-NVIDIA_DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -om1 '^[0-9]*')
-TPU := $(shell grep -lsE 'v00001AE0d000000(27|56|5E|62|63|6F|76)' /sys/bus/pci/devices/*/modalias)
-ifneq ($(NVIDIA_DRIVER),)
-ACCELERATOR ?= $(shell test $(NVIDIA_DRIVER) -ge 580 && echo cuda || echo cuda12)
-else ifneq ($(TPU),)
-ACCELERATOR ?= tpu
-endif
-FOR_THE_DEVICE = $(if $(ACCELERATOR),$(VENV)/installed-$(ACCELERATOR))
+# Only the recipes that train expand it, so no other target probes for a device.
+NVIDIA_DRIVER = $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -om1 '^[0-9]*')
+CUDA_EXTRA = $(foreach driver,$(NVIDIA_DRIVER),$(shell test $(driver) -ge 580 && echo cuda || echo cuda12))
+TPU = $(shell grep -lsE 'v00001AE0d000000(27|56|5E|62|63|6F|76)' /sys/bus/pci/devices/*/modalias)
+ACCELERATOR ?= $(or $(CUDA_EXTRA),$(if $(TPU),tpu))
+INSTALL_FOR_THE_DEVICE = $(foreach extra,$(ACCELERATOR),$(MAKE) $(VENV)/installed-$(extra))
 
 .PHONY: demo test test-slow test-torch test-tpu fixtures lint report
 .PHONY: bench bench-trl bench-tunix bench-tpu bench-memory bench-gpu
 .PRECIOUS: $(VENV)/installed-%
 
-demo: $(VENV)/installed-plot $(FOR_THE_DEVICE)
+demo: $(VENV)/installed-plot
+	$(INSTALL_FOR_THE_DEVICE)
 	$(RUN) examples/quickstart.py $(ARGS)
 
 QUICK = -m "not slow and not tpu and not torch"
@@ -31,7 +30,8 @@ test-slow: $(VENV)/installed-dev
 	JAX_PLATFORMS=cpu $(VENV)/bin/python -m pytest -q -n 2 -m slow $(ARGS)
 
 # One process at a time, since each takes the whole device. A failed test is a line of the report.
-report: $(VENV)/installed-dev $(FOR_THE_DEVICE)
+report: $(VENV)/installed-dev
+	$(INSTALL_FOR_THE_DEVICE)
 	mkdir -p out
 	{ JAX_PLATFORMS=$${JAX_PLATFORMS-} CPU_DEVICES=1 $(VENV)/bin/python -m pytest -q --tb=line $(QUICK) \
 		tests/numerics tests/step tests/diagnosis tests/post_training tests/pretrained | tail -n 40; \
@@ -91,7 +91,8 @@ lint: $(VENV)/installed-dev
 bench: bench-step
 
 # Any script in the folders of benchmarks/, such as `make bench-growth`.
-bench-%: $(VENV)/installed-examples $(FOR_THE_DEVICE)
+bench-%: $(VENV)/installed-examples
+	$(INSTALL_FOR_THE_DEVICE)
 	$(RUN) $(wildcard benchmarks/*/$*.py) $(ARGS)
 
 bench-trl: $(TORCH)/bin/trl

@@ -56,7 +56,7 @@ run = args.model, args.steps, args.learning_rate, args.rank, dtype, training.fin
 directory = args.checkpoints or f"out/sft-{zlib.crc32(repr(run).encode()):08x}"
 checkpoints = Checkpoints(directory, every=args.save_every, include_frozen=False)
 print(f"Held-out loss {engine.evaluate(held_out)['loss']:.3f} before")
-engine.fit(training, epochs=None, until_step=args.steps, checkpoints=checkpoints)
+engine.fit(training, until_step=args.steps, checkpoints=checkpoints)
 print(f"Held-out loss {engine.evaluate(held_out)['loss']:.3f} after. The run is in {directory}.")
 if args.export:
     export(model, args.export, merge=True)

@@ -13,7 +13,7 @@ from maxengine._sharding.processes import gather
 Result = TypeVar("Result")
 
 # TensorStore's codes for stored bytes that are absent, cut short or wrong.
-_BAD_BYTES = re.compile("DATA_LOSS|NOT_FOUND|OUT_OF_RANGE")
+_BAD_BYTES = re.compile("DATA_LOSS|NOT_FOUND|OUT_OF_RANGE|.*Error decoding")
 _MACHINE_FAULT = re.compile(r"os_error_code='(?!2'|ENOENT)|Input/output error")
 _BAD_FILE = FileNotFoundError, IsADirectoryError, NotADirectoryError
 # What Orbax raises on metadata that does not parse, or that has lost a field.

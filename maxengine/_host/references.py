@@ -211,6 +211,8 @@ def _callables_in(values: Iterable[object], depth: int = 3) -> Iterator[object]:
     for x in values:
         if depth and isinstance(x, list | tuple | dict):
             yield from _callables_in(x.values() if isinstance(x, dict) else x, depth - 1)
+        elif depth and type(x).__module__.startswith("optax") and hasattr(x, "__dict__"):
+            yield from _callables_in(vars(x).values(), depth - 1)
         elif callable(x) and not isinstance(x, nnx.Pytree | type):
             yield x
 

@@ -31,7 +31,8 @@ class Groups(NamedTuple):
     @classmethod
     def of(cls, batch: Batch) -> "Groups":
         prompt, tokens = jnp.asarray(batch["prompt"]), jnp.asarray(field(batch, "tokens"))
-        if prompt.ndim != 2 or tokens.ndim not in (2, 3) or not prompt.shape[1]:
+        has_ranks = prompt.ndim == 2 and tokens.ndim in (2, 3)
+        if not (has_ranks and prompt.shape[1] and len(prompt) == len(tokens)):
             raise ValueError(
                 f'batch["prompt"] has shape {prompt.shape}, and its answers {tokens.shape}. Give '
                 "them the shapes [groups, length] and [groups, answers, length]."

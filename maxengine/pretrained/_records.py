@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TextIO, TypeAlias
 
+from maxengine._numerics.checks import DEEPEST, check_depth
+
 Source: TypeAlias = str | os.PathLike[str] | Iterable[Any]
 
 LONGEST = 16 * 2**20  # Characters in one example: some four million tokens.

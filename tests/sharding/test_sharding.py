@@ -245,7 +245,7 @@ def test_an_engine_without_a_mesh_ignores_one_set_later():
 
 
 @STRATEGIES
-def test_the_guards_add_only_scalar_collectives(strategy):
+def test_the_guards_add_one_collective_of_a_number_for_each_weight(strategy):
     options = {"mesh": make_mesh(), "strategy": strategy, "clip_norm": 1.0, "skip_spikes": True}
     engine, tx = make_engine(MLP(width=64), **options), optax.adamw(1e-2)
     graphdef, params = nnx.split(engine.model)
@@ -259,10 +259,10 @@ def test_the_guards_add_only_scalar_collectives(strategy):
 
     batch = jax.device_put(make_batch(), NamedSharding(engine.mesh, P("data")))
     plain = collective_sizes(unguarded.lower(state, batch).compile())
-    guarded = collective_sizes(compiled := engine.lower(batch).compile())
-    on_every_step = collective_sizes(compiled, only_entry=True)
-    assert on_every_step.count(1) <= plain.count(1) + 1
-    assert 0 < sum(n for n in guarded if n > 1) <= sum(n for n in plain if n > 1)
+    guarded = collective_sizes(engine.lower(batch).compile())
+    assert guarded.count(1) <= plain.count(1) + 1
+    weights = len(jax.tree.leaves(params))
+    assert 0 < sum(n for n in guarded if n > 1) <= sum(n for n in plain if n > 1) + weights
 
 
 @AXIS_TYPES

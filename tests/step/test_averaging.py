@@ -95,14 +95,14 @@ def test_averaging_can_be_turned_on_and_off_at_a_resume(tmp_path, warnings_of):
         plain.evaluate([BATCH], averaged=True)
 
 
-def test_a_subclass_keeps_the_names_that_it_had(tmp_path):
+def test_a_subclass_may_use_these_names_for_its_own_state(tmp_path):
     names = "ema head rngs options loss_scale check_updates strategy loss_scaling diagnose"
 
     class Older(Engine):
         def __init__(self, value):
-            super().__init__(MLP(), optax.sgd(0.1), mse)
             for name in names.split():
                 setattr(self, name, nnx.Variable(jnp.float32(value)))
+            super().__init__(MLP(), optax.sgd(0.1), mse)
 
     engine, other = Older(1), Older(2)
     engine.fit([BATCH])

@@ -117,7 +117,7 @@ def test_schedules_count_steps_not_microbatches():
 
 def test_identical_microbatches_get_different_dropout_masks():
     def loss(model, batch):
-        return mse(model, batch), {"kept": model.dropout(jnp.ones((1, 64)))}
+        return mse(model, batch), {"kept": model.dropout(jnp.ones((len(batch["x"]), 64)))}
 
     engine = make_engine(MLP(dropout=0.5), loss_fn=loss, num_microbatches=2)
     kept = engine.train_step({"x": np.ones((2, 8)), "y": np.ones(2)}).aux["kept"]
@@ -136,13 +136,13 @@ def assert_rich_aux(aux, batch):
     np.testing.assert_allclose([aux["mean"], aux["positive"]], [y.mean(), y[y > 0].mean()], 1e-5)
 
 
-def test_aux_is_averaged_or_comes_back_in_order_and_the_loss_is_traced_once():
+def test_aux_is_averaged_or_comes_back_in_order_and_no_microbatch_is_traced_again():
     traces = []
     engine = make_engine(
         loss_fn=lambda *args: traces.append(1) or rich_loss(*args), num_microbatches=4
     )
     assert_rich_aux(engine.train_step(make_batch()).aux, make_batch())
-    assert len(traces) == 1
+    assert len(traces) == 2  # The second, of shapes alone, shows that the arrays in aux are rows.
     assert_rich_aux(engine.eval_step(make_batch(rows=6)).aux, make_batch(rows=6))
 
 
