@@ -1,8 +1,6 @@
 """A run's columns and events: in memory, and on disk as one file for each save."""
 
-import array
 import collections
-import dataclasses
 import io
 import json
 import zipfile
@@ -20,6 +18,7 @@ Row: TypeAlias = dict[str, PyTree]  # One step, as `StepMetrics.to_dict` gives i
 
 ARRAY_BYTES = 64 * 2**20  # Of the arrays in aux, only the latest are kept, up to this size.
 _OVERHEAD = 256  # What Python needs to keep one array, beyond its numbers.
+_BLOCK = 1024  # Rows.
 
 
 class Event(NamedTuple):
@@ -36,18 +35,21 @@ class Event(NamedTuple):
     message: str
 
 
-@dataclasses.dataclass
 class Record:
-    """The rows of some steps, by column. A column may be shorter than `length`: the rest is NaN."""
+    """The rows of some steps, by column, and their events.
 
-    length: int = 0
-    scalars: dict[str, array.array] = dataclasses.field(default_factory=dict)
-    arrays: dict[str, dict[int, np.ndarray]] = dataclasses.field(default_factory=dict)
-    events: list[Event] = dataclasses.field(default_factory=list)
+    Attributes:
+      scalars: Each column of numbers, in blocks. One array that grew would leave a trail of freed
+        ones in the heap, and so take twice its size.
+      arrays: Each column of arrays, by row.
+    """
 
-    def __post_init__(self) -> None:
+    def __init__(self) -> None:
+        self.length = self._bytes = 0
+        self.scalars: dict[str, list[np.ndarray]] = {}
+        self.arrays: dict[str, dict[int, np.ndarray]] = {}
+        self.events: list[Event] = []
         self._droppable: collections.deque[tuple[str, int]] = collections.deque()
-        self._bytes = 0
 
     def append(self, row: Row) -> None:
         self._put(self.length, row)
@@ -59,36 +61,37 @@ class Record:
             self._put(self.length - 1, row)
 
     def extend(self, other: "Record") -> None:
-        start, length = self.length, other.length
-        for name, column in list(other.scalars.items()):
-            values = column[:length]
-            self._column_up_to(name, start).extend(values)
-        arrays = [(i, name, x) for name, rows in other.arrays.items() for i, x in rows.items()]
-        for index, name, x in sorted(arrays, key=lambda entry: entry[0]):
-            self._put_array(start + index, name, x)
+        self.add(other.length, {name: other.column(name) for name in other.scalars}, other.arrays)
         self.events += other.events
+
+    def add(self, length: int, columns: dict[str, np.ndarray], arrays: PyTree) -> None:
+        """Appends `length` rows, given by column."""
+        for name, values in columns.items():
+            for start in range(-(self.length % _BLOCK), length, _BLOCK):
+                part, offset = values[max(start, 0) : start + _BLOCK], max(-start, 0)
+                self._block(name, self.length + start)[offset : offset + len(part)] = part
+        by_row = [(index, name, x) for name, rows in arrays.items() for index, x in rows.items()]
+        for index, name, x in sorted(by_row, key=lambda entry: entry[0]):
+            self._put_array(self.length + index, name, x)
         self.length += length
 
     def column(self, name: str) -> np.ndarray:
-        values = np.full(self.length, np.nan)
-        known = self.scalars.get(name, ())[: self.length]
-        values[: len(known)] = known
-        return values
+        """Returns a column of numbers, with NaN in the rows that lack it."""
+        known = np.concatenate([*self.scalars.get(name, ()), np.full(self.length, np.nan)])
+        return known[: self.length].copy()
 
     def _put(self, index: int, row: Row) -> None:
         for name, value in row.items():
             if isinstance(value, np.ndarray):
                 self._put_array(index, name, value)
             else:
-                self._column_up_to(name, index).append(value)
+                self._block(name, index)[index % _BLOCK] = value
 
-    def _column_up_to(self, name: str, length: int) -> array.array:
-        if name not in self.scalars:
-            self.scalars[name] = array.array("d")
-        column = self.scalars[name]
-        if len(column) != length:
-            column[length:] = array.array("d", [np.nan]) * (length - len(column))
-        return column
+    def _block(self, name: str, index: int) -> np.ndarray:
+        blocks = self.scalars.setdefault(name, [])
+        while len(blocks) <= index // _BLOCK:
+            blocks.append(np.full(_BLOCK, np.nan))
+        return blocks[index // _BLOCK]
 
     def _put_array(self, index: int, name: str, value: np.ndarray) -> None:
         self.arrays.setdefault(name, {})[index] = value
@@ -142,27 +145,20 @@ class Journal(Record):
 def read_record(store: Store, files: int) -> Record:
     """Joins a run's first `files` files. Any later ones are from saves that were never finished."""
 
-    def read(number: int) -> tuple[Row, Record]:
+    def read(number: int) -> tuple[PyTree, np.ndarray] | None:
         path = store.root / _file_name(number)
         try:
-            return _parse(path.read_bytes())
+            with np.load(io.BytesIO(path.read_bytes()), allow_pickle=False) as file:
+                return json.loads(file["header"].tobytes()), file["columns"]
         except (FileNotFoundError, zipfile.BadZipFile, EOFError, KeyError, ValueError) as error:
             warn(f"{path} is damaged ({type(error).__name__}), so the history lacks its steps.")
-            return {}, Record()
+            return None
 
-    joined = Record()
+    record = Record()
     with ThreadPoolExecutor(16) as pool:  # On a bucket, each read mostly waits.
-        for amendment, part in pool.map(read, range(files)):
-            joined.amend(amendment)
-            joined.extend(part)
-    return joined
-
-
-def _parse(content: bytes) -> tuple[Row, Record]:
-    with np.load(io.BytesIO(content), allow_pickle=False) as file:
-        header, columns = json.loads(file["header"].tobytes()), file["columns"]
-    pairs = zip(header["names"], columns, strict=True)
-    scalars = {name: array.array("d", column.tobytes()) for name, column in pairs}
-    length = columns.shape[1] if scalars else 0
-    events = [Event(*event) for event in header["events"]]
-    return decode(header["amendment"]), Record(length, scalars, decode(header["arrays"]), events)
+        for header, columns in filter(None, pool.map(read, range(files))):
+            record.amend(decode(header["amendment"]))
+            by_name = dict(zip(header["names"], columns, strict=True))
+            record.add(columns.shape[1] if by_name else 0, by_name, decode(header["arrays"]))
+            record.events += [Event(*event) for event in header["events"]]
+    return record

@@ -173,3 +173,16 @@ def test_an_evaluation_that_is_nan_is_named_and_costs_no_patience(warnings_of):
     options = {"eval_batches": [dictated(np.nan)], "eval_every": 1}
     assert len(counter().fit(numbered(4), callbacks=[EarlyStopping(patience=1)], **options)) == 4
     assert "eval/loss is nan" in warnings_of()[0]
+
+
+def test_columns_join_across_their_blocks(monkeypatch):
+    monkeypatch.setattr(record, "_BLOCK", 4)
+    joined, expected = record.Record(), []
+    for length in 3, 0, 1, 9, 4, 2:
+        part = record.Record()
+        for index in range(len(expected), len(expected) + length):
+            part.append({"all": index} | ({"some": index} if index % 7 == 6 else {}))
+            expected.append(index)
+        joined.extend(part)
+    assert joined.column("all").tolist() == expected
+    assert np.flatnonzero(np.isfinite(joined.column("some"))).tolist() == [6, 13]
