@@ -582,9 +582,17 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
         """
         refuse_transform("fit", "Use train_step there.")
         self._refuse_pending("fit")
-        data, evaluation = (batches, epochs, until_step), (eval_batches, eval_every)
         plan = Plan(
-            self, *data, checkpoints, *evaluation, Callbacks(callbacks), steps_per_call, on_damage
+            engine=self,
+            batches=batches,
+            epochs=epochs,
+            until_step=until_step,
+            checkpoints=checkpoints,
+            eval_batches=eval_batches,
+            eval_every=eval_every,
+            callbacks=Callbacks(callbacks),
+            steps_per_call=steps_per_call,
+            on_damage=on_damage,
         )
         return fit(plan, progress)
 

@@ -70,10 +70,8 @@ class Profile:
 
     def __init__(self, logdir: str | os.PathLike[str], *, start: int, steps: int) -> None:
         self.logdir = os.path.expanduser(logdir)
-        self.start, self.steps = (
-            whole_number("start", start, minimum=0),
-            whole_number("steps", steps),
-        )
+        self.start = whole_number("start", start, minimum=0)
+        self.steps = whole_number("steps", steps)
         self._end: int | None = None  # The last step of the trace under way.
         self._done = False
 

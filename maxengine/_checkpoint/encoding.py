@@ -37,7 +37,7 @@ def encoded_state(name: str, state: PyTree) -> PyTree:
         return encode(state)
     except TypeError as error:
         raise TypeError(
-            f"The state of {name} {error} Have it hold numbers, strings, arrays and plain containers."
+            f"The state of {name} {error} Keep to numbers, strings, arrays and plain containers."
         ) from None
 
 

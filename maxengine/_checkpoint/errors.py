@@ -40,7 +40,7 @@ class StateNotFinite(CheckpointError):
 
 @contextlib.contextmanager
 def reporting_damage(path: object) -> Iterator[None]:
-    """Reports a failure to read `path` as damage if it is known to be, and raises all else unchanged.
+    """Reports a failure to read `path` as damage if it is known to be. All else passes.
 
     An outage that was taken for damage would send a run back to an older step.
     """
@@ -73,10 +73,8 @@ def in_every_process(action: Callable[[], Result], *, attempts: int = 1) -> Resu
             result = action()
         except Exception as caught:
             error = caught
-        outcomes = gather(
-            None if error is None else (isinstance(error, CheckpointDamaged), str(error))
-        )
-        if not (failures := sorted(filter(None, outcomes))):
+        own = None if error is None else (isinstance(error, CheckpointDamaged), str(error))
+        if not (failures := sorted(filter(None, gather(own)))):
             return result
     is_damage, message = failures[0]  # Damage only if no process has another kind of failure.
     if error is not None and isinstance(error, CheckpointDamaged) == is_damage:

@@ -20,7 +20,7 @@ def _digest(content: Manifest) -> str:
 
 
 def sealed(manifest: Manifest) -> bytes:
-    """Returns the file, in today's format. Arrays that format 1 wrote keep their kind of checksum."""
+    """Returns the file in today's format. Arrays of format 1 keep their kind of checksum."""
     content = {key: x for key, x in manifest.items() if key != "format_version"}
     content |= {"arrays_version": 1} if manifest.get("format_version") == 1 else {}
     header = {"format_version": FORMAT_VERSION, "sha256": _digest(content)}
@@ -62,7 +62,5 @@ def run_in(manifest: Manifest) -> PyTree:
     if "run" in manifest:
         return manifest["run"]
     extra = manifest["extra"]  # Formats 1 and 2 kept it here.
-    is_run = (
-        isinstance(extra, dict) and isinstance(extra.get("fit"), dict) and "data" in extra["fit"]
-    )
-    return {"fit": extra["fit"]} if is_run else None
+    fit = extra.get("fit") if isinstance(extra, dict) else None
+    return {"fit": fit} if isinstance(fit, dict) and "data" in fit else None

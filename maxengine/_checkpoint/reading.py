@@ -84,7 +84,7 @@ class Reader:
         self.manifest = in_every_process(lambda: read_manifest(self.path), attempts=_ATTEMPTS)
         self.entries: Entries = self.manifest["arrays"]
         self._folder = store.arrays(self.manifest, step)
-        self._version: int = self.manifest.get("arrays_version", self.manifest["format_version"])
+        self._version: int = self.manifest.get("arrays_version") or self.manifest["format_version"]
 
     @functools.cached_property
     def has_average(self) -> bool:
@@ -96,7 +96,7 @@ class Reader:
         return count["checksum"] != zero.checksum
 
     def check(self, entries: Entries, arrays: Values, remedy: str) -> None:
-        """Raises unless `entries` describe exactly these arrays, and those left out are as saved."""
+        """Raises unless `entries` describe just these arrays, and those left out are as saved."""
         for name in arrays | entries:
             entry, x = entries.get(name), arrays.get(name)
             saved = "absent" if entry is None else f"{entry['dtype']}{entry['shape']}"

@@ -119,16 +119,14 @@ class Restoration:
                     del wanted[name]
                 if not fits and name.endswith(".window"):
                     self._notes.append("has another spike interval, so the window starts empty.")
-        for name in [
-            n for n in entries if n.startswith(f"{prefix}skip_state.") and n not in wanted
-        ]:
-            del entries[name]
+        for name in entries.keys() - wanted.keys():
+            if name.startswith(f"{prefix}skip_state."):
+                del entries[name]
         # Skip reasons are only ever appended, so older counts are a prefix of today's.
         counts = f"{prefix}skip_state.counts"
-        if (
-            counts in entries
-            and (missing := wanted[counts].shape[-1] - entries[counts]["shape"][-1]) > 0
-        ):
+        if counts not in entries:
+            return
+        if (missing := wanted[counts].shape[-1] - entries[counts]["shape"][-1]) > 0:
             padding = [(0, 0)] * (wanted[counts].ndim - 1) + [(0, missing)]
             wanted[counts] = jax.ShapeDtypeStruct(entries[counts]["shape"], wanted[counts].dtype)
             self._derived[counts] = lambda loaded: np.pad(loaded[counts], padding)

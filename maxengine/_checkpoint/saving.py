@@ -116,7 +116,7 @@ class Saveable:
         is_engine = isinstance(node, HasRunner)
         self.graph = Graph(node.model if is_engine else None, node, also and dict(also))
         modules = [(path, x) for path, x in self.graph.nodes() if isinstance(x, nnx.Pytree)]
-        self.engines = {
+        self.engines: dict[str, PyTree] = {
             f"{name_of(p)}." if p else "": x for p, x in modules if isinstance(x, HasRunner)
         }
         # A tree may be a new dict each time, so what it has saved is noted on the modules in it.
@@ -140,10 +140,8 @@ class Saveable:
     ) -> Checkpointer:
         """Starts a save that is no part of a run. `Engine.save` documents the arguments."""
         keep = None if keep is None else whole_number("keep", keep)
-        manifest, checkpointer = (
-            {"step": step, "extra": _as_json(extra), "run": None},
-            self.checkpointer(directory),
-        )
+        manifest = {"step": step, "extra": _as_json(extra), "run": None}
+        checkpointer = self.checkpointer(directory)
         for engine in self.engines.values():
             wait_for_saves(engine)
         manifest["arrays"], arrays = self.arrays(include_frozen)
@@ -153,7 +151,8 @@ class Saveable:
     def arrays(self, include_frozen: bool) -> tuple[Entries, dict[str, Array]]:
         """Returns the manifest's entry for each array, and the arrays to write, by key."""
         placed, trained, loaded = self._look_at_engines(include_frozen)
-        arrays, leaves = {}, {}
+        arrays: Values = {}
+        leaves: dict[str, PyTree] = {}
         for owner, leaf in self.graph.leaves.items():
             value = placed[id(leaf)] if id(leaf) in placed else _on_device(owner, read(leaf))
             # The leaves' own arrays show which frozen weights are one and the same.
@@ -188,7 +187,7 @@ class Saveable:
         self, include_frozen: bool
     ) -> tuple[dict[int, PyTree], set[int], set[int]]:
         """Returns the engines' placed values, the trained leaves and those to leave out, by id."""
-        placed, trained, loaded = {}, set[int](), set[int]()
+        placed, trained, loaded = dict[int, PyTree](), set[int](), set[int]()
         for engine in self.engines.values():
             engine._refuse_pending("save")
             if jax.process_count() > 1 and engine.mesh is None:
@@ -228,7 +227,7 @@ class Saveable:
         self, checkpointer: Checkpointer, step: int | None, only_also: bool = False
     ) -> Restoration:
         """Reads a step, or the latest that is undamaged, and changes nothing yet."""
-        graph, layouts = self.graph, {}
+        graph, layouts = self.graph, dict[int, PyTree]()
         for engine in (engine for engine in self.engines.values() if not engine.step.ndim):
             own = Graph.of(engine)
             shardings = shardings_of(structure_of(engine, own), own)
@@ -277,8 +276,9 @@ def part_of_also(name: str) -> str:
 def _refuse_what_would_be_lost(node: PyTree) -> None:
     def refuse(path: Path, x: object) -> NoReturn:
         raise TypeError(
-            f"{name_of(path) or 'The object'} is a {type(x).__name__}, which would be left out. Keep "
-            "modules in dicts, lists and tuples, arrays in an nnx.Variable, and all else in extra."
+            f"{name_of(path) or 'The object'} is a {type(x).__name__}, which would be left out. "
+            "Keep modules in dicts, lists and tuples, arrays in an nnx.Variable, and all else in "
+            "extra."
         )
 
     def check(path: Path, x: PyTree) -> None:
@@ -287,11 +287,8 @@ def _refuse_what_would_be_lost(node: PyTree) -> None:
                 f"{name_of(path) or 'The object'} is a bare array in a plain container, which "
                 "restore could not replace. Put it in an nnx.Variable."
             )
-        if (
-            isinstance(x, Mapping | list | tuple)
-            and not isinstance(x, nnx.Pytree)
-            and not jax.tree_util.all_leaves([x])
-        ):
+        is_container = isinstance(x, Mapping | list | tuple) and not isinstance(x, nnx.Pytree)
+        if is_container and not jax.tree_util.all_leaves([x]):
             for key, part in x.items() if isinstance(x, Mapping) else enumerate(x):
                 check((*path, key), part)
         elif not isinstance(x, nnx.Pytree | nnx.Variable | None):

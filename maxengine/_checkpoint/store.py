@@ -53,7 +53,7 @@ class Store:
             raise CheckpointError(f"{root} is a file. Pass a directory for checkpoints.")
         if _STEP.fullmatch(root.name) and self._is_checkpoint(root):
             raise CheckpointError(
-                f"{root} is a single step. Pass its parent, and step={root.name} to restore this one."
+                f"{root} is a single step. Pass its parent, and step={root.name} to restore it."
             )
 
     def _list(self, folder: epath.Path) -> list[str]:

@@ -85,11 +85,8 @@ class Checkpointer:
         import orbax.checkpoint as ocp
 
         self.wait()
-        store, step, write = (
-            self.store,
-            manifest["step"],
-            _Write(manifest, {} if files is None else files),
-        )
+        store, step = self.store, manifest["step"]
+        write = _Write(manifest, {} if files is None else files)
 
         def prepare() -> str | None:
             with self._explaining_failure(step):

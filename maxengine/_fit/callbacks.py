@@ -64,9 +64,9 @@ class Callbacks:
         seen: collections.Counter[str] = collections.Counter()
         for x in unwrapped:
             if hasattr(x, "get_state") and hasattr(x, "set_state"):
-                name = type(x).__name__ + (
-                    f" {x.metric}" if isinstance(x, EvaluationCallback) else ""
-                )
+                name = type(x).__name__
+                if isinstance(x, EvaluationCallback):
+                    name += f" {x.metric}"
                 seen[name] += 1
                 self._stateful[name if seen[name] == 1 else f"{name} {seen[name]}"] = x
 
@@ -83,7 +83,7 @@ class Callbacks:
         return self._states | states  # A callback that this call lacks may come back in the next.
 
     def set_state(self, states: dict[str, PyTree], unchanged: Collection[int] = ()) -> None:
-        """Gives each callback its state in the run, or else the state in which `fit` first met it."""
+        """Gives each callback its state in the run, or else that in which `fit` first met it."""
         self._states = states
         for name, callback in self._stateful.items():
             if "first state" not in (notes := notes_on(callback)):
@@ -94,9 +94,8 @@ class Callbacks:
 
     def take_over_from(self, earlier: "Callbacks", is_saved: bool) -> None:
         """Goes on from the callbacks of the run's last call."""
-        self.set_state(
-            earlier.get_state() if is_saved else {}, [*map(id, earlier._stateful.values())]
-        )
+        same_objects = list(map(id, earlier._stateful.values()))
+        self.set_state(earlier.get_state() if is_saved else {}, unchanged=same_objects)
 
     def flush(self) -> None:
         for callback in self._all:

@@ -50,9 +50,9 @@ class Cursor:
             self._following.undo_jump_of(self.current)
         epoch = self._following or self.current
         while len(epoch.held) < count:
-            is_last = (
-                is_before_save and len(epoch.held) + 1 == count
-            ) or epoch.drawn + 1 == epoch.length
+            # The last batch before a save gets a checksum, as does the last of an epoch.
+            is_last = is_before_save and len(epoch.held) + 1 == count
+            is_last |= epoch.drawn + 1 == epoch.length
             if not epoch.draw(self.is_saved and (is_last or _is_sampled(epoch.drawn))):
                 break
         if not epoch.drawn:
@@ -78,9 +78,8 @@ class Cursor:
         """Warns of a loader that reshuffles by itself: a restart would get its first order."""
         if self._has_warned or self.current.checksums.get(0) in (None, self._first):
             return
-        if not (
-            self._first is None or callable(self.batches) or self.current.state_owner is not None
-        ):
+        can_find_it = callable(self.batches) or self.current.state_owner is not None
+        if self._first is not None and not can_find_it:
             self._has_warned = True
             warn(
                 f"Epoch {self.current.number} has another order than the first, which a restart "
@@ -120,7 +119,8 @@ class Cursor:
                 # A loader that counts its own epochs starts with the run's first batch again.
                 if epoch.checksums.get(0) not in (checksums[0], self._first):
                     return False
-            epoch.jump(*saved["state"], fresh)
+            loader_state, index = saved["state"]
+            epoch.jump(loader_state, index, fresh)
         while (index := epoch.used) < state["index"]:  # Any other loader is read up to there.
             if not epoch.draw(index in checksums):
                 return not verify

@@ -48,13 +48,13 @@ def fit(plan: Plan, shows_progress: bool) -> History:
 
 
 def _open_run(plan: Plan) -> Run:
+    """Goes on with the engine's last run, resumes the directory's, or starts a new one."""
     last, checkpointer = plan.engine._run, plan.checkpointer
     is_last_here = last and last.plan.checkpointer is checkpointer and not plan.engine._host.is_lost
     if plan.checkpoints is None:
         # The same `batches` object goes on where it stopped, unless it was used up.
-        goes_on = (
-            is_last_here and last.cursor.batches is plan.batches and not _is_used_up(last, plan)
-        )
+        has_same_data = is_last_here and last.cursor.batches is plan.batches
+        goes_on = has_same_data and not _is_used_up(last, plan)
         return _go_on(last, plan) if goes_on else _start(plan)
     if (latest := latest_manifest(checkpointer.store)) is not None:
         if is_last_here and _goes_on_from(plan, checkpointer, latest):
@@ -83,9 +83,9 @@ def _start(plan: Plan) -> Run:
 def _go_on(run: Run, plan: Plan) -> Run:
     """Continues the run of this engine's last call, with whatever edits have been made since."""
     is_same = run.cursor.batches is plan.batches
-    if not is_same or (
-        any(gather(run.cursor.has_failed)) and not isinstance(plan.batches, Iterator)
-    ):
+    # After an error a loader is read again from its start. An iterator cannot be.
+    must_reopen = any(gather(run.cursor.has_failed)) and not isinstance(plan.batches, Iterator)
+    if must_reopen or not is_same:
         run.cursor = _cursor_at(plan, run.cursor.get_state(), verify=not is_same)
     plan.callbacks.take_over_from(run.plan.callbacks, is_saved=plan.checkpoints is not None)
     run.plan, run.history = plan, History()
@@ -111,9 +111,8 @@ def _resume(plan: Plan, source: Checkpointer, manifest: Manifest) -> Run:
     # The data comes before the arrays, because reading it again may step an engine in `also`.
     run.cursor = _cursor_at(plan, state["cursor"], may_step=not has_arrays)
     run.history._records = [read_record(source.store, state["record_files"])]
-    run.notes = [
-        f"{'Forked' if is_fork else 'Resumed'} from step {saved_step} in {source.store.root}."
-    ]
+    verb = "Forked" if is_fork else "Resumed"
+    run.notes = [f"{verb} from step {saved_step} in {source.store.root}."]
     run.notes += run.restore(source, restoration, state, only_also=has_arrays)
     return run
 
@@ -175,9 +174,9 @@ def _cursor_at(plan: Plan, position: PyTree, may_step: bool = False, verify: boo
     if not all(gather(is_same)):
         raise CheckpointError(
             f"These batches are not those of the run in {plan.checkpointer.store.root}, which has "
-            f"used {position['index']} of epoch {position['epoch']}. A directory holds one run over "
-            "one source of data: give another stage a directory of its own, and repeat data with "
-            "epochs=. If the loader differs on purpose, as an unseeded shuffle does, pass "
+            f"used {position['index']} of epoch {position['epoch']}. A directory holds one run "
+            "over one source of data: give another stage a directory of its own, and repeat data "
+            "with epochs=. If the loader differs on purpose, as an unseeded shuffle does, pass "
             "Checkpoints(..., check_data=False)."
         )
     return cursor

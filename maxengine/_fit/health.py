@@ -42,7 +42,8 @@ class Health:
         self._recorder, self._recovery = recorder, run.recovery
         options = run.plan.checkpoints
         self._budget = options.max_rollbacks if options else 0
-        self._most_good = max(((options and options.keep) or 3) - 1, 1)  # One less than `keep`.
+        keep = options.keep if options else None
+        self._most_good = max((keep or 3) - 1, 1)  # The latest checkpoint takes the other place.
         self._masks = set[str]()
         self._masks = self._nonfinite_weights()  # A weight may be -inf from the start, on purpose.
         self.stall: TrainingStalled | None = None
@@ -53,18 +54,15 @@ class Health:
         Args:
           batch: The latest batch, or None if the data has ended without notice.
         """
-        losses, until = (
-            self._run.losses,
-            math.inf if is_end else self._recorder.step - self._plan.lag,
-        )
+        losses = self._run.losses
+        until = math.inf if is_end else self._recorder.step - self._plan.lag
         self._recorder.read(until)
         for outcome in losses.judge(until):
             self._update_good_checkpoints(outcome)
             if outcome.stall is not None:
                 message, last_update = outcome.stall
-                self._after_stall(
-                    TrainingStalled(message, step=outcome.step, last_update=last_update), batch
-                )
+                stall = TrainingStalled(message, step=outcome.step, last_update=last_update)
+                self._after_stall(stall, batch)
             elif losses.high_since is not None and outcome.step >= self._recovery.next_comparison:
                 self._after_rise(outcome.step, statistics.median_low(losses.recent), batch, False)
         if is_end and (ruined := self._nonfinite_weights()):
@@ -77,31 +75,24 @@ class Health:
         # The loss of a step speaks for the weights before it.
         if (step := recovery.unconfirmed) is not None and outcome.step > step:
             if outcome.is_applied and losses.are_usual and losses.high_since is None:
-                recovery.good, recovery.unconfirmed = (
-                    [*recovery.good, step][-self._most_good :],
-                    None,
-                )
+                recovery.good = [*recovery.good, step][-self._most_good :]
+                recovery.unconfirmed = None
             elif losses.high_since is not None:
                 recovery.unconfirmed = None
         if recovery.spared and statistics.median_high(losses.recent) < recovery.spared[1]:
             recovery.spared = None
 
     def _after_stall(self, stall: TrainingStalled, batch: PyTree) -> None:
-        said = (
-            f"Training stalled at step {stall.step}, with no update since step {stall.last_update}"
-        )
+        what = f"stalled at step {stall.step}, with no update since step {stall.last_update}"
         if self._nonfinite_weights() or (batch is not None and self._compare(batch)):
-            self.undo(said[0].lower() + said[1:], stall=stall)
-        said += (
-            "."
-            if self._target() is None
-            else ". A checkpoint does no better, so the data is at fault."
-        )
+            self.undo(f"training {what}", stall=stall)
+        said = f"Training {what}."
+        if self._target() is not None:
+            said += " A checkpoint does no better, so the data is at fault."
         if len(self._recovery.rollbacks) < self._budget:
             self._recovery.rollbacks.append([None, None])
-            return self._recorder.tell(
-                "skip", f"{said} Keeping the weights and going on ({self._spent()})."
-            )
+            said += f" Keeping the weights and going on ({self._spent()})."
+            return self._recorder.tell("skip", said)
         self._recorder.tell("stop", said)
         self._engine.skip_state.restart_streak()
         stall.add_note(f"{said} {self._why_no_rollback()}")
@@ -114,20 +105,18 @@ class Health:
         # Weights whose loss is not finite can never be updated again, so that is certain too.
         if has_target and batch is not None and (not warns or loss == math.inf):
             if evidence := self._compare(batch, only_nonfinite=warns):
-                self.undo(
-                    evidence, may_roll_back=self._plan.on_damage != "raise" or loss == math.inf
-                )
+                may_roll_back = self._plan.on_damage != "raise" or loss == math.inf
+                self.undo(evidence, may_roll_back)
         elif not (warns or has_target) and (is_end or step - since >= _LASTING_STEPS):
             self.undo(rise)
         elif (warns or is_end) and loss < math.inf and recovery.next_comparison <= since:
             said = f"By step {step} {rise}."
             if has_target:
-                recovery.spared = recovery.spared or [
-                    recovery.good[-1],
-                    losses.level + losses.margin / 2,
-                ]
+                recovered_at = losses.level + losses.margin / 2
+                recovery.spared = recovery.spared or [recovery.good[-1], recovered_at]
                 said += f" Step {recovery.spared[0]} is from before that, and is kept."
-            said += " If it should only fall, pass on_damage='rollback' and Checkpoints." * warns
+            if warns:
+                said += " If it should only fall, pass on_damage='rollback' and Checkpoints."
             self._recorder.tell("damage", said, logs_once=True)
         # Bad data may yet damage the weights, so they are compared again, ever more rarely.
         recovery.next_comparison = step + min(max(step - since, _FIRST_PAUSE), _LONGEST_PAUSE)
@@ -140,9 +129,8 @@ class Health:
         said = f"By step {step} the weights are damaged: {evidence}."
         if target is not None and may_roll_back and len(self._recovery.rollbacks) < self._budget:
             self._recovery.note_rollback(step, target)
-            self._recorder.tell(
-                "rollback", f"{said} Rolled back to step {target}, and going on ({self._spent()})."
-            )
+            said += f" Rolled back to step {target}, and going on ({self._spent()})."
+            self._recorder.tell("rollback", said)
             self._run.roll_back(target)
             self._recorder.start_at(target)
             self.stall = None
@@ -150,17 +138,17 @@ class Health:
         if target is not None:
             fork = f"Checkpoints(..., fork_from='{self._plan.checkpointer.store.path(target)}')"
             said += f" Step {target} is from before that: go on from it with {fork}."
-        said += f" {self._why_no_rollback()}" * may_roll_back
-        said += " If the loss is meant to rise, pass on_damage='warn'." * (
-            self._plan.on_damage != "warn"
-        )
+        if may_roll_back:
+            said += f" {self._why_no_rollback()}"
+        if self._plan.on_damage != "warn":
+            said += " If the loss is meant to rise, pass on_damage='warn'."
         self._recorder.tell("damage", said)
         self._engine.skip_state.restart_streak()
         if stall is not None:
             stall.add_note(said)
-        raise stall or TrainingStalled(
-            said, step=step, last_update=int(self._engine.skip_state.last_update[...])
-        )
+            raise stall
+        last_update = int(self._engine.skip_state.last_update[...])
+        raise TrainingStalled(said, step=step, last_update=last_update)
 
     def _target(self) -> int | None:
         """Returns the checkpoint to go back to, if there is one."""
@@ -208,9 +196,8 @@ class Health:
             return state.weights | average
         reader = Reader(self._plan.checkpointer.store, step)
         wanted = state.weights | (average if reader.has_average else {})
-        arrays = reader.read(
-            reader.entries, named_arrays(wanted), named_arrays(runner.shardings), {}
-        )
+        shardings = named_arrays(runner.shardings)
+        arrays = reader.read(reader.entries, named_arrays(wanted), shardings, {})
         weights = filled_with(arrays, wanted)
         if average and not reader.has_average:
             weights |= {name_of_average(name): widen(x) for name, x in weights.items()}
@@ -226,4 +213,4 @@ class Health:
     def _why_no_rollback(self) -> str:
         if self._budget and len(self._recovery.rollbacks) >= self._budget:
             return f"All {self._budget} rollbacks have been used."
-        return "To go on by itself, fit needs Checkpoints with max_rollbacks, and an intact checkpoint."
+        return "To go on by itself, fit needs Checkpoints with max_rollbacks, and a good one."

@@ -25,6 +25,8 @@ _HOW_TO_GO_ON = "To go on, raise until_step, epochs, or the patience of EarlySto
 
 
 class Loop:
+    """Trains a run until it reaches the totals of this call, or is stopped."""
+
     def __init__(self, run: Run, shows_progress: bool) -> None:
         self._run, self._plan, self._engine = run, run.plan, run.plan.engine
         self._status, self._cursor, self._totals = run.status, run.cursor, run.plan.totals
@@ -36,10 +38,8 @@ class Loop:
         self._runners = [engine._host for engine in run.plan.saveable().engines.values()]
         self._is_between_steps = self._has_trained = False
         # A callback's stop stands until the totals, or EarlyStopping's patience, are raised.
-        if self._status.is_stopped:
-            self._status.is_stopped = self._saves and not self._totals.raise_any_of(
-                self._status.totals
-            )
+        if not self._saves or (self._status.totals and self._totals.exceed(self._status.totals)):
+            self._status.is_stopped = False
 
     def train(self) -> None:
         for callback in self._plan.callbacks.after_evaluation:
@@ -53,7 +53,10 @@ class Loop:
                 self._begin()
             while not self._status.is_finished:
                 with contextlib.suppress(RolledBack):
-                    self._finish() if self._is_over() else self._advance()
+                    if self._is_over():
+                        self._finish()
+                    else:
+                        self._advance()
             self._run.has_returned = True
 
     def _advance(self) -> None:
@@ -121,7 +124,8 @@ class Loop:
 
     def _train(self, batches: list[PyTree], is_block: bool) -> list[Steps]:
         """Trains on the batches, in one call if they stack."""
-        recorder, block, launched = self._recorder, stack(batches) if is_block else None, []
+        recorder, launched = self._recorder, []
+        block = stack(batches) if is_block else None
         train = self._engine.train_step if block is None else self._engine.train_steps
         recorder.collect()
         for batch in batches if block is None else [block]:
@@ -141,7 +145,8 @@ class Loop:
         if not self._plan.eval_sets or self._status.evaluated == self._recorder.step:
             return {}
         self._recorder.read()
-        results, self._status.evaluated = self._plan.evaluate(), self._recorder.step
+        results = self._plan.evaluate()
+        self._status.evaluated = self._recorder.step
         self._recorder.add_evaluation(results)
         return results
 
@@ -166,9 +171,8 @@ class Loop:
         except StopTraining as stop:
             if not self._status.is_stopped:
                 self._status.is_stopped = True
-                said = f"Stopping at step {self._recorder.step}" + (
-                    f": {stop}" if str(stop) else "."
-                )
+                reason = f": {stop}" if str(stop) else "."
+                said = f"Stopping at step {self._recorder.step}{reason}"
                 self._recorder.tell("stop", f"{said} {_HOW_TO_GO_ON}" if self._saves else said)
 
     def _end_epoch(self) -> None:
@@ -183,9 +187,10 @@ class Loop:
         self._health.check(None, is_end=True)
         self._evaluate_after_callbacks()
         if lost and not (self._status.is_stopped or self._totals.are_reached(step, 0)):
-            said = f"The data has ended at step {step}, {lost} steps short, because a rollback"
             self._recorder.tell(
-                "stop", f"{said} uses no batch again. Raise epochs to make them up."
+                "stop",
+                f"The data has ended at step {step}, {lost} steps short, because a rollback uses "
+                "no batch again. Raise epochs to make them up.",
             )
         self._status.is_finished = True
         self._save()
@@ -219,7 +224,8 @@ class Loop:
         try:
             self._run.save(step, wait=is_last, keeps_arrays=not self._has_trained)
         except BaseException as error:
-            (recovery.good, recovery.unconfirmed), self._status.is_finished = before, False
+            recovery.good, recovery.unconfirmed = before
+            self._status.is_finished = False
             if isinstance(error, StateNotFinite):
                 self._health.undo(error.cause)
             raise
@@ -229,25 +235,21 @@ class Loop:
         step, is_terminated = self._recorder.step, self._signals.terminated
         # Only SIGTERM and a stall reach all processes at once. A save in one alone would hang.
         is_everywhere = jax.process_count() == 1 or is_terminated or self._health.stall
-        if (
-            self._saves
-            and is_everywhere
-            and not self._run.is_saved(step)
-            and self._is_between_steps
-        ):
-            if is_terminated:
-                self._recorder.tell("stop", f"Received SIGTERM: saving step {step}.")
-            try:
-                self._run.save(step, wait=True)
-            except (
-                CheckpointError,
-                RuntimeError,
-            ) as failure:  # The first error is the one to raise.
-                logger.error("The interrupted run could not be saved: %s", failure)
+        if not (self._saves and is_everywhere and self._is_between_steps):
+            return
+        if self._run.is_saved(step):
+            return
+        if is_terminated:
+            self._recorder.tell("stop", f"Received SIGTERM: saving step {step}.")
+        try:
+            self._run.save(step, wait=True)
+        except (CheckpointError, RuntimeError) as failure:  # The first error is the one to raise.
+            logger.error("The interrupted run could not be saved: %s", failure)
 
     @contextlib.contextmanager
     def _following_the_engine(self) -> Iterator[None]:
-        runner, self._run.history.clip_norm = self._engine._host, self._engine.clip_norm
+        runner = self._engine._host
+        self._run.history.clip_norm = self._engine.clip_norm
         runner.reporter.follower = self._recorder.launched
         try:
             yield
@@ -263,8 +265,9 @@ class Loop:
 
     def _last_step(self) -> int | None:
         """Returns where the call will end, if that is known, for the progress bar."""
-        (until_step, epochs, _), epoch = self._totals, self._cursor.current
-        step, ends = self._engine._current_step(), [] if until_step is None else [until_step]
+        until_step, epochs, _ = self._totals
+        step, epoch = self._engine._current_step(), self._cursor.current
+        ends = [] if until_step is None else [until_step]
         if epoch.length is not None and epochs is not None:
             ends.append(step + (epochs - epoch.number) * epoch.length - epoch.used)
         return max(min(ends), step) if ends else None

@@ -68,10 +68,8 @@ class Losses:
     def are_usual(self) -> bool:
         """Whether the last loss, and most of those before it, were near the level."""
         recent = self.recent or [self.level]
-        return (
-            not self.is_high(recent[-1])
-            and statistics.median_low(recent) <= self.level + self.margin / 2
-        )
+        most_are = statistics.median_low(recent) <= self.level + self.margin / 2
+        return most_are and not self.is_high(recent[-1])
 
     def judge(self, until: float) -> Iterator[Outcome]:
         """Takes in the steps up to `until`, and yields each once it has been taken in."""
@@ -130,9 +128,8 @@ class Recovery:
     @property
     def protected(self) -> set[int]:
         """The steps that rotation must spare."""
-        return {
-            x for x in [*self.good, self.unconfirmed, *(self.spared or ())[:1]] if x is not None
-        }
+        others = self.unconfirmed, self.spared[0] if self.spared else None
+        return {*self.good, *(step for step in others if step is not None)}
 
     def note_rollback(self, step: int, restored: int) -> None:
         self.rollbacks.append([step, restored])

@@ -9,7 +9,7 @@ from maxengine._numerics.norm import PyTree
 
 
 def state_of_run(manifest: Manifest) -> dict[str, PyTree]:
-    """Returns the run in today's form. If `fit` did not write the checkpoint, a run starts there."""
+    """Returns the run in today's form. At a checkpoint that `fit` did not write, one starts."""
     run, step = copy.deepcopy(run_in(manifest)) or {}, manifest["step"]
     if "fit" in run:
         run = _from_format_2(run["fit"], step)
@@ -30,9 +30,8 @@ def _from_format_3(run: dict[str, PyTree], step: int) -> dict[str, PyTree]:
     position, health, (until_step, epochs) = run["position"], run["health"], run["aim"]
     # A stop was kept with EarlyStopping's patience, or with the totals.
     patience = next((x for _, x in run.get("stops", [])[-1:] if isinstance(x, int)), None)
-    epochs = (
-        None if until_step and epochs == 1 else epochs
-    )  # That was the default, and None is now.
+    if until_step and epochs == 1:  # That was the default beside until_step, as None is now.
+        epochs = None
     settings = {name: x for name, x in run["settings"].items() if name != "skip_spikes"}
     names = {"marks": "checksums", "anchor": "state"}
     good = step if health.get("damaged_at") is None else run.get("good")
@@ -73,11 +72,8 @@ def _from_format_3(run: dict[str, PyTree], step: int) -> dict[str, PyTree]:
 def _from_format_2(fit: dict[str, PyTree], step: int) -> dict[str, PyTree]:
     """Formats 1 and 2 had no epochs. Each earlier call that used up its data counts as one."""
     data, passes = fit["data"], fit.get("passes", [])
-    index, checksums, states = (
-        data["position"],
-        data.get("fingerprints", []),
-        data.get("states", []),
-    )
+    index, checksums = data["position"], data.get("fingerprints", [])
+    states = data.get("states", [])
     loaders: list[dict[str, PyTree]] = [{} for _ in checksums or states]
     for loader, (first, last) in zip(loaders, checksums, strict=False):
         loader["marks"] = [[i, x] for i, x in {index - 1: last, 0: first}.items() if x is not None]

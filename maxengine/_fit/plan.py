@@ -98,7 +98,8 @@ class Totals(NamedTuple):
         has_steps = self.until_step is not None and step >= self.until_step
         return has_steps or (self.epochs is not None and epochs_done >= self.epochs)
 
-    def raise_any_of(self, earlier: Sequence[int | None]) -> bool:
+    def exceed(self, earlier: Sequence[int | None]) -> bool:
+        """Returns whether any limit has been raised or lifted."""
         pairs = zip(self, earlier, strict=True)
         return any(old is not None and (new is None or new > old) for new, old in pairs)
 
@@ -129,26 +130,26 @@ class Plan:
                 f"on_damage={self.on_damage!r} is unknown. Pass 'warn', 'rollback' or 'raise'."
             )
         if self.on_damage is None:
-            self.on_damage = (
-                "rollback" if self.checkpoints and self.engine._minimises_its_loss() else "warn"
-            )
-        self.totals, self.eval_sets = self._checked_totals(), self._checked_eval_sets()
-        self.save_every: PyTree = self.checkpoints and self.checkpoints.every
-        self._periods = [self.save_every] if self.checkpoints else []
+            is_certain = self.checkpoints is not None and self.engine._minimises_its_loss()
+            self.on_damage = "rollback" if is_certain else "warn"
+        self.totals = self._checked_totals()
+        self.eval_sets = self._checked_eval_sets()
         if self.eval_every is not None:
-            self._periods.append(whole_number("eval_every", self.eval_every))
+            whole_number("eval_every", self.eval_every)
             if not self.eval_sets:
                 raise ValueError("eval_every has nothing to evaluate. Pass eval_batches too.")
+        self.save_every: int | None = None
+        self.also: Mapping[str, object] = {}
+        self.checkpointer: PyTree = None
+        if self.checkpoints is not None:
+            self.save_every, self.also = self.checkpoints.every, self.checkpoints.also or {}
+            self.checkpointer = self.saveable().checkpointer(self.checkpoints.directory)
+        self._periods = [x for x in (self.save_every, self.eval_every) if x is not None]
         self.block = min([whole_number("steps_per_call", self.steps_per_call), *self._periods])
         # A step is judged this many steps later, when reading it does not make the device wait.
         self.lag = max(self.block, 2)
-        self.also = dict((self.checkpoints and self.checkpoints.also) or {})
-        self.checkpointer: PyTree = self.checkpoints and self.saveable().checkpointer(
-            self.checkpoints.directory
-        )
-        self.callbacks.check(
-            bool(self.eval_sets), self.checkpointer and self.checkpointer.store.root
-        )
+        directory = self.checkpointer and self.checkpointer.store.root
+        self.callbacks.check(bool(self.eval_sets), directory)
         stepping = next(
             x for x in type(self.engine).__mro__ if {"train_step", "train_steps"} & vars(x).keys()
         )
@@ -164,11 +165,8 @@ class Plan:
     def _checked_totals(self) -> Totals:
         if not callable(self.batches):
             check_iterable("batches", self.batches)
-        is_iterator, epochs, until_step = (
-            isinstance(self.batches, Iterator),
-            self.epochs,
-            self.until_step,
-        )
+        is_iterator = isinstance(self.batches, Iterator)
+        epochs, until_step = self.epochs, self.until_step
         if isinstance(epochs, types.EllipsisType):
             epochs = 1 if until_step is None or is_iterator else None
         if is_iterator and epochs != 1:
@@ -204,7 +202,8 @@ class Plan:
         With only these two sizes, no more than two programs are compiled.
         """
         room = [period - step % period for period in self._periods]
-        room += [] if self.totals.until_step is None else [self.totals.until_step - step]
+        if self.totals.until_step is not None:
+            room.append(self.totals.until_step - step)
         return 1 if min(room, default=self.block) < self.block else self.block
 
     def is_due(self, period: int | None, before: int, step: int) -> bool:

@@ -71,9 +71,8 @@ class Recorder:
         new = []
         for launch in self.launched:
             count, epoch = launch.metrics.loss.size, self._run.cursor.current.number
-            new.append(
-                Steps(launch, range(self.step + 1, self.step + 1 + count), epoch, self._rate(count))
-            )
+            numbers = range(self.step + 1, self.step + 1 + count)
+            new.append(Steps(launch, numbers, epoch, self._rate(count)))
             self.step += count
         self.launched.clear()
         self._unread += new
@@ -125,9 +124,8 @@ class Recorder:
             if limit and (report := launch.reports[index]).streak % limit == 0:
                 stall = str(stall_at(report, skip)), report.last_update
         if row["skip_reason"] != SkipReason.EMPTY:
-            self._run.losses.unjudged.append(
-                Outcome(row["step"], row["loss"], not row["skipped"], stall)
-            )
+            outcome = Outcome(row["step"], row["loss"], not row["skipped"], stall)
+            self._run.losses.unjudged.append(outcome)
 
     def add_evaluation(self, results: Row) -> None:
         for record in self._records:

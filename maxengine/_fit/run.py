@@ -60,7 +60,8 @@ class Run:
     cursor: Cursor
 
     def __init__(self, plan: Plan, state: dict[str, PyTree]) -> None:
-        self.plan, self.history, self.notes, self.has_returned = plan, History(), list[str](), False
+        self.plan, self.history, self.has_returned = plan, History(), False
+        self.notes: list[str] = []
         self.status, self.recovery = Status(**state["status"]), Recovery(**state["recovery"])
         self.journal, self.losses = Journal(state["record_files"]), Losses()
         self.settings = Settings(plan.saveable())
@@ -73,7 +74,10 @@ class Run:
         runner.was_edited = runner.loss_was_edited = False
 
     def get_state(self) -> dict[str, PyTree]:
-        also = {name: state_methods(x) for name, x in self.plan.also.items() if not is_nnx(x)}
+        also = {}
+        for name, x in self.plan.also.items():
+            if not is_nnx(x) and (methods := state_methods(x)):
+                also[name] = gather(encoded_state(f'also["{name}"]', methods[0]()))
         self.journal.close_file()
         return {
             "status": dataclasses.asdict(self.status),
@@ -82,9 +86,7 @@ class Run:
             "recovery": dataclasses.asdict(self.recovery),
             "settings": self.settings.get_state(self.plan.saveable()),
             "callbacks": self.plan.callbacks.get_state(),
-            "also": {
-                n: gather(encoded_state(f'also["{n}"]', x[0]())) for n, x in also.items() if x
-            },
+            "also": also,
             "record_files": self.journal.files,
             "clip_norm": self.plan.engine.clip_norm,
         }
@@ -94,15 +96,15 @@ class Run:
     ) -> list[str]:
         """Restores all that a rollback does too. Returns sentences on what differs from the run."""
         engine, saveable = self.plan.engine, self.plan.saveable()
-        if only_also:
+        edits = False, False
+        if only_also:  # The engine keeps its arrays, and so its edits.
             engine._host.bind(engine)
-        edits = only_also and engine._host.was_edited, only_also and engine._host.loss_was_edited
+            edits = engine._host.was_edited, engine._host.loss_was_edited
         rules = [each.skip_spikes for each in saveable.engines.values()]
         self.settings.set_state(saveable, state["settings"])
         if rules != [each.skip_spikes for each in saveable.engines.values()]:
-            saveable = (
-                self.plan.saveable()
-            )  # Only now do the guards' memories have the run's shapes.
+            # Only now do the guards' memories have the run's shapes.
+            saveable = self.plan.saveable()
             restoration = saveable.verify(source, restoration.manifest["step"], only_also)
         saveable.apply(source, restoration)
         notes = self.settings.set_state(saveable, state["settings"])
@@ -123,9 +125,8 @@ class Run:
         restoration = self.plan.saveable().verify(self.plan.checkpointer, step)
         self.status.is_stopped, self.status.evaluated = False, None
         now, state = self.get_state(), state_of_run(restoration.manifest)
-        state |= {
-            key: now[key] for key in ("status", "cursor", "recovery", "record_files", "clip_norm")
-        }
+        for key in "status", "cursor", "recovery", "record_files", "clip_norm":
+            state[key] = now[key]
         self.restore(self.plan.checkpointer, restoration, state)
         # The later steps are deleted at once, or a restart would resume from the damaged weights.
         self._write(restoration.manifest | {"run": state}, None, True, keep=None, overwrite=True)
@@ -142,15 +143,18 @@ class Run:
           keeps_arrays: Whether a step that is saved keeps its arrays even after an edit.
         """
         options: PyTree = self.plan.checkpoints
-        has_failed, held = not self._finish_write(), self.plan.checkpointer.held
+        has_failed = not self._finish_write()
+        held = self.plan.checkpointer.held
         entries, arrays = self.plan.saveable().arrays(options.include_frozen)
         self.note_edits(step)
-        manifest = {"step": step, "extra": None, "arrays": entries, "run": self.get_state()}
-        if self.is_saved(step) and (keeps_arrays or held["arrays"] == entries):
+        state = self.get_state()
+        manifest = {"step": step, "extra": None, "arrays": entries, "run": state}
+        has_arrays = self.is_saved(step) and (keeps_arrays or held["arrays"] == entries)
+        if has_arrays:
             if keeps_arrays and run_in(held):  # The settings must go on describing those arrays.
-                manifest["run"]["settings"] = state_of_run(held)["settings"]
-            manifest, arrays = held | {"run": manifest["run"]}, None
-        self._write(manifest, arrays, wait, is_last_try=has_failed, keep=options.keep)
+                state["settings"] = state_of_run(held)["settings"]
+            manifest = held | {"run": state}
+        self._write(manifest, None if has_arrays else arrays, wait, has_failed, keep=options.keep)
 
     def _write(
         self,

@@ -65,16 +65,14 @@ class Settings:
             if name not in wanted:  # It was added after the checkpoint that the run goes back to.
                 delattr(modules[owner], key)
             elif owner in modules and (name not in now or str(now[name]) != str(wanted[name])):
-                value = wanted[name]
-                setattr(
-                    modules[owner], key, SpikeRule(*value) if isinstance(value, tuple) else value
-                )
+                is_rule = isinstance(value := wanted[name], tuple)
+                setattr(modules[owner], key, SpikeRule(*value) if is_rule else value)
         return notes
 
 
 def _attributes(saveable: Saveable) -> dict[str, PyTree]:
     """Returns each module's plain attributes, and each engine's assignable options, by name."""
-    found = {}
+    found: dict[str, PyTree] = {}
     for path, node in saveable.graph.nodes():
         own = vars(node) if isinstance(node, nnx.Pytree) else {}
         own = {key: x for key, x in own.items() if isinstance(x, _PLAIN) and "_pytree__" not in key}
@@ -88,7 +86,7 @@ def _attributes(saveable: Saveable) -> dict[str, PyTree]:
 
 def _coefficients(saveable: Saveable) -> dict[str, float]:
     """Returns the injected hyperparameters, and a subclass's Variables of one float."""
-    found = {}
+    found: dict[str, PyTree] = {}
     for prefix, engine in saveable.engines.items():
         graph = Graph.of(engine)
         state = State.of(graph, engine.optimizer.wrt)

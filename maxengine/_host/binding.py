@@ -69,11 +69,9 @@ def _platform(placement: Placement, state: State) -> str:
     if placement.mesh is not None:
         return placement.mesh.devices.flat[0].platform
     weight = jax.tree.leaves(state.weights)[0]
-    return (
-        next(iter(weight.sharding.device_set)).platform
-        if is_concrete(weight)
-        else jax.default_backend()
-    )
+    if is_concrete(weight):
+        return next(iter(weight.sharding.device_set)).platform
+    return jax.default_backend()
 
 
 def is_in_eval_mode(model: nnx.Pytree) -> bool:

@@ -77,7 +77,7 @@ def _own_flops(equation: JaxprEqn) -> float:
         return 2 * math.prod(result) * summed
     if name == "conv_general_dilated":
         summed = math.prod(second) / second[params["dimension_numbers"].rhs_spec[0]]
-        # The gradient of a strided convolution spreads its input out, and the zeros between cost nothing.
+        # The gradient of a strided convolution spreads its input out with zeros, which are free.
         spread = math.prod(params["lhs_dilation"])
         return 2 * math.prod(result) * summed / spread
     # cuDNN's attention, on [rows, length, heads, features]: two products, and four to go back.

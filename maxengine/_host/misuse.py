@@ -78,11 +78,8 @@ def refuse_split_modules(origin: Origin, graph: Graph) -> None:
     if trace != _latest_trace[0]:
         _latest_trace[:] = trace, []
     for other, other_leaves in _latest_trace[1]:
-        if (
-            other.engine != origin.engine
-            and other.modules & origin.modules
-            and not leaves & other_leaves
-        ):
+        once_shared = other.engine != origin.engine and other.modules & origin.modules
+        if once_shared and not leaves & other_leaves:
             raise ValueError(
                 "Two engines that share a module were passed through a JAX transform, which gave "
                 "each a copy of it, so neither would see the other's updates. Use nnx.scan or "

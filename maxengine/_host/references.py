@@ -90,9 +90,8 @@ class References:
     def _watch_class_attribute(self, cls: type, key: str, name: str) -> None:
         for base in cls.__mro__:  # Not by getattr, which may bind a new method each time.
             if _is_users(base) or key in _HOOKS:
-                self.places.setdefault(
-                    (id(base), key), (functools.partial(vars(base).get, key), name)
-                )
+                reader = functools.partial(vars(base).get, key)
+                self.places.setdefault((id(base), key), (reader, name))
             if key in vars(base):
                 return
 
@@ -104,22 +103,16 @@ class References:
                     return self.sized.append((value, name))
                 if key in _BLIND_TO_CONTENTS:
                     return None
-            if (
-                kind == "attribute"
-                and _is_users_object(value)
-                and not isinstance(value, _CONTAINERS)
-            ):
+            is_sequence = isinstance(value, list | tuple)
+            has_attributes = _is_users_object(value) and not isinstance(value, _CONTAINERS)
+            if kind == "attribute" and has_attributes:
                 name = f"{name}.{key}"
                 owner, value = value, self._attribute(value, key, name)
                 if not _has_static(owner, key) and _has_static(owner, "__getattr__"):
                     self._use(self._attribute(owner, "__getattr__", name), name)
             elif kind == "index" and isinstance(value, dict):
                 value = self._place(dict.get, value, key, name := f"{name}[{key!r}]")
-            elif (
-                kind == "index"
-                and isinstance(value, list | tuple)
-                and key in range(-len(value), len(value))
-            ):
+            elif kind == "index" and is_sequence and key in range(-len(value), len(value)):
                 value = self._place(operator.getitem, value, key, name := f"{name}[{key}]")
             else:
                 break
@@ -157,7 +150,7 @@ class References:
         for part in *parts, wrapped:
             self._use(part, name)
 
-    def _read_methods(self, cls: object, name: str) -> None:
+    def _read_methods(self, cls: PyTree, name: str) -> None:
         """Watches every method's code, since a library may call any, and `super()` a base's."""
         for base in filter(_is_users, getattr(cls, "__mro__", ())):
             self._queue.append((base, name))
@@ -181,17 +174,15 @@ class References:
         cells = {
             key: cell for key, cell in cells.items() if key != "__class__" and _is_filled(cell)
         }
-        if (fn.__module__ or "").startswith("maxengine.") or not (
-            _is_users(fn) or id(fn) in self._roots
-        ):
-            # A library's code does not change, but it may hold the user's, as optax holds a schedule.
+        is_ours = (fn.__module__ or "").startswith("maxengine.")
+        if is_ours or not (_is_users(fn) or id(fn) in self._roots):
+            # A library's code does not change, but may hold the user's, as optax holds a schedule.
             held = [instance, *(cell.cell_contents for cell in cells.values())]
             return self._queue.extend((x, name) for x in _callables_in(held))
         self._place(getattr, fn, "__code__", fn.__name__)
-        self._use(
-            self._place(getattr, fn, "__defaults__", "a default argument"), "a default argument"
-        )
-        self._use(fn.__kwdefaults__, "a default argument")
+        defaults = self._place(getattr, fn, "__defaults__", "a default argument")
+        for each in defaults, fn.__kwdefaults__:
+            self._use(each, "a default argument")
         self_name = code.co_varnames[0] if instance is not None and code.co_argcount else None
         if self_name is None or "super" in code.co_names:
             self._use(instance, name)
@@ -226,7 +217,7 @@ def _is_filled(cell: types.CellType) -> bool:
 
 
 def _is_users_object(x: object) -> bool:
-    """Returns whether to follow attributes. Of libraries' objects, only namespaces hold settings."""
+    """Returns whether to follow attributes. Of a library's objects, only namespaces count."""
     if isinstance(x, type | types.ModuleType):
         return _is_users(x)
     is_namespace = isinstance(x, types.SimpleNamespace) or type(x).__module__ == "argparse"

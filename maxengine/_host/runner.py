@@ -106,9 +106,12 @@ class Runner:
 
     abstract: bool
     _variables: list[nnx.Variable]
-    _nested: set[
-        str
-    ]  # The Variables with a dict or a list, which can change without an assignment.
+    pending: Accumulator | None
+    pending_aux: list[Aux]  # The aux of each pending batch.
+    _pending_flops: float
+    _only_batch: Batch | None  # The pending batch, if there is only one.
+    _nested: set[str]  # The Variables with a dict or a list, which can change in place.
+    _moving_the_loss: set[str]  # The leaves whose edit may raise the loss on purpose.
     _others: Values  # The placed value of each leaf that is not donated.
 
     def __init__(self) -> None:
@@ -178,9 +181,8 @@ class Runner:
         self._nested = {name for name in self._names if not hasattr(values[name], "shape")}
         # A coefficient that a callback sets at each step must not keep the loss from being judged.
         tables = {name for name in names.statistics if getattr(values[name], "size", 0) > 1}
-        self._moving_the_loss = {*names.weights, *names.frozen, *tables} - {
-            *self.structure.batch_stats
-        }
+        batch_stats = set(self.structure.batch_stats)
+        self._moving_the_loss = {*names.weights, *names.frozen, *tables} - batch_stats
         self._buffer_shapes, self._buffers = program.gradient_buffers(self.structure, values), None
 
     def _choose_programs(self, watch: Watch) -> None:
@@ -385,10 +387,8 @@ class Runner:
         return _ids([runner._owned for runner in list(cls.everyone)])
 
     def discard_gradients(self) -> None:
-        self.pending: Accumulator | None = None
-        self.pending_aux: list[Aux] = []  # The aux of each pending batch.
-        self._pending_flops = 0.0
-        self._only_batch: Batch | None = None  # The pending batch, if there is only one.
+        self.pending, self.pending_aux = None, []
+        self._pending_flops, self._only_batch = 0.0, None
 
     def wait(self, leave: int) -> None:
         """Waits for all but the newest `leave` launches, and raises if one failed on the device."""

@@ -15,7 +15,7 @@ from maxengine._step.loss import Aux
 
 
 def combine_aux(auxes: list[Aux]) -> dict[str, jax.Array]:
-    """Combines the reductions of several batches, and joins the per-row arrays that fit together."""
+    """Combines several batches' reductions, and joins the per-row arrays that fit together."""
     combined: Aux = {}
     for key in dict.fromkeys(key for aux in auxes for key in aux):
         parts: list[PyTree] = [aux[key] for aux in auxes if key in aux]

@@ -121,11 +121,9 @@ def lay_out(placement: Placement, graph: Graph, state: State) -> Values:
                 placement.check_axes(f"The optimizer_sharding of {weight}", wanted)
                 return wanted
             spec = specs[weight]
-        return (
-            spec
-            if placement.strategy == "ddp"
-            else spread(placement.mesh, placement.batch_axes, spec, x.shape)
-        )
+        if placement.strategy == "ddp":
+            return spec
+        return spread(placement.mesh, placement.batch_axes, spec, x.shape)
 
     def spec_of(name: str, x: Array) -> PartitionSpec:
         if name in state.optimizer:

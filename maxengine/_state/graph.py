@@ -36,7 +36,8 @@ def name_of(path: Path) -> str:
 
 def from_owner(path: Path) -> Path:
     """Turns a path in `Graph.roots` into the path from the owner, which names a leaf."""
-    return (*[("model",), (), (ALSO,)][int(path[0])], *path[1:])
+    prefixes: dict[object, Path] = {0: ("model",), 1: (), 2: (ALSO,)}
+    return (*prefixes[path[0]], *path[1:])
 
 
 def read(leaf: Leaf) -> PyTree:

@@ -40,11 +40,8 @@ def only_adds_to(jaxpr: jax.extend.core.Jaxpr, source: int, result: int) -> bool
         if not involved:
             continue
         dependents.update(map(id, equation.outvars))
-        allowed = _ADDITIONS.get(equation.primitive.name, ())
-        if (
-            len(involved) == 1
-            and involved[0] in allowed
-            and id(equation.invars[involved[0]]) in sums
-        ):
+        operand, *others = involved
+        is_added_to = not others and operand in _ADDITIONS.get(equation.primitive.name, ())
+        if is_added_to and id(equation.invars[operand]) in sums:
             sums.add(id(equation.outvars[0]))
     return id(jaxpr.outvars[result]) in sums

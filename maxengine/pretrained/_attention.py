@@ -1,6 +1,6 @@
 """Which tokens attend to which: in rows, in answers that share a prompt, and while sampling."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -92,7 +92,7 @@ def attend_from_one(
     groups, n, _, features = query.shape
     kv_heads, length = prompt.key.shape[1:3]
     grouped = query.reshape(groups, n, kv_heads, -1, features).swapaxes(1, 2)
-    wide = {"preferred_element_type": jnp.float32}
+    wide: dict[str, Any] = {"preferred_element_type": jnp.float32}
     shared = jnp.einsum("gknhf,gkpf->gknhp", grouped, prompt.key, **wide)
     own = jnp.einsum("gknhf,gknaf->gknha", grouped, cache[0], **wide)
     before, places = jnp.arange(length), jnp.arange(own.shape[-1])

@@ -201,7 +201,7 @@ def _best_fit(rows: list[Row], length: int) -> list[list[Row]]:
 
 
 def _packed(filled: list[list[Row]], rows: int, length: int) -> dict[str, Any]:
-    batch = {
+    batch: dict[str, Any] = {
         name: np.zeros((rows, length), np.int32) for name in ("tokens", "segment_ids", "positions")
     }
     batch["loss_mask"] = np.zeros((rows, length), bool)
