@@ -7,8 +7,15 @@ import signal
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("MPLBACKEND", "agg")
+# Most of the tests' time goes to compiling tiny programs, and pytest already uses every core.
+FLAGS = [
+    "--xla_cpu_parallel_codegen_split_count=1",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_multi_thread_eigen=false",
+]
 if importlib.metadata.version("jaxlib").startswith("0.10."):  # It compiles several times faster so.
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+    FLAGS.append("--xla_cpu_use_fusion_emitters=false")
+os.environ.setdefault("XLA_FLAGS", " ".join(FLAGS))
 
 import hypothesis
 import jax
@@ -28,6 +35,10 @@ def pytest_configure(config):
     # Most tests compile a step that another has compiled before.
     jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("compiled")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection would walk through all of the imported libraries.
 
 
 hypothesis.settings.register_profile(

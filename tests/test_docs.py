@@ -80,6 +80,7 @@ def test_the_reference_has_the_true_defaults():
             if given and not (name in ("save", "restore") and is_method(fn) == ("node" in listed)):
                 assert given.keys() <= parameters.keys(), name
                 true = {key: repr(parameters[key].default).replace("'", '"') for key in given}
+                true = {key: x.replace("Ellipsis", "...") for key, x in true.items()}
                 assert given == true, name
                 checked += 1
     assert checked > 25

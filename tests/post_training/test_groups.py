@@ -152,9 +152,9 @@ def test_the_reward_loss_is_bradley_terry_in_float64_and_its_head_trains_under_l
     [
         (SFTEngine, flat(ANSWERS)),
         (GRPOEngine, GROUPS),
-        (DPOEngine, pairs(flat)),
-        (RewardEngine, GROUPED_PAIRS),
-        (DistillEngine, flat(ANSWERS)),
+        pytest.param(DPOEngine, pairs(flat), marks=pytest.mark.slow),
+        pytest.param(RewardEngine, GROUPED_PAIRS, marks=pytest.mark.slow),
+        pytest.param(DistillEngine, flat(ANSWERS), marks=pytest.mark.slow),
     ],
 )
 def test_no_step_on_a_device_batch_waits_for_the_device(cls, batch, monkeypatch):

@@ -122,7 +122,7 @@ def chunks_of_four_tokens(request, monkeypatch):
         ("sft", "tied", {"num_microbatches": 2}),
         ("sft", "normalised", {}),
         ("dpo", "capped", {}),
-        ("dpo", "tied", {"wrt": BODY, "num_microbatches": 2}),
+        pytest.param("dpo", "tied", {"wrt": BODY, "num_microbatches": 2}, marks=pytest.mark.slow),
         ("grpo", "capped", {"wrt": BODY, "temperature": 0.7}),
         ("own", "plain", {"wrt": BODY}),
         ("own", "tied", {}),
