@@ -13,6 +13,7 @@ from flax import nnx
 
 from helpers import Weights, configure_jax, files_in, snapshot, steps_in
 from maxengine import CheckpointError, Checkpoints, Engine, minibatches
+from maxengine._checkpoint.writing import finish_writes
 from maxengine.callbacks import EarlyStopping, KeepBest, StopTraining
 
 LENGTH = 7
@@ -176,6 +177,7 @@ def observed(engines, history, best):
 
 def finish(seed, directory, tick):
     """Returns what the script saw, or None if it was refused with nothing changed."""
+    finish_writes()  # As the exit of the last process would have.
     before = files_in(directory)
     try:
         return run_script(seed, directory, tick)

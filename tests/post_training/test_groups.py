@@ -128,7 +128,7 @@ def test_a_checkpoint_without_frozen_weights_leaves_the_teacher_out(tmp_path):
         checkpoints = Checkpoints(tmp_path, every=9, include_frozen=False)
         return engine.fit([flat(ANSWERS)] * 2, until_step=until_step, checkpoints=checkpoints)
 
-    assert [run(step)["step"].tolist() for step in (1, 2)] == [[1], [2]]
+    assert [run(step)["step"].tolist() for step in (1, 2)] == [[1], [1, 2]]
     entries = json.loads((tmp_path / "2" / "manifest.json").read_text())["arrays"]
     stored = " ".join(name for name, entry in entries.items() if not entry.get("omitted"))
     assert "lora_A" in stored and "teacher" not in stored
