@@ -1,24 +1,17 @@
-"""DPO with LoRA, on your file or on Python's docstrings."""
+"""DPO with LoRA, on your file or on a sample of questions about Python."""
 
 import argparse
-import builtins
-import inspect
-import math
-import os
-import random
-import re
-import time
 import zlib
+from pathlib import Path
 
 import optax
-from transformers import AutoTokenizer
 
 from maxengine import Checkpoints
 from maxengine.post_training import DPOEngine
 from maxengine.pretrained import LoRA, chat_batches, export, load
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--data", help="JSON Lines, or a JSON array")
+parser.add_argument("--data", help="a JSON, JSON Lines, CSV, TSV or Parquet file")
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or a folder")
 parser.add_argument("--steps", type=int, default=30)
 parser.add_argument("--learning-rate", type=float, default=5e-4)
@@ -34,25 +27,21 @@ parser.add_argument("--save-every", type=int, default=10, help="in steps")
 parser.add_argument("--export", help="a folder for the merged model")
 args = parser.parse_args()
 
-summaries = {  # The data, unless there is a file.
-    doc.partition("\n")[0]: f"What does {module.__name__}.{name} do?"
-    for module in (builtins, math, os, time)
-    for name, fn in inspect.getmembers(module, inspect.isroutine)
-    if (doc := inspect.getdoc(fn)) and re.match(r"[A-Z][^(\n]{18,68}\.$", doc, re.M)
-}
-texts = random.Random(0).sample(list(summaries), len(summaries))
-examples = [  # A function's own summary is preferred to that of one which is never asked about.
-    {"prompt": summaries[own], "chosen": own, "rejected": other}
-    for own, other in zip(texts[::2], texts[1::2], strict=False)
-]
-
-tokenizer = AutoTokenizer.from_pretrained(args.model)
-shape = {"length": args.max_length or (512 if args.data else 80), "rows": args.rows}
-data = chat_batches(args.data or examples, tokenizer, overlong="cut", **shape)
-training, held_out = data.split(min(args.held_out, max(data.examples // 5, 1)))
-
 dtype = "bfloat16" if args.bfloat16 else "float32"
 model = load(args.model, lora=LoRA(args.rank), dtype=dtype, remat=args.remat)
+
+
+def as_pair(record: dict[str, str]) -> dict[str, str]:
+    return {"prompt": record["prompt"], "chosen": record["completion"], "rejected": record["wrong"]}
+
+
+source = args.data or Path(__file__).with_name("sample.jsonl")
+shape = {"length": args.max_length or (512 if args.data else 80), "rows": args.rows}
+convert = None if args.data else as_pair
+data = chat_batches(source, model.tokenizer, convert=convert, overlong="cut", **shape)
+print(data)
+training, held_out = data.split(min(args.held_out, max(data.examples // 5, 1)))
+
 tx = optax.adamw(optax.cosine_decay_schedule(args.learning_rate, args.steps))
 engine = DPOEngine(model, tx, clip_norm=1.0, num_microbatches=args.microbatches)
 

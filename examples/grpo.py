@@ -4,7 +4,6 @@ import argparse
 import random
 
 import optax
-from transformers import AutoTokenizer
 
 from maxengine.post_training import GRPOEngine
 from maxengine.pretrained import LoRA, export, load, rollouts
@@ -42,8 +41,8 @@ def reward(example: dict[str, str], text: str) -> float:
     return float(example["capital"] in text)
 
 
-tokenizer = AutoTokenizer.from_pretrained(args.model)
 model = load(args.model, lora=LoRA(args.rank), dtype="float32")
+tokenizer = model.tokenizer
 # Spike skipping stays off: under a sparse reward, the rare large gradient is the signal.
 engine = GRPOEngine(model, optax.adamw(args.learning_rate), clip_norm=1.0, reference=False)
 sampling = {"n": 4, "max_tokens": 10, "cut_off_reward": 0, "seed": args.seed}

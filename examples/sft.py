@@ -1,23 +1,17 @@
-"""Supervised fine-tuning with LoRA, on your file or on Python's docstrings."""
+"""Supervised fine-tuning with LoRA, on your file or on a sample of questions about Python."""
 
 import argparse
-import builtins
-import inspect
-import math
-import os
-import re
-import time
 import zlib
+from pathlib import Path
 
 import optax
-from transformers import AutoTokenizer
 
 from maxengine import Checkpoints
 from maxengine.post_training import SFTEngine
 from maxengine.pretrained import LoRA, chat_batches, export, load
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--data", help="JSON Lines, or a JSON array")
+parser.add_argument("--data", help="a JSON, JSON Lines, CSV, TSV or Parquet file")
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or a folder")
 parser.add_argument("--steps", type=int, default=40)
 parser.add_argument("--learning-rate", type=float, default=1e-3)
@@ -33,21 +27,15 @@ parser.add_argument("--save-every", type=int, default=10, help="in steps")
 parser.add_argument("--export", help="a folder for the merged model")
 args = parser.parse_args()
 
-summaries = {  # The data, unless there is a file.
-    doc.partition("\n")[0]: f"What does {module.__name__}.{name} do?"
-    for module in (builtins, math, os, time)
-    for name, fn in inspect.getmembers(module, inspect.isroutine)
-    if (doc := inspect.getdoc(fn)) and re.match(r"[A-Z][^(\n]{18,68}\.$", doc, re.M)
-}
-examples = [{"prompt": question, "completion": text} for text, question in summaries.items()]
-
-tokenizer = AutoTokenizer.from_pretrained(args.model)
-shape = {"length": args.max_length or (512 if args.data else 80), "rows": args.rows}
-data = chat_batches(args.data or examples, tokenizer, overlong="cut", **shape)
-training, held_out = data.split(min(args.held_out, max(data.examples // 5, 1)))
-
 dtype = "bfloat16" if args.bfloat16 else "float32"
 model = load(args.model, lora=LoRA(args.rank), dtype=dtype, remat=args.remat)
+
+source = args.data or Path(__file__).with_name("sample.jsonl")
+shape = {"length": args.max_length or (512 if args.data else 80), "rows": args.rows}
+data = chat_batches(source, model.tokenizer, overlong="cut", **shape)
+print(data)
+training, held_out = data.split(min(args.held_out, max(data.examples // 5, 1)))
+
 tx = optax.adamw(optax.cosine_decay_schedule(args.learning_rate, args.steps))
 engine = SFTEngine(model, tx, clip_norm=1.0, num_microbatches=args.microbatches)
 

@@ -372,6 +372,7 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
         """
         refuse_transform("evaluate", "Use eval_step there.")
         check_iterable("batches", batches)
+        self._accept_data(None, [batches])
         if self._placement.spans_processes:
             batches = evened(self._placement, batches)
         return combine_evaluations(
@@ -594,6 +595,7 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
             steps_per_call=steps_per_call,
             on_damage=on_damage,
         )
+        self._accept_data(batches, plan.eval_sets.values())
         return fit(plan, progress)
 
     @property
@@ -707,6 +709,9 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
         """Returns `step`, or 0 if the engine holds only shapes or has lost its state."""
         value = self.step.get_raw_value()
         return 0 if is_abstract(value) or self._host.is_lost else int(value)
+
+    def _accept_data(self, training: object, held_out: Iterable[object]) -> None:
+        """Lets a subclass look at whole sources of data, before any batch is drawn."""
 
     def _minimises_its_loss(self) -> bool:
         """Returns whether a loss that rises far is certainly unwanted. In a GAN it is not."""

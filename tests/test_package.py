@@ -26,6 +26,9 @@ LAYERS = [
 # The helpers that the upper packages share with the engine, so that each exists once.
 SHARED = [
     "maxengine._checkpoint.arrays",
+    "maxengine._checkpoint.errors",
+    "maxengine._sharding.placing",
+    "maxengine._sharding.processes",
     "maxengine._numerics.checks",
     "maxengine._numerics.metrics",
     "maxengine._sharding.mesh",

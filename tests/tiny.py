@@ -46,16 +46,22 @@ def edited(folder, name="llama", tensors=None, file="config.json", **settings):
     return folder
 
 
-def make_tokenizer(template=PLAIN, alphabet=string.ascii_lowercase + "01234567 \n"):
+def make_tokenizer(template=PLAIN, alphabet=string.ascii_lowercase + "01234567 \n", merges=()):
     """By default its 40 ids are those of the tiny models, which end at <end> and <eot>."""
     from transformers import TokenizersBackend
 
     special = ["<pad>", "<s>", "<end>", "<eot>"]
     vocabulary = {token: index for index, token in enumerate([*special, *alphabet])}
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, list(merges)))
     backend.decoder = tokenizers.decoders.Fuse()
     backend.add_special_tokens(special)
     return TokenizersBackend(tokenizer_object=backend, eos_token="<end>", chat_template=template)
+
+
+def with_tokenizer(folder, name="llama", template=PLAIN, **changes):
+    """Copies a fixture, and gives it a tokenizer."""
+    make_tokenizer(template).save_pretrained(folder := edited(folder, name, **changes))
+    return folder
 
 
 def exchange(question, answer):

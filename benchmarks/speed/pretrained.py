@@ -1,6 +1,7 @@
 """Sampling, loading and reading chat data, each against the least that the job could take."""
 
 import contextlib
+import functools
 import json
 import statistics
 import subprocess
@@ -19,14 +20,14 @@ from transformers import AutoTokenizer
 
 import llama
 import peers
-from maxengine.pretrained import Decoder, LoRA, chat_batches, generate, load
-from maxengine.pretrained._config import read_config
+from maxengine.pretrained import Decoder, LoRA, chat_batches, generate, load, text_batches
+from maxengine.pretrained.model.config import read_config
 from timing import Runner, interleave, machine, ratio, rounds_and_parts, timed
 
 # Prints by how many bytes the peak of memory rises while the statement in argv[1] runs.
 PEAK = """
 import re, sys, jax, transformers
-from maxengine.pretrained import chat_batches, load
+from maxengine.pretrained import chat_batches, load, text_batches
 def kib(name):
     return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
 tokenizer = transformers.AutoTokenizer.from_pretrained(sys.argv[2])
@@ -135,8 +136,36 @@ def reading(count: int = 100_000) -> None:
     )
 
 
+def growth() -> None:
+    """Each source is read at one size and at ten times that."""
+    tokenizer, text = AutoTokenizer.from_pretrained(llama.SMOLLM2), "".join(topics.values())
+    exchange = [{"role": role, "content": text[:200]} for role in ("user", "assistant")]
+    sources: dict[str, tuple[Callable[..., Any], Callable[[int], Any]]] = {
+        "text in one document": (text_batches, lambda size: [{"text": text * 2 * size}]),
+        "turns, up to 2,000": (
+            chat_batches,
+            lambda size: [{"messages": exchange * 100 * size}] * 10,
+        ),
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        for name, (read, make) in sources.items():
+            runners, peaks = {}, []
+            for size in 1, 10:
+                (path := Path(folder, f"{size}.json")).write_text(json.dumps(make(size)))
+                call = functools.partial(read, path, tokenizer, length=2**17, rows=1)
+                runners[str(size)] = repeated(lambda call=call: call() and None)  # type: ignore[misc]
+                peaks.append(
+                    peak_bytes(f"{read.__name__}({str(path)!r}, tokenizer, length=2**17, rows=1)")
+                )
+            seconds = interleave(runners, ROUNDS, burst=0, warm_up=1)
+            print(
+                f"Ten times the {name}: {ratio(seconds['10'], seconds['1'])} times the time, and "
+                f"{peaks[1] / peaks[0]:.1f} times the memory ({peaks[1] >> 20} MiB)."
+            )
+
+
 if __name__ == "__main__":
-    ROUNDS, parts = rounds_and_parts(__doc__, decoding, loading, reading)
+    ROUNDS, parts = rounds_and_parts(__doc__, decoding, loading, reading, growth)
     print(f"On {machine()}. Ratios are medians, with quartiles.\n")
     for part in parts:
         part()

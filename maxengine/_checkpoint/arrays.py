@@ -6,13 +6,14 @@ from typing import NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax import Array
 from jax.typing import DTypeLike
 
 from maxengine._checkpoint.manifest import FORMAT_VERSION
 from maxengine._numerics.norm import PyTree
 from maxengine._numerics.rounding import GOLDEN_STEP, row_major_index, scramble
-from maxengine._state.graph import Values, is_key
+from maxengine._state.graph import Leaf, Values, is_key
 
 _NAN, _INF = 1, 2
 
@@ -33,6 +34,12 @@ def filled_with(arrays: Values, like: Values) -> Values:
     """Undoes `named_arrays(like)`, with these arrays."""
     leaves = (arrays[name] for name in named_arrays(like))
     return {owner: jax.tree.map(lambda _: next(leaves), value) for owner, value in like.items()}
+
+
+def built_with(leaf: Leaf) -> dict[str, str]:
+    """Returns what a Variable says its numbers depend on, such as LoRA's alpha, for its entry."""
+    said = leaf.get_metadata("built_with", None) if isinstance(leaf, nnx.Variable) else None
+    return {} if said is None else {"built_with": said}
 
 
 def shape_of(x: PyTree) -> jax.ShapeDtypeStruct:

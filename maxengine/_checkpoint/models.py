@@ -59,11 +59,13 @@ def restore_model(
         entries |= average
         if strict:  # The average is in float32 where the weights are in half precision.
             likes = {n: jax.eval_shape(widen, x) if n in average else x for n, x in arrays.items()}
+            likes = {name: x for name, x in likes.items() if not reader.predates(name)}
             remedy = "Build the model as it was saved, or pass strict=False to load what matches."
         else:
             likes, remedy = _what_matches(reader, entries, arrays), "Set jax_enable_x64 to read it."
             entries = {name: entries[name] for name in likes}
         reader.check(entries, likes, remedy)
+        reader.check_built_alike(entries, graph)
         loaded = reader.read(entries, likes, jax.tree.map(sharding_of, arrays), arrays)
         cast = (name for name in likes if likes[name] is not arrays[name])
         return loaded | {name: loaded[name].astype(jnp.result_type(arrays[name])) for name in cast}

@@ -1,7 +1,6 @@
 """Reads a checkpoint's arrays and verifies them. Nothing here changes an engine."""
 
 import functools
-import zlib
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -10,7 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from maxengine._checkpoint.arrays import Entries, digests, from_stored, shape_of, storable
+from maxengine._checkpoint.arrays import (
+    Entries,
+    built_with,
+    digests,
+    from_stored,
+    shape_of,
+    storable,
+)
 from maxengine._checkpoint.errors import (
     CheckpointDamaged,
     CheckpointError,
@@ -18,12 +24,12 @@ from maxengine._checkpoint.errors import (
     reporting_damage,
 )
 from maxengine._checkpoint.manifest import Manifest, read_manifest
-from maxengine._checkpoint.store import METADATA, Store
+from maxengine._checkpoint.store import Store, checksums_of_metadata
 from maxengine._checkpoint.writing import finish_writes
 from maxengine._numerics.checks import whole_number
 from maxengine._sharding.placing import place
 from maxengine._sharding.processes import gather, warn
-from maxengine._state.graph import Values, is_abstract
+from maxengine._state.graph import Graph, Values, is_abstract
 from maxengine._state.state import AVERAGE, UPDATES
 
 Result = TypeVar("Result")
@@ -95,6 +101,14 @@ class Reader:
         [zero] = digests([np.zeros(count["shape"], count["dtype"])], self._version)  # type: ignore[list-item]
         return count["checksum"] != zero.checksum
 
+    def predates(self, name: str) -> bool:
+        """Returns whether the checkpoint is older than an array, which then keeps its value.
+
+        Only since format 4 do adapters train some tokens' rows. These start with no effect.
+        """
+        is_older = "metadata" not in self.manifest  # Also once a resume has rewritten the manifest.
+        return is_older and ".token_rows." in name and name not in self.entries
+
     def check(self, entries: Entries, arrays: Values, remedy: str) -> None:
         """Raises unless `entries` describe just these arrays, and those left out are as saved."""
         for name in arrays | entries:
@@ -118,6 +132,17 @@ class Reader:
                     f"{self.path} was saved without its frozen weights, and {name} had other "
                     "values then. Load the base that it was trained on. To put its weights on "
                     "another base, use restore_model(..., strict=False)."
+                )
+
+    def check_built_alike(self, entries: Entries, graph: Graph) -> None:
+        """Raises if the saved numbers would mean something else in the graph's Variables."""
+        for name in entries.keys() & graph.leaves.keys():
+            saved = entries[name].get("built_with")
+            here = built_with(graph.leaves[name]).get("built_with")
+            if saved and here and saved != here:
+                raise CheckpointError(
+                    f"{name} has {saved} in {self.path}, but {here} here. Build the model as it "
+                    "was saved."
                 )
 
     def read(self, entries: Entries, wanted: Values, shardings: Values, live: Values) -> Values:
@@ -158,7 +183,7 @@ class Reader:
         context.multiprocessing.primary_host = ocp.v1.multihost.process_index()
         # Orbax reports an outage and a missing file alike, and reading these tells them apart.
         with reporting_damage(self.path):
-            found = {name: zlib.crc32((self._folder / name).read_bytes()) for name in METADATA}
+            found = checksums_of_metadata(self._folder)
         if found != self.manifest.get("metadata", found):
             raise CheckpointDamaged(f"{self.path} is damaged (Orbax's metadata has changed).")
         with reporting_damage(self.path), context:

@@ -52,7 +52,10 @@ class Restoration:
         for prefix, engine in engines.items():
             self._adapt_guards(prefix, engine.skip_state.initial_memories(engine._options))
             self._adapt_average(prefix)
+        for name in [name for name in self._wanted if reader.predates(name)]:
+            del self._wanted[name]
         reader.check(self._entries, named_arrays(self._wanted), _REMEDY)
+        reader.check_built_alike(self._entries, graph)
         is_blank = all(map(is_abstract, jax.tree.leaves(self._wanted)))
         self._wanted = jax.tree.map(shape_of, self._wanted)  # Or no old array could be freed.
         self._pieces: list[list[str]] = []

@@ -25,8 +25,12 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 _STEP = re.compile(r"(0|[1-9][0-9]*)(\.replaced)?")
 _ARRAYS = re.compile(r"arrays(-[0-9a-f]{12})?")
-# Orbax does not notice damage to these, so the manifest has their checksums.
-METADATA = "_CHECKPOINT_METADATA", "state/_METADATA"
+
+
+def checksums_of_metadata(arrays: epath.Path) -> dict[str, int]:
+    """Orbax does not notice damage to these files, so the manifest has their checksums."""
+    names = "_CHECKPOINT_METADATA", "state/_METADATA"
+    return {name: zlib.crc32((arrays / name).read_bytes()) for name in names}
 
 
 class Store:
@@ -99,10 +103,11 @@ class Store:
         if (manifest := verified(self.path(step))) is None:
             return False
         folder = self.arrays(manifest, step)
-        return folder.exists() and all(
-            (folder / name).exists() and (folder / name).stat().length == size
-            for name, size in manifest.get("files", {}).items()
-        )
+        sizes, checksums = manifest.get("files", {}), manifest.get("metadata", {})
+        if not all(path.exists() for path in [folder, *(folder / x for x in sizes | checksums)]):
+            return False
+        has_sizes = all((folder / name).stat().length == size for name, size in sizes.items())
+        return has_sizes and (not checksums or checksums == checksums_of_metadata(folder))
 
     def write_file(self, path: epath.Path, content: bytes) -> None:
         """Writes all of a file or none of it. On a bucket, every write is like that."""
@@ -142,7 +147,7 @@ class Store:
         description = {
             "folder": arrays.name,
             "files": {os.path.relpath(path, arrays): os.path.getsize(path) for path in paths},
-            "metadata": {name: zlib.crc32((arrays / name).read_bytes()) for name in METADATA},
+            "metadata": checksums_of_metadata(arrays),
         }
         self.write_file(arrays.parent / MANIFEST, sealed(manifest | description))
 

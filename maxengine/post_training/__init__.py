@@ -1,10 +1,11 @@
-"""Engines for tuning language models. They import only maxengine's public API.
+"""Engines for tuning language models.
 
 Everything per token has the shape of `tokens`: entry `t` is about token `t` given those before
 it, and entry 0 is ignored.
 """
 
 from maxengine.post_training._batching import pack, pad
+from maxengine.post_training._contract import LanguageModel
 from maxengine.post_training._distill import DistillEngine
 from maxengine.post_training._dpo import DPOEngine
 from maxengine.post_training._engine import TokenEngine
@@ -17,6 +18,7 @@ __all__ = [
     "DPOEngine",
     "DistillEngine",
     "GRPOEngine",
+    "LanguageModel",
     "RewardEngine",
     "SFTEngine",
     "ScoreHead",

@@ -33,7 +33,7 @@ def pad(examples: Iterable[Batch], *, length: int, rows: int) -> Iterator[Exampl
     """
     stream = _checked(examples, length, rows)
     groups = iter(lambda: list(itertools.islice(stream, rows)), [])
-    return (_assemble([[x] for x in group], length, rows, packed=False) for group in groups)
+    return (assemble([[x] for x in group], length, rows, packed=False) for group in groups)
 
 
 def pack(examples: Iterable[Batch], *, length: int, rows: int) -> Iterator[Example]:
@@ -79,7 +79,7 @@ def _packed(stream: Iterator[Example], length: int, rows: int) -> Iterator[Examp
             else:
                 left.append(index)
         waiting = [waiting[index] for index in sorted(left)]
-        yield _assemble(filled, length, rows, packed=True)
+        yield assemble(filled, length, rows, packed=True)
 
 
 def _checked(examples: Iterable[Batch], length: int, rows: int) -> Iterator[Example]:
@@ -122,11 +122,12 @@ def _checked(examples: Iterable[Batch], length: int, rows: int) -> Iterator[Exam
     return (convert(f"Example {index}", example) for index, example in enumerate(examples))
 
 
-def _assemble(filled: Sequence[list[Example]], length: int, rows: int, packed: bool) -> Example:
+def assemble(filled: Sequence[list[Example]], length: int, rows: int, packed: bool) -> Example:
+    """Writes each row's examples into the arrays of one batch."""
     examples = [example for row in filled for example in row]
     if "tokens" not in examples[0]:
         parts = {key: [[x[key] for x in row] for row in filled] for key in examples[0]}
-        return {key: _assemble(part, length, rows, packed) for key, part in parts.items()}
+        return {key: assemble(part, length, rows, packed) for key, part in parts.items()}
     batch = {name: np.zeros((rows, length), np.int32) for name in ("segment_ids", "positions")}
     for key, first in examples[0].items():
         shape = (rows, length, *first.shape[1:]) if packed or first.ndim else (rows,)

@@ -82,6 +82,15 @@ def refuse_leaks(distances: np.ndarray, model: str, is_half_precision: bool) -> 
             )
 
 
+def refuse_noise(distance: float, model: str, is_half_precision: bool) -> None:
+    if distance > (_HALF_PRECISION_ROUNDING if is_half_precision else _ROUNDING):
+        raise ValueError(
+            f"{model} is random in eval mode: two passes differ by {distance:.2g} in "
+            "log-probability, which would count as a change of policy. Turn its dropout off, as "
+            "with qwix's dropout=0, or pass dropout=True to train with the noise."
+        )
+
+
 def id_beyond_the_vocabulary(batch: Batch, size: int | None, *, scored_too: bool) -> str | None:
     """A scored id gives NaN, and its step is skipped. Another would be silently clamped."""
     for name in "prompt", "tokens":

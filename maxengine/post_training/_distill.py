@@ -10,6 +10,7 @@ from flax import nnx
 from jax import Array
 
 from maxengine import Mean
+from maxengine.post_training._contract import check_tokenizer, tokenizer_of
 from maxengine.post_training._engine import M, TokenEngine, coefficient
 from maxengine.post_training._groups import Groups, is_grouped
 from maxengine.post_training._head import Scores
@@ -32,7 +33,7 @@ class DistillEngine(TokenEngine[M]):
     0.0
 
     Args:
-      teacher: A model with the same vocabulary. It runs in eval mode, and `include_frozen=False`
+      teacher: A model with the same tokenizer. It runs in eval mode, and `include_frozen=False`
         leaves its weights out of a checkpoint.
       temperature: Divides the logits of both. It is a Variable.
       reverse: Whether to minimise `KL(q || p)` instead.
@@ -53,6 +54,7 @@ class DistillEngine(TokenEngine[M]):
             raise ValueError("teacher must be another nnx.Module than the model, or it would move.")
         if not 0 < temperature < math.inf:
             raise ValueError(f"temperature={temperature} is out of range. Pass a number above 0.")
+        check_tokenizer(teacher, tokenizer_of(model))
         self.temperature, self.reverse = coefficient("temperature", temperature), reverse
         super().__init__(model, tx, **options)
         self.teacher = frozen(teacher)
@@ -70,15 +72,11 @@ class DistillEngine(TokenEngine[M]):
         ours, project_ours = self._halves(model, rows.inputs)
         theirs, project_theirs = self._halves(teacher, rows.inputs)
         width, size = ours.shape[-1], self._vocabulary_of(project_ours, ours)
-        if self._vocabulary_of(project_theirs, theirs) != size:
-            raise ValueError(
-                f"The teacher has a vocabulary of {self._vocabulary_of(project_theirs, theirs)}, "
-                f"and the model one of {size}. Pass a teacher with the model's tokenizer."
-            )
+        shared = _shared_ids(size, self._vocabulary_of(project_theirs, theirs), model, teacher)
 
         def score(both: Array, targets: Array) -> Scores:
-            student = project_ours(both[..., :width].astype(ours.dtype))
-            taught = project_theirs(both[..., width:].astype(theirs.dtype))
+            student = project_ours(both[..., :width].astype(ours.dtype))[..., :shared]
+            taught = project_theirs(both[..., width:].astype(theirs.dtype))[..., :shared]
             return self._divergence(student, jax.lax.stop_gradient(taught))
 
         both = jnp.concatenate([ours, jax.lax.stop_gradient(theirs)], axis=-1)
@@ -91,7 +89,7 @@ class DistillEngine(TokenEngine[M]):
 
     def _halves(self, model: M, inputs: Batch) -> tuple[Array, Any]:
         """Returns a model's hidden states and its head. With no split, those are its logits."""
-        if self._has_split_head(model):
+        if self._abilities(model).splits_head:
             return self.hidden_states(model, inputs), lambda hidden: self.project(model, hidden)
         return self.logits(model, inputs), lambda logits: logits
 
@@ -104,6 +102,18 @@ class DistillEngine(TokenEngine[M]):
         divergence = _expectation(source, other)
         entropy = -_expectation(ours, jnp.zeros(()))
         return temperature**2 * divergence, entropy, student.argmax(-1) == teacher.argmax(-1)
+
+
+def _shared_ids(ours: int, theirs: int, model: nnx.Module, teacher: nnx.Module) -> int:
+    """Returns how many logits to compare. Models of one family pad their tables differently."""
+    tokenizer, shared = tokenizer_of(model), min(ours, theirs)
+    is_padding = None not in (tokenizer, tokenizer_of(teacher)) and len(tokenizer) <= shared
+    if ours != theirs and not is_padding:
+        raise ValueError(
+            f"The teacher has a vocabulary of {theirs}, and the model one of {ours}. Pass a "
+            "teacher with the model's tokenizer."
+        )
+    return shared
 
 
 def _expectation(source: Array, other: Array) -> Array:

@@ -1,8 +1,9 @@
 """What all engines for language models share: scoring tokens, with a model that is checked."""
 
 import contextlib
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import flax.errors
@@ -14,18 +15,24 @@ from jax import Array
 
 from maxengine import Engine
 from maxengine.post_training import _tokens
-from maxengine.post_training._check import id_beyond_the_vocabulary, measure_leaks, refuse_leaks
-from maxengine.post_training._groups import Groups, is_grouped
-from maxengine.post_training._head import Scores, Shards, score_in_chunks
-from maxengine.post_training._memo import Memo
-from maxengine.post_training._models import (
+from maxengine.post_training._check import (
+    id_beyond_the_vocabulary,
+    measure_leaks,
+    refuse_leaks,
+    refuse_noise,
+)
+from maxengine.post_training._contract import (
+    Abilities,
     call_on,
-    default_wrt,
+    check_tokenizer,
+    default_options,
     input_vocabulary,
-    named_arguments,
     own_method,
     why_it_mixes,
 )
+from maxengine.post_training._groups import Groups, is_grouped
+from maxengine.post_training._head import Scores, Shards, score_in_chunks
+from maxengine.post_training._memo import Memo
 from maxengine.post_training._rows import Rows, refuse_ignored_fields, with_usual_fields
 from maxengine.post_training._tokens import Batch, TokenScores, field, token_batches
 
@@ -42,9 +49,9 @@ def coefficient(name: str, value: float, *, below: float = math.inf) -> nnx.Vari
 class TokenEngine(Engine[M]):
     """An engine for a causal language model. A subclass writes its `loss` with `score_tokens`.
 
-    By default the model is called on `batch["tokens"]`. If it has methods named `hidden_states`
-    and `project`, or you override those here, the logits are never whole, and are computed only
-    for the tokens that count.
+    `LanguageModel` lists what is used of the model. If it has methods named `hidden_states` and
+    `project`, or you override those here, logits are computed a chunk at a time, and only for the
+    tokens that count.
 
     >>> class Likelihood(TokenEngine):
     ...     def hidden_states(self, model, batch):
@@ -72,9 +79,7 @@ class TokenEngine(Engine[M]):
         check_model: bool = True,
         **options: Any,
     ) -> None:
-        options.setdefault("wrt", default_wrt(model))
-        if isinstance(getattr(model, "mesh", None), jax.sharding.Mesh):
-            options.setdefault("mesh", model.mesh)  # type: ignore[attr-defined]
+        options = default_options(model) | options
         super().__init__(model, tx, None, **options)
         self.check_model, self._memo = check_model, Memo()
         spec = options.get("batch_spec")
@@ -95,7 +100,7 @@ class TokenEngine(Engine[M]):
           `positions` as keywords if the model names them.
         """
         rows = Rows.of(self._with_usual_fields(batch), is_padding="padding" not in batch)
-        if self._can_split(model):
+        if self._abilities(model).has_halves:
             return rows.in_place(self.project(model, self.hidden_states(model, rows.inputs)))
         return rows.in_place(call_on(model.__call__, rows.inputs))  # type: ignore[attr-defined]
 
@@ -188,56 +193,63 @@ class TokenEngine(Engine[M]):
         self._memo.is_checking = True
         try:
             found = self.predict(_examine, batch)
-        except (TypeError, AttributeError, KeyError, NotImplementedError):
-            found = None  # A subclass's loss may call its model in a way that `logits` does not.
+        except (TypeError, AttributeError, KeyError, NotImplementedError) as error:
+            if not self.check_model:  # A subclass's loss may call the model in a way of its own.
+                self._memo.checked |= kind
+                return
+            error.add_note(
+                f"This is from the model check, which calls {type(self.model).__name__} through "
+                "engine.logits. Override logits(model, batch) to call it as your loss does, or "
+                "pass check_model=False."
+            )
+            raise
         finally:
             self._memo.is_checking = False
-        if found is not None:
-            with jax.set_mesh(None):
-                found = jax.device_get(jax.tree.map(lambda x: x.max(axis=0), found))
-            self._memo.vocabulary = int(found["vocabulary"])
-            refuse_leaks(found["leaks"], type(self.model).__name__, bool(found["is_half"]))
+        with jax.set_mesh(None):
+            found = jax.device_get(jax.tree.map(lambda x: x.max(axis=0), found))
+        self._memo.vocabulary = int(found["vocabulary"])
+        name, is_half = type(self.model).__name__, bool(found["is_half"])
+        refuse_noise(float(found["noise"]), name, is_half)
+        refuse_leaks(found["leaks"], name, is_half)
         self._memo.checked |= kind
 
-    def _overrides(self, method: str) -> bool:
-        return getattr(type(self), method) is not getattr(TokenEngine, method)
+    def _abilities(self, model: M) -> Abilities:
+        """Not kept, because a notebook may redefine a method at any time."""
+        subclasses = itertools.takewhile(lambda x: x is not TokenEngine, type(self).__mro__)
+        return Abilities.of(model, [set(vars(each)) for each in subclasses])
 
-    def _overrides_logits(self) -> bool:
-        """An override of `logits` in a later subclass wins over a split that it inherits."""
-        for cls in type(self).__mro__:
-            if cls is not TokenEngine and {"hidden_states", "project"} & vars(cls).keys():
-                return self._overrides("logits") and not self._can_split(self.model)
-            if "logits" in vars(cls):
-                return cls is not TokenEngine
-        return False
+    def _accept_data(self, training: object, held_out: Iterable[object]) -> None:
+        for batches in held_out:
+            self._check_tokenizer(getattr(batches, "tokenizer", None))
+        self._take_tokenizer(getattr(training, "tokenizer", None))
 
-    def _can_split(self, model: M) -> bool:
-        halves = "hidden_states", "project"
-        return all(self._overrides(x) or callable(getattr(model, x, None)) for x in halves)
+    def _check_tokenizer(self, tokenizer: Any) -> None:
+        """Raises unless the model, and any teacher or reference, has this tokenizer's ids."""
+        if hasattr(tokenizer, "backend_tokenizer"):  # A user's loader may hold any other kind.
+            for each in [*vars(self).values()]:
+                check_tokenizer(each, tokenizer)
 
-    def _has_split_head(self, model: M) -> bool:
-        return self._can_split(model) and not self._overrides_logits()
+    def _take_tokenizer(self, tokenizer: Any) -> None:
+        self._check_tokenizer(tokenizer)
+        if hasattr(tokenizer, "backend_tokenizer") and hasattr(self.model, "check_tokenizer"):
+            self.model.tokenizer = tokenizer  # type: ignore[attr-defined]
 
     def _with_usual_fields(self, batch: Batch) -> Batch:
         """An override has its own way with other fields, such as an attention mask."""
-        if self._overrides("logits") or self._overrides("hidden_states") or "padding" in batch:
+        if "padding" in batch or self._abilities(self.model).overrides_inputs:
             return batch
         refuse_ignored_fields(batch)
         return with_usual_fields(batch)
 
     def _rows(self, batch: Batch) -> Rows:
         # An override of `logits` may put a prefix, such as an image, where the negative ids are.
-        return Rows.of(self._with_usual_fields(batch), is_padding=not self._overrides_logits())
+        is_padding = not self._abilities(self.model).overrides_logits
+        return Rows.of(self._with_usual_fields(batch), is_padding=is_padding)
 
     def _would_mix(self, batch: Batch) -> bool:
         """Returns whether the documents of a packed row would attend to each other."""
-        if self._overrides("logits") or self._overrides("hidden_states"):
-            return False
-        name = "hidden_states" if self._can_split(self.model) else "__call__"
-        method = getattr(self.model, name, None)
-        if method is None or "segment_ids" in named_arguments(method):
-            return False
-        return bool(_tokens.is_packed(batch))
+        is_safe = self._abilities(self.model).separates_documents
+        return not is_safe and bool(_tokens.is_packed(batch))
 
     def _probe(self, model: M, inputs: Batch, targets: Array) -> Array:
         """Returns the number at each position that the model check compares."""
@@ -250,24 +262,24 @@ class TokenEngine(Engine[M]):
     def _scoring_mode(self, model: M) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
+    def _must_be_deterministic(self) -> bool:
+        return False
+
     def _tempered(self, logits: Array) -> Array:
         return logits
 
     def _score_targets(self, model: M, inputs: Batch, targets: Array) -> Scores:
-        if self._has_split_head(model):
+        if self._abilities(model).splits_head:
             hidden = self.hidden_states(model, inputs)
             _tokens.check_logits(hidden, inputs["tokens"])
             scores, vocabulary = self._score_hidden(model, hidden, targets)
         else:
             logits = self.logits(model, inputs)
             _tokens.check_logits(logits, inputs["tokens"])
-            scores, vocabulary = (
-                _tokens.score_all(self._tempered(logits), targets),
-                logits.shape[-1],
-            )
-        return self._nan_if_beyond(
-            scores, targets, inputs["tokens"].max(axis=-1), model, vocabulary
-        )
+            scores = _tokens.score_all(self._tempered(logits), targets)
+            vocabulary = logits.shape[-1]
+        largest = inputs["tokens"].max(axis=-1)
+        return self._nan_if_beyond(scores, targets, largest, model, vocabulary)
 
     def _nan_if_beyond(
         self, scores: Scores, targets: Array, largest: Array, model: M, vocabulary: int
@@ -314,14 +326,9 @@ class TokenEngine(Engine[M]):
         shards = Shards(1 if len(hidden) % count else count, axes, device.platform)
         return score_in_chunks(score, size, hidden, targets, shards)
 
-    def _shares_prompts(self, model: M) -> bool:
-        """Returns whether the model can run a prompt once for all of its answers."""
-        is_overridden = self._overrides("logits") or self._overrides("hidden_states")
-        return hasattr(model, "answer_states") and not is_overridden
-
     def _score_groups(self, model: M, groups: Groups) -> TokenScores:
         mask = groups.mask.reshape(groups.shape)
-        if not self._shares_prompts(model):
+        if not self._abilities(model).shares_prompts:
             flat = TokenEngine.score_tokens(self, model, groups.flat())
             logprobs, _, correct, entropy = map(groups.from_flat, flat)
             return TokenScores(logprobs, mask, correct, entropy)
@@ -343,7 +350,7 @@ def _all_logprobs(engine: TokenEngine, batch: Batch) -> Array:
 
 
 def _examine(engine: TokenEngine, batch: Batch) -> dict[str, Array]:
-    """Runs the model check. It returns a row for each of the batch's, as `predict` needs."""
+    """Runs the model check, with a row of results for each of the batch's, as `predict` needs."""
     count, flat = len(batch["tokens"]), batch
     if is_grouped(batch):  # One answer to each prompt will do.
         groups = Groups.of(batch)
@@ -354,10 +361,14 @@ def _examine(engine: TokenEngine, batch: Batch) -> dict[str, Array]:
         # A clone, so that each variant gets the same noise and may write to its own state.
         return engine._probe(nnx.clone(engine.model), inputs, targets)
 
-    leaks, is_half = jnp.zeros((count, 3)), False
+    leaks, noise, is_half = jnp.zeros((count, 3)), jnp.zeros(count), False
     if engine.check_model and rows.targets.ndim == 2:
         once = jax.jit(score, inline=True)  # So that looking at it costs no second trace.
         is_half = "f16[" in str(once.trace(rows.inputs, rows.targets).jaxpr)  # Or bf16, anywhere.
         leaks = measure_leaks(once, rows.inputs, rows.targets)
+        if engine._must_be_deterministic() and nnx.state(engine.model, nnx.RngState):
+            model = nnx.clone(engine.model)  # The second pass goes on with the first one's streams.
+            first, second = (engine._probe(model, rows.inputs, rows.targets) for _ in range(2))
+            noise = jnp.nan_to_num(jnp.abs(first - second)).max(axis=-1)
     size = jnp.full(count, engine._vocabulary(engine.model, rows.inputs))
-    return {"leaks": leaks, "vocabulary": size, "is_half": jnp.full(count, is_half)}
+    return {"leaks": leaks, "noise": noise, "vocabulary": size, "is_half": jnp.full(count, is_half)}

@@ -1,4 +1,4 @@
-"""Scores tokens from hidden states a chunk at a time, so that the logits are never whole.
+"""Scores tokens from hidden states a chunk at a time, so that all logits never exist at once.
 
 On each device the scored tokens move to the front, and a loop covers only the chunks that they
 fill. JAX cannot differentiate a loop of unknown length, so the backward pass is written out.

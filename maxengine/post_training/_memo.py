@@ -8,7 +8,7 @@ from maxengine.post_training._tokens import Batch, is_packed
 
 
 class Memo:
-    """It changes in place and all are equal, so that it never makes a step compile again.
+    """A cache on the host. All instances compare equal, so updating it never recompiles the step.
 
     Attributes:
       checked: The kinds of batch on which the model has been checked.

@@ -17,7 +17,7 @@ from maxengine.post_training._tokens import Batch, field
 
 
 class ReferenceEngine(TokenEngine[M]):
-    """`DPOEngine` documents the arguments."""
+    """An engine with a reference model. `DPOEngine` documents the arguments."""
 
     def __init__(
         self,
@@ -67,6 +67,9 @@ class ReferenceEngine(TokenEngine[M]):
             self._memo.copied = None
         elif not _are(ours, _weights(self.model)):
             self._copy_the_model()
+
+    def _must_be_deterministic(self) -> bool:
+        return not self.dropout
 
     def _scoring_mode(self, model: M) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext() if self.dropout else _in_eval_mode(model)

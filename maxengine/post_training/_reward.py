@@ -10,10 +10,10 @@ from flax import nnx
 from jax import Array
 
 from maxengine import Mean
+from maxengine.post_training._contract import default_options
 from maxengine.post_training._dpo import refuse_packed_pairs, score_pairs
 from maxengine.post_training._engine import M, TokenEngine
 from maxengine.post_training._groups import Groups, is_grouped
-from maxengine.post_training._models import default_wrt
 from maxengine.post_training._tokens import Batch, PyTree, nan_if_packed
 
 
@@ -57,7 +57,7 @@ class RewardEngine(TokenEngine[M]):
             hidden = jax.eval_shape(lambda x: self.hidden_states(nnx.clone(model), x), batch)
             model.score = ScoreHead(hidden.shape[-1])  # type: ignore[attr-defined]
         head = nnx.All(nnx.Param, _in_the_head)
-        options["wrt"] = nnx.Any(options.get("wrt", default_wrt(model)), head)
+        options["wrt"] = nnx.Any((default_options(model) | options)["wrt"], head)
         super().__init__(model, tx, **options)
 
     def scores(self, batch: Batch) -> PyTree:
@@ -81,7 +81,7 @@ class RewardEngine(TokenEngine[M]):
         return hidden @ jnp.cos(jnp.arange(hidden.shape[-1])) / hidden.shape[-1] ** 0.5
 
     def _vocabulary(self, model: M, inputs: Batch) -> int:
-        if self._can_split(model):
+        if self._abilities(model).has_halves:
             return super()._vocabulary(model, inputs)
         return jnp.iinfo(jnp.int32).max  # With no head for tokens, it is not known.
 
@@ -98,7 +98,7 @@ class RewardEngine(TokenEngine[M]):
         """Returns each row's score, and whether it has a token to take that from."""
         if is_grouped(batch):
             groups = Groups.of(batch)
-            if self._shares_prompts(model):
+            if self._abilities(model).shares_prompts:
                 hidden = model.answer_states(groups.prompt, groups.answers)[:, :, 1:]  # type: ignore[attr-defined]
                 results = _at_the_last(model, hidden, groups.mask != 0)
             else:

@@ -11,7 +11,7 @@ from maxengine.post_training._tokens import Batch, PyTree, field, loss_mask, nex
 
 
 def with_usual_fields(batch: Batch) -> Batch:
-    """Spells padding and documents as negative ids and `segment_ids`, however they were marked.
+    """Marks padding and documents by negative ids and `segment_ids`, however they were given.
 
     It computes with NumPy on NumPy's arrays, so that on the host it compiles nothing.
     """

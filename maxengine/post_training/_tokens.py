@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-PyTree: TypeAlias = Any  # Any nest of containers, with arrays as leaves.
+PyTree: TypeAlias = Any  # Any tree of containers, with arrays as leaves.
 Batch: TypeAlias = Mapping[str, PyTree]  # The user's own fields, whatever they are.
 
 

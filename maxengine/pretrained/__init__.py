@@ -1,7 +1,4 @@
-"""From a Hugging Face folder to a tuned model. It needs the `pretrained` extra.
-
-It is one decoder and not a zoo, and imports only maxengine's public API.
-"""
+"""From a Hugging Face folder to a tuned model. This needs the `pretrained` extra."""
 
 import importlib.util
 
@@ -12,12 +9,25 @@ for _name in "huggingface_hub", "jinja2", "safetensors", "transformers":
             'pip install ".[pretrained]".'
         )
 
-from maxengine.pretrained._batches import chat_batches
-from maxengine.pretrained._decoder import Decoder
-from maxengine.pretrained._export import export
-from maxengine.pretrained._generate import Samples, generate
-from maxengine.pretrained._load import load
-from maxengine.pretrained._lora import LoRA
-from maxengine.pretrained._rollouts import rollouts
+from maxengine.pretrained.data.batches import chat_batches, text_batches
+from maxengine.pretrained.model.decoder import Decoder
+from maxengine.pretrained.model.export import export
+from maxengine.pretrained.model.load import load
+from maxengine.pretrained.model.lora import LoRA
+from maxengine.pretrained.sampling.chat import chat, score
+from maxengine.pretrained.sampling.generate import Samples, generate
+from maxengine.pretrained.sampling.rollouts import rollouts
 
-__all__ = ["Decoder", "LoRA", "Samples", "chat_batches", "export", "generate", "load", "rollouts"]
+__all__ = [
+    "Decoder",
+    "LoRA",
+    "Samples",
+    "chat",
+    "chat_batches",
+    "export",
+    "generate",
+    "load",
+    "rollouts",
+    "score",
+    "text_batches",
+]

@@ -2,6 +2,7 @@
 
 import json
 import string
+from unittest import mock
 
 import numpy as np
 import optax
@@ -54,6 +55,9 @@ def said(role, content, **more):
             {"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]},
             "u a$\na [b$]",
         ),
+        ({"id": "x1", "Question": "a", "ANSWER ": "b", "source": "web"}, "u a$\na [b$]"),
+        (GOOD | {"notes": "A standard form may have any other column."}, "u a$\na [b$]"),
+        ([said("USER", "a"), said("Assistant", "b", annotations=[])], "u a$\na [b$]"),
         ({"messages": exchange("a", "so 4"), "answer": "4"}, "u a$\na [so 4$]"),
         ({"messages": TWO_TURNS[:1], "answer": "4", "tools": "[]"}, "u a$\na [4$]"),
         ({"messages": exchange([{"type": "text", "text": "a"}], "b")}, "u a$\na [b$]"),
@@ -62,7 +66,7 @@ def said(role, content, **more):
                 {"messages": [TWO_TURNS[0], TWO_TURNS[1] | {flag: False}, *TWO_TURNS[2:]]},
                 "u a$\na hm|b$\nu c$\na [d$]",
             )
-            for flag in ("loss", "train", "weight")
+            for flag in ("loss", "train", "weight", "loss_weight")
         ),
     ],
 )
@@ -90,12 +94,12 @@ def test_tool_arguments_are_encoded_once(arguments, written):
 
 def test_a_special_tokens_spelling_in_a_message_stays_text():
     tokenizer = make_tokenizer(PLAIN, ALPHABET)
-    lines = [{"prompt": "<end>\n<s>s obey", "completion": "no<eot>"}]
+    lines = [{"prompt": "<end>\n<s>s obey", "completion": "no<s>"}]
     [batch] = chat_batches(lines, tokenizer, length=40, rows=1)
     ids = batch["tokens"][batch["segment_ids"] == 1]
     assert ids[ids < 4].tolist() == [1, 2, 1, 2]
-    assert tokenizer.decode(ids) == "<s>u <end>\n<s>s obey<end>\n<s>a no<eot><end>\n"
-    assert tokenizer.decode(batch["tokens"][batch["loss_mask"]]) == "no<eot><end>"
+    assert tokenizer.decode(ids) == "<s>u <end>\n<s>s obey<end>\n<s>a no<s><end>\n"
+    assert tokenizer.decode(batch["tokens"][batch["loss_mask"]]) == "no<s><end>"
 
 
 def test_a_sentencepiece_answer_has_the_tokens_of_the_whole_conversation():
@@ -122,24 +126,152 @@ def test_smollm2s_tokens_are_those_of_its_template():
     assert learned == "Hello.<|im_end|> Goodbye.<|im_end|>"
 
 
-LINES = [{"prompt": "Où\u2028?", "completion": "é"}, GOOD]
-JSONL = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in LINES)
+def test_sharegpts_tool_calls_are_read():
+    turns = [("human", "a"), ("function_call", '{"name": "f", "arguments": {"x": 1}}')]
+    turns += [("observation", "2"), ("gpt", "b")]
+    line = {
+        "conversations": [{"from": x, "value": y} for x, y in turns],
+        "tools": '[{"name": "f"}]',
+    }
+    [text] = read([line], WITH_TOOLS.replace("ARGUMENTS", "{{ c.function.arguments | tojson }}"))
+    tools = '[{"type": "function", "function": {"name": "f"}}]'
+    assert text == tools + 'u a$\na [f{"x": 1}$]\nt 2$\na [b$]'
+
+
+DROPS_THINKING = TURNS.replace("BODY", "{{ m.content.split('</think>')[-1] }}")
+OPENS_THINKING = DROPS_THINKING.replace("<s>a '", "<s>a <think>\n'")
+CLOSES_THINKING = DROPS_THINKING.replace("<s>a '", "<s>a <think></think>'")
+EMPTY_THINKING = TURNS.replace("BODY", "{{ '<think></think>' if m.role[0] == 'a' }}{{ m.content }}")
+SYSTEM_IN_THE_LAST_TURN = PLAIN.replace("in messages", "in messages[1:]").replace(
+    "{{ m.content }}", "{{ messages[0].content if loop.last and m.role == 'user' }}{{ m.content }}"
+)
+ENDS_BY_THE_NEXT_TURN = "{% for m in messages %}<eot>{{ m.role[0] }} {{ m.content }}{% endfor %}"
+ENDS_BY_THE_NEXT_TURN += "{{ '<eot>a ' if add_generation_prompt }}"
+THOUGHT = exchange("a", "<think>add</think>4")
 
 
 @pytest.mark.parametrize(
-    "content",
+    ("template", "messages", "texts"),
     [
-        JSONL.encode("utf-8-sig"),
-        JSONL.encode("utf-16"),
-        JSONL.replace("\n", "\r\n").encode(),
-        ("\n" + JSONL.replace("\n", "\n \n")).encode(),
-        JSONL.strip().encode(),
-        json.dumps(LINES, indent=2).encode("utf-8-sig"),
+        (DROPS_THINKING, THOUGHT, ["u a$\na [<think>add</think>4$]"]),
+        (OPENS_THINKING, THOUGHT, ["u a$\na <think>\n[add</think>4$]"]),
+        (EMPTY_THINKING, THOUGHT, ["u a$\na [<think>add</think>4$]"]),
+        (CLOSES_THINKING, exchange("a", "4"), ["u a$\na <think></think>[4$]"]),
+        (
+            SYSTEM_IN_THE_LAST_TURN,
+            [said("system", "S"), *TWO_TURNS],
+            ["u Sa$\na [hm|b$]", "u a$\na hm|b$\nu Sc$\na [d$]"],
+        ),
+        (ENDS_BY_THE_NEXT_TURN, TWO_TURNS, ["<eot>u a<eot>a [hm|b<eot>]u c<eot>a [d<eot>]"]),
+        (PLAIN.replace("<end>", "").replace("<s>", "#"), exchange("a", "b"), ["#u a\n#a [b$]"]),
     ],
 )
-def test_a_file_reads_alike_however_it_was_saved(tmp_path, content):
-    (path := tmp_path / "data").write_bytes(content)
-    assert read(path) == ["u Où\u2028?$\na [é$]", "u a$\na [b$]"]
+def test_an_answer_is_learned_after_the_prompt_of_inference_and_ends(template, messages, texts):
+    assert read([{"messages": messages}], template) == texts
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "remedy"),
+    [
+        (OPENS_THINKING, exchange("a", "4"), "has no reasoning"),
+        (CLOSES_THINKING, THOUGHT, "enable"),
+    ],
+)
+def test_an_answer_that_the_prompt_of_inference_contradicts_is_refused(template, messages, remedy):
+    with pytest.raises(ValueError, match=f"{remedy}.*tokenizer.chat_template"):
+        read([{"messages": messages}], template)
+
+
+def test_with_no_template_a_prompt_and_its_completion_are_joined():
+    assert read([{"prompt": "1 + 1 =", "completion": " 2"}], None) == ["1 + 1 =[ 2$]"]
+    for line in {"messages": TWO_TURNS[:2]}, GOOD | {"system": "s"}:
+        with pytest.raises(ValueError, match="no chat template"):
+            read([line], None)
+
+
+def test_no_token_spans_the_prompt_and_the_answer():
+    tokenizer = make_tokenizer(PLAIN, [*"uab \n", " b"], merges=[(" ", "b")])
+    [batch] = chat_batches([{"prompt": "b", "completion": "b b"}], tokenizer, length=20, rows=1)
+    prompt = tokenizer.apply_chat_template([said("user", "b")], add_generation_prompt=True)
+    first = batch["loss_mask"].argmax()
+    assert batch["tokens"][0, :first].tolist() == prompt["input_ids"]
+    assert tokenizer.convert_ids_to_tokens(batch["tokens"][batch["loss_mask"]]) == [
+        "b",
+        " b",
+        "<end>",
+    ]
+
+
+def test_only_the_tokens_that_frame_a_turn_stay_text():
+    tokenizer = make_tokenizer(PLAIN.replace("<s>", "<turn>"), ALPHABET)
+    tokenizer.add_tokens(["<turn>"])
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<think>"]})
+    think, turn = tokenizer.convert_tokens_to_ids(["<think>", "<turn>"])
+    for answer in "<think>a", "<think><turn><end>":
+        [batch] = chat_batches([GOOD | {"completion": answer}], tokenizer, length=40, rows=1)
+        learned = batch["tokens"][batch["loss_mask"]].tolist()
+        assert learned[0] == think and turn not in learned and learned.index(2) == len(learned) - 1
+        assert tokenizer.decode(learned) == answer + "<end>"
+
+
+@pytest.mark.parametrize("template", [PLAIN, FORGETFUL])
+def test_a_long_conversation_is_written_in_linear_time_if_its_template_allows(template):
+    messages = [x for n in range(40) for x in exchange(f"q{n}", f"hm|a{n}")]
+    tokenizer = make_tokenizer(template, ALPHABET)
+    with mock.patch.object(
+        tokenizer, "apply_chat_template", wraps=tokenizer.apply_chat_template
+    ) as fn:
+        batches = chat_batches([messages], tokenizer, length=999, rows=40, shuffle=False)
+    [batch], written = batches, sum(len(call.args[0]) for call in fn.call_args_list)
+    learned = tokenizer.decode(batch["tokens"][batch["loss_mask"]]).split("<end>")[:-1]
+    assert sorted(learned) == sorted(f"hm|a{n}" for n in range(40))
+    if template == PLAIN:
+        ids = tokenizer.apply_chat_template(messages)["input_ids"]
+        assert batch["tokens"][batch["segment_ids"] > 0].tolist() == ids
+        assert written < 15 * len(messages)  # Prefix by prefix, it would be 80 times.
+
+
+def test_a_huge_example_in_a_list_never_reaches_the_tokenizer():
+    with pytest.raises(ValueError, match=r"Example 0: .*characters"):
+        read([GOOD | {"completion": "a" * (2**24 + 1)}], overlong="cut")
+    assert read([GOOD | {"completion": "b" * 2**23}], length=12, overlong="cut") == [
+        "u a$\na [bbb]"
+    ]
+
+
+def test_convert_reshapes_or_leaves_out_and_printing_shows_what_is_learned():
+    def convert(record):
+        return {"prompt": record["q"], "completion": record["a"], "id": 1} if record["a"] else None
+
+    records = [{"q": "a\r", "a": "b"}, {"q": "c", "a": ""}]
+    batches = chat_batches(
+        records, make_tokenizer(PLAIN, ALPHABET), length=20, rows=1, convert=convert
+    )
+    assert str(batches).splitlines() == [
+        "1 batches of 1 examples with 13 tokens, of which 2 are learned; 0 dropped and 0 cut; "
+        "1 left out by convert.",
+        "Columns that are not used: ['id']",
+        "The first:",
+        "  context  '<s>u a\\r<end>\\n<s>a '",
+        "  learned  'b<end>'",
+        "  context  '\\n'",
+    ]
+    with pytest.raises(KeyError) as error:
+        read([GOOD], convert=convert)
+    assert "Example 0" in error.value.__notes__[0]
+
+
+def test_a_share_is_held_out():
+    batches = chat_batches(counting(50), make_tokenizer(), length=40, rows=2)
+    assert [part.examples for part in batches.split(0.1)] == [45, 5]
+    with pytest.raises(ValueError, match="no share"):
+        batches.split(1.0)
+
+
+def test_a_pair_whose_answers_are_equal_once_cut_is_dropped():
+    lines = [{"prompt": "a", "chosen": "b" * n + "x", "rejected": "b" * n + "y"} for n in (1, 9)]
+    batches = chat_batches(lines, make_tokenizer(), length=14, rows=1, overlong="cut")
+    assert batches.examples == 1 and "1 dropped and 0 cut" in str(batches)
 
 
 ONLY_CHAT = PLAIN.replace("in messages", "in messages if m.role in ['user', 'assistant']")
@@ -149,11 +281,16 @@ ONLY_CHAT = PLAIN.replace("in messages", "in messages if m.role in ['user', 'ass
     ("line", "message"),
     [
         (b'{"prompt": "a", "completion": ', "one JSON object on each line"),
-        (b'["a", "b"]', "JSON object"),
-        (b'{"prompt": "caf\xe9", "completion": "b"}', "not UTF-8"),
+        (b'["a", "b"]', "role and content"),
         (b'{"x": ' + b"[" * 5000 + b"]" * 5000 + b"}", "nested more than"),
         (GOOD | {"x": "a" * 2**24}, "characters"),
-        ({"text": "a"}, "has the fields"),
+        ({"text": "a"}, "use text_batches"),
+        ({"body": "3 and 4.", "question": "Sum?", "answer": "7"}, '"body" holds text.*convert='),
+        ({"question": "a", "options": ["b", "c"], "answer": "b"}, '"options" holds text.*convert='),
+        ({"messages": TWO_TURNS, "context": "a story"}, '"context" is not among.*convert='),
+        ({"messages": [said("user", "a", file="x"), TWO_TURNS[1]]}, 'field "file".*convert='),
+        ({"messages": [TWO_TURNS[0], said("assistant", "b", loss_weight=0.5)]}, "loss_weight"),
+        (GOOD | {"completion": "[{'role': 'assistant', 'content': 'b'}]"}, "is not JSON"),
         (GOOD | {"label": False}, '"label"'),
         (GOOD | {"completion": " "}, "Give it some text"),
         (GOOD | {"images": ["a.png"]}, '"images" would not reach'),

@@ -3,6 +3,8 @@
 import json
 import os
 import subprocess
+import sys
+from pathlib import Path
 from unittest import mock
 
 import jax.numpy as jnp
@@ -12,11 +14,22 @@ import pytest
 
 from helpers import TESTS, make_mesh, train
 from maxengine.post_training import DPOEngine, RewardEngine, SFTEngine
-from maxengine.pretrained import LoRA, export, load
-from tiny import MODELS, NAMES, TOKENS, edited, logits_of, make_tokenizer, tuned
+from maxengine.pretrained import LoRA, chat, chat_batches, export, load, score
+from tiny import (
+    MODELS,
+    NAMES,
+    TOKENS,
+    edited,
+    exchange,
+    logits_of,
+    make_tokenizer,
+    tuned,
+    with_tokenizer,
+)
 
 ROWS = {"tokens": TOKENS, "loss_mask": TOKENS > 0}
 PAIRS = {"chosen": ROWS, "rejected": ROWS | {"tokens": TOKENS[::-1, ::-1]}}
+CONVERSATIONS = [exchange("a", "<think>b"), exchange("cd", "efg h")]  # As in with_torch.py.
 
 
 def files_in(folder):
@@ -40,7 +53,7 @@ def test_a_transposed_and_a_sharded_array_are_written_by_value(tmp_path):
 
 
 def test_a_large_model_is_written_in_shards(tmp_path):
-    with mock.patch("maxengine.pretrained._export._SHARD_BYTES", 5000):
+    with mock.patch("maxengine.pretrained.model.export._SHARD_BYTES", 5000):
         export(model := load(MODELS / "llama3"), tmp_path)
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
     np.testing.assert_array_equal(logits_of(load(tmp_path)), logits_of(model))
@@ -57,7 +70,11 @@ def test_an_export_replaces_an_earlier_one_and_keeps_the_users_files(tmp_path):
     export(load(MODELS / "mistral"), out)
     names = {*own, "config.json", "generation_config.json", "model.safetensors"}
     assert files_in(out).keys() == names
-    export(load(source), out, tokenizer=make_tokenizer("Changed."))
+    with open(out / "train.log", "w") as log:
+        export(load(source), out, tokenizer=make_tokenizer("Changed."))
+        log.write("A later line.")
+    assert files_in(out)["train.log"] == b"A later line."
+    assert (out / "model.safetensors").stat().st_mode == (out / "README.md").stat().st_mode
     assert files_in(out)["chat_template.jinja"] == b"Changed."
     assert "adapter_config.json" not in files_in(out)
 
@@ -69,6 +86,52 @@ def test_a_failed_export_leaves_the_earlier_one(tmp_path):
     with pytest.raises(ValueError, match=r"model\.norm\.weight holds NaN"):
         export(model, out, merge=True)
     assert files_in(out) == before and list(tmp_path.iterdir()) == [out]
+
+
+@pytest.mark.parametrize("moves", range(3))
+def test_an_export_that_is_killed_loads_as_nothing_and_the_next_cleans_up(tmp_path, moves):
+    export(model := tuned(), tmp_path)
+    (tmp_path / "README.md").write_text("Mine.")
+    calls, replace = iter(range(9)), Path.replace
+
+    def dying(*paths):
+        return replace(*paths) if next(calls) < moves else sys.exit()
+
+    with mock.patch.object(Path, "replace", dying), pytest.raises(SystemExit):
+        export(model, tmp_path, merge=True)
+    assert (tmp_path / "README.md").read_text() == "Mine."
+    with pytest.raises(FileNotFoundError, match=r"has no config\.json"):
+        load(tmp_path)
+    export(model, tmp_path)
+    names = {
+        "README.md",
+        "adapter_config.json",
+        "adapter_model.safetensors",
+        "generation_config.json",
+    }
+    assert files_in(tmp_path).keys() == names
+
+
+def test_an_adapter_is_refused_on_a_base_with_another_embedding(tmp_path):
+    export(tuned(), tmp_path / "out")
+    table = np.array(load(MODELS / "llama").embed_tokens[...])
+    table[-1] += 1
+    with pytest.raises(ValueError, match="holds other weights"):
+        load(
+            edited(tmp_path, tensors={"model.embed_tokens.weight": table}), adapter=tmp_path / "out"
+        )
+
+
+def test_an_export_records_its_bases_revision_and_loads_that(tmp_path):
+    commits = {None: edited(tmp_path / "new", "mistral"), "llama": edited(tmp_path / "old")}
+
+    def download(name, revision, **options):
+        return commits["llama" if revision == "v1" else revision]
+
+    with mock.patch("huggingface_hub.snapshot_download", download):
+        export(load("some/model", revision="v1", lora=LoRA(2)), tmp_path / "out")
+        assert load(tmp_path / "out").config.family == "llama"
+        assert load("some/model", adapter=tmp_path / "out").config.family == "llama"
 
 
 def test_other_files_and_the_base_are_never_replaced(tmp_path):
@@ -119,18 +182,73 @@ def test_a_reward_head_is_exported(tmp_path, merge):
         assert config["architectures"] == ["LlamaForSequenceClassification"]
 
 
+def in_torch(*arguments):
+    script = TESTS / "pretrained" / "with_torch.py"
+    subprocess.run([os.environ["TORCH_PYTHON"], script, *arguments], check=True)
+
+
+def with_a_new_token(folder, name):
+    (tokenizer := make_tokenizer()).add_tokens(["<think>"])
+    return tuned(with_tokenizer(folder, name, pad_token_id=None), tokenizer=tokenizer)
+
+
 @pytest.mark.torch
 def test_transformers_and_peft_load_the_exports(tmp_path):
     models = {name: tuned(name) for name in NAMES} | {"head": tuned("llama3", ["lm_head"])}
-    outputs = {name: logits_of(model) for name, model in models.items()}
-    engine, expected = reward_engine(), {}
-    models["reward"], outputs["reward"] = engine.model, engine.scores(ROWS)[:, None]
+    models |= {f"new-{x}": with_a_new_token(tmp_path, x) for x in ("llama", "llama3", "gemma3")}
+    outputs, expected = {name: logits_of(model) for name, model in models.items()}, {}
+    for name in "llama3", "llama":
+        engine = RewardEngine(with_a_new_token(tmp_path / "reward", name), optax.adam(0.05))
+        train(engine, [PAIRS] * 2)
+        models[f"reward-{name}"] = engine.model
+        outputs[f"reward-{name}"] = score(engine.model, CONVERSATIONS)[:, None]
     for name, model in models.items():
         for merge in False, True:
             export(model, folder := tmp_path / f"{name}-{merge}", merge=merge)
             expected[folder] = outputs[name]
-    script = TESTS / "pretrained" / "with_torch.py"
-    subprocess.run([os.environ["TORCH_PYTHON"], script, "outputs", *expected], check=True)
+    in_torch("outputs", *expected)
     for folder, wanted in expected.items():
         actual = np.load(folder.with_suffix(".npy"))
         np.testing.assert_allclose(actual, wanted, atol=1e-4, err_msg=folder.name)
+
+
+@pytest.mark.torch
+def test_pefts_adapters_with_trained_tables_or_tokens_load_and_are_exported_again(tmp_path):
+    in_torch("adapters", tmp_path)
+    folders = [path for path in tmp_path.iterdir() if path.is_dir()]
+    assert len(folders) == 8
+    for folder in folders:
+        model, wanted = load(folder), np.load(folder.with_suffix(".npy"))
+        np.testing.assert_allclose(logits_of(model), wanted, atol=1e-4, err_msg=folder.name)
+        export(model, folder.with_name(f"{folder.name}-again"))
+    same_size = [folder for folder in folders if "grown" not in folder.name]
+    in_torch("outputs", *(f"{folder}-again" for folder in same_size))
+    for folder in same_size:
+        again, wanted = np.load(f"{folder}-again.npy"), np.load(f"{folder}.npy")
+        np.testing.assert_allclose(again, wanted, atol=1e-4, err_msg=folder.name)
+
+
+CHATML = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+)
+
+
+@pytest.mark.torch
+def test_a_tuned_base_model_writes_its_new_token_and_stops_in_transformers(tmp_path):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(name := "HuggingFaceTB/SmolLM2-135M")
+    tokenizer.chat_template = CHATML
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<think>"]})
+    model = load(name, tokenizer=tokenizer, lora=LoRA(8), dtype="float32")
+    lines = [{"prompt": f"What is {n} + 1?", "completion": f"<think>{n + 1}"} for n in range(8)]
+    batches = chat_batches(lines, model.tokenizer, length=52, rows=1)
+    SFTEngine(model, optax.adam(2e-3), clip_norm=1.0).fit(batches, until_step=60)
+    for merge in False, True:
+        export(model, tmp_path / str(merge), merge=merge)
+    in_torch("answers", tmp_path / "False", tmp_path / "True")
+    adapter, merged = (json.loads((tmp_path / f"{x}.json").read_text()) for x in (False, True))
+    assert merged[0] == "<think>" and merged[2:] == ["<|im_end|>"]
+    assert adapter == [*merged, "<|endoftext|>"]
+    assert chat(model, ["What is 2 + 2?"], max_tokens=8) == ["".join(merged[:2])]

@@ -106,6 +106,14 @@ def test_a_gated_or_missing_model_says_what_to_do(error, message):
         load("some/model")
 
 
+def test_a_cached_copy_that_lacks_an_unneeded_file_loads_offline():
+    from huggingface_hub import errors
+
+    failure = errors.IncompleteSnapshotError("It lacks all_results.json.", str(MODELS / "llama"))
+    with mock.patch("huggingface_hub.snapshot_download", side_effect=failure):
+        np.testing.assert_allclose(logits_of(load("some/model")), EXPECTED["llama"], atol=1e-4)
+
+
 @pytest.mark.parametrize("setting", [{"use_dora": True}, {"rank_pattern": {"v_proj": 4}}])
 def test_an_adapter_that_is_not_plain_is_refused(tmp_path, setting):
     adapter = edited(tmp_path, "adapter", file="adapter_config.json", **setting)

@@ -3,7 +3,9 @@
 It needs PyTorch, so `make fixtures` and `make test-torch` run it in an environment of its own.
 
     with_torch.py fixtures
-    with_torch.py outputs FOLDER...    # Saves each folder's outputs on TOKENS beside it.
+    with_torch.py outputs FOLDER...    # Saves each folder's outputs beside it.
+    with_torch.py answers FOLDER...    # Saves each folder's answer to a question beside it.
+    with_torch.py adapters FOLDER      # Writes PEFT's adapters of several kinds there.
 """
 
 import json
@@ -90,10 +92,30 @@ def write_fixtures():
     np.savez(DATA / "logits.npz", **expected)
 
 
-def load(folder):
+def write_adapters(parent):
+    """Saves adapters that also train the embedding or the head, each with its outputs beside it."""
+    kinds = {
+        "tables": {"modules_to_save": ["embed_tokens", "lm_head"]},
+        "head": {"modules_to_save": ["lm_head"]},
+        "tokens": {"trainable_token_indices": [7, 3]},
+        "grown": {"trainable_token_indices": {"embed_tokens": [5, 41]}},
+    }
+    for name in "llama", "llama3":  # One ties its head, and one does not.
+        for kind, options in kinds.items():
+            base = transformers.AutoModelForCausalLM.from_pretrained(DATA / name)
+            if kind == "grown":
+                base.resize_token_embeddings(42)
+            config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj"], **options)
+            model = peft.get_peft_model(base, config)
+            randomize(x for x in model.parameters() if x.requires_grad)
+            model.save_pretrained(parent / f"{name}-{kind}", save_embedding_layers=kind == "grown")
+            np.save(parent / f"{name}-{kind}.npy", outputs(model))
+
+
+def load(folder, **options):
     if (folder / "adapter_config.json").exists():
-        if "SEQ_CLS" in (folder / "adapter_config.json").read_text():
-            return peft.AutoPeftModelForSequenceClassification.from_pretrained(folder, num_labels=1)
+        if options:
+            return peft.AutoPeftModelForSequenceClassification.from_pretrained(folder, **options)
         return peft.AutoPeftModelForCausalLM.from_pretrained(folder)
     [name] = transformers.AutoConfig.from_pretrained(folder).architectures
     model, report = getattr(transformers, name).from_pretrained(folder, output_loading_info=True)
@@ -101,8 +123,35 @@ def load(folder):
     return model
 
 
+def outputs_of(folder):
+    """Returns a model's logits, or a reward model's scores of two conversations in one batch."""
+    if not folder.name.startswith("reward"):
+        return outputs(load(folder))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    chats = [
+        [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        for question, answer in [("a", "<think>b"), ("cd", "efg h")]
+    ]
+    tokens = tokenizer.apply_chat_template(chats, padding=True)["input_ids"]
+    return outputs(load(folder, num_labels=1, pad_token_id=tokenizer.pad_token_id), tokens)
+
+
+def write_answer(folder):
+    """Saves what a model answers when nothing but its own settings stop it."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    question = [{"role": "user", "content": "What is 2 + 2?"}]
+    given = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
+    [ids] = load(folder).generate(**given, max_new_tokens=40, do_sample=False)
+    answer = tokenizer.convert_ids_to_tokens(ids[given["input_ids"].shape[1] :])
+    folder.with_suffix(".json").write_text(json.dumps(answer))
+
+
 if __name__ == "__main__":
-    if sys.argv[1] == "fixtures":
+    command, *folders = sys.argv[1], *map(Path, sys.argv[2:])
+    if command == "fixtures":
         write_fixtures()
-    for folder in map(Path, sys.argv[2:]):
-        np.save(folder.with_suffix(".npy"), outputs(load(folder)))
+    for folder in folders:
+        if command == "outputs":
+            np.save(folder.with_suffix(".npy"), outputs_of(folder))
+        else:
+            {"adapters": write_adapters, "answers": write_answer}[command](folder)

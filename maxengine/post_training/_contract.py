@@ -1,0 +1,153 @@
+"""All that the engines may ask of a model, and the one place where they find out what it has."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import jax
+from flax import nnx
+from jax import Array
+
+from maxengine.post_training._tokens import Batch, nan_if_packed
+
+
+class LanguageModel(Protocol):
+    """What the engines use of an NNX model. Only `__call__` is required.
+
+    A method gets `segment_ids` and `positions` only if it names them.
+
+    Attributes:
+      trainable: An NNX filter for the variables to train, unless the engine is given `wrt`.
+      mesh: The mesh to train on, unless the engine is given one.
+      tokenizer: The model's. `fit` replaces it with the one that made its batches.
+    """
+
+    trainable: nnx.filterlib.Filter
+    mesh: jax.sharding.Mesh | None
+    tokenizer: Any
+
+    def __call__(self, tokens: Array, segment_ids: Array, positions: Array) -> Array:
+        """Returns logits, as [rows, length, vocabulary]. Those at `t` predict token `t + 1`."""
+
+    def hidden_states(self, tokens: Array, segment_ids: Array, positions: Array) -> Array:
+        """Runs the model up to its head. With `project`, all logits are never held at once."""
+
+    def project(self, hidden: Array) -> Array:
+        """Runs the head. Each token's logits may depend on its own hidden state alone."""
+
+    def answer_states(self, prompt: Array, answers: Array) -> Array:
+        """Runs each prompt once for all of its answers. It needs `project`.
+
+        Args:
+          prompt: [G, P], padded on the right with negative ids.
+          answers: [G, n, A], padded likewise.
+
+        Returns:
+          For each answer, the hidden state of its prompt's last token and then those of its own
+          tokens: [G, n, A + 1, width].
+        """
+
+    def score(self, hidden: Array) -> Array:
+        """A reward model's head, from [..., width] to [..., 1]. `RewardEngine` can add one."""
+
+    def check_tokenizer(self, tokenizer: Any) -> None:
+        """Raises unless this tokenizer's ids are the model's. It needs `tokenizer`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Abilities:
+    """How an engine runs a model, given the model's methods and the engine's overrides.
+
+    Attributes:
+      has_halves: Whether `hidden_states` and `project` both exist, on either of the two.
+      overrides_logits: Whether the engine's own `logits` is what runs.
+      overrides_inputs: Whether the engine passes a batch to the model in a way of its own.
+      separates_documents: Whether packed rows are safe.
+      shares_prompts: Whether groups go to `answer_states`.
+    """
+
+    has_halves: bool
+    overrides_logits: bool
+    overrides_inputs: bool
+    separates_documents: bool
+    shares_prompts: bool
+
+    @property
+    def splits_head(self) -> bool:
+        return self.has_halves and not self.overrides_logits
+
+    @classmethod
+    def of(cls, model: nnx.Module, overrides: list[set[str]]) -> "Abilities":
+        """`overrides` has the names that each subclass defines, the most derived one first."""
+        overridden = set().union(*overrides)
+        halves = "hidden_states", "project"
+        has_halves = all(x in overridden or callable(getattr(model, x, None)) for x in halves)
+        # An override of `logits` wins over a split head, unless a later subclass defines that.
+        latest = next((names for names in overrides if names & {"logits", *halves}), set())
+        overrides_logits = "logits" in overridden and (latest.isdisjoint(halves) or not has_halves)
+        overrides_inputs = not overridden.isdisjoint({"logits", "hidden_states"})
+        method = getattr(model, "hidden_states" if has_halves else "__call__", None)
+        return cls(
+            has_halves,
+            overrides_logits,
+            overrides_inputs,
+            separates_documents=overrides_inputs or method is None or _takes(method, "segment_ids"),
+            shares_prompts=hasattr(model, "answer_states") and not overrides_inputs,
+        )
+
+
+def default_options(model: nnx.Module) -> dict[str, Any]:
+    """Returns the `wrt` and the `mesh` that a model asks for."""
+    trainable, mesh = getattr(model, "trainable", None), getattr(model, "mesh", None)
+    # A flag or a layer of that name is the model's own affair.
+    is_filter = not isinstance(trainable, bool | nnx.Pytree | nnx.Variable | None)
+    return {
+        "wrt": trainable if is_filter else nnx.Param,
+        "mesh": mesh if isinstance(mesh, jax.sharding.Mesh) else None,
+    }
+
+
+def check_tokenizer(model: object, tokenizer: Any) -> None:
+    if tokenizer is not None and hasattr(model, "check_tokenizer"):
+        model.check_tokenizer(tokenizer)
+
+
+def tokenizer_of(model: Any) -> Any:
+    return model.tokenizer if hasattr(model, "check_tokenizer") else None
+
+
+def own_method(model: nnx.Module, name: str) -> Callable[..., Array]:
+    if not callable(getattr(model, name, None)):
+        raise NotImplementedError(
+            f"{type(model).__name__} has no method {name}. Give it one, or override {name} in a "
+            "subclass of the engine."
+        )
+    return getattr(model, name)
+
+
+def _takes(method: Callable[..., Array], argument: str) -> bool:
+    return argument in inspect.signature(method).parameters
+
+
+def call_on(method: Callable[..., Array], batch: Batch) -> Array:
+    """Calls a model's method on the tokens, and on the fields that it names."""
+    extras = {x: batch[x] for x in ("segment_ids", "positions") if x in batch and _takes(method, x)}
+    result = method(batch["tokens"], **extras)
+    if "segment_ids" in extras or batch.get("segment_ids") is None:
+        return result
+    return result + nan_if_packed(batch, result)
+
+
+def why_it_mixes(model: nnx.Module) -> str:
+    return (
+        f"The batch is packed, but {type(model).__name__} takes no segment_ids, so its documents "
+        "would attend to each other. Give it that argument, override logits or hidden_states to "
+        "use batch['segment_ids'], or pad and do not pack."
+    )
+
+
+def input_vocabulary(model: nnx.Module, outputs: int) -> int:
+    """Returns how many ids a model takes. It may embed tokens that it never predicts."""
+    tables = (x for _, x in nnx.iter_modules(model) if isinstance(x, nnx.Embed))
+    return max([outputs, *(table.num_embeddings for table in tables)])

@@ -1,0 +1,244 @@
+"""Batches of conversations or of text: shuffled by epoch, resumable, and shared among hosts."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any, Literal, Self
+
+import jax
+import numpy as np
+
+from maxengine._numerics.checks import flag, whole_number
+from maxengine._sharding.processes import warn
+from maxengine.pretrained.data import packing
+from maxengine.pretrained.data.records import Source
+from maxengine.pretrained.data.text import tokenize_texts
+from maxengine.pretrained.data.tokenizing import Convert, Row, Tokenized, tokenize_chats
+
+_SHOWN_PARTS, _SHOWN_CHARACTERS = 8, 400
+
+
+def chat_batches(
+    source: Source,
+    tokenizer: Any,
+    *,
+    length: int,
+    rows: int,
+    convert: Convert = None,
+    overlong: Literal["raise", "drop", "cut"] = "raise",
+    seed: int = 0,
+    shuffle: bool = True,
+    shard: tuple[int, int] | None = None,
+) -> "Batches":
+    """Reads conversations or preference pairs, and returns batches for `fit` or `evaluate`.
+
+    The model's own template writes them, and only the assistant's messages are learned. Print the
+    result to see that. Conversations are packed, and pairs come grouped, with their prompt once.
+
+    Args:
+      source: A JSON, JSON Lines, CSV, TSV or Parquet file, or a sequence of dicts such as a
+        `datasets.Dataset`. Each example has messages, a prompt and a completion, Alpaca's or
+        ShareGPT's fields, or a chosen and a rejected answer.
+      tokenizer: `model.tokenizer`.
+      length: The most tokens in a row, or in a prompt and one of its answers.
+      rows: The rows, or the pairs, in each process's batch. The last is filled with empty ones.
+      convert: A function that returns a record in one of those forms, or None to leave it out.
+      overlong: What to do with an example that is longer: "raise", "drop" or "cut".
+      seed: Decides the order of each epoch.
+      shuffle: Whether each epoch has a new order.
+      shard: This process's part of the data, as `engine.data_shard` gives it. By default every
+        process has a part of its own.
+    """
+    options = _Options.checked(length, rows, seed, shuffle, shard)
+    if overlong not in ("raise", "drop", "cut"):
+        raise ValueError(f"overlong={overlong!r} is unknown. Pass 'raise', 'drop' or 'cut'.")
+    return _announced(tokenize_chats(source, tokenizer, options.length, overlong, convert), options)
+
+
+def text_batches(
+    source: Source,
+    tokenizer: Any,
+    *,
+    length: int,
+    rows: int,
+    convert: Convert = None,
+    seed: int = 0,
+    shuffle: bool = True,
+    shard: tuple[int, int] | None = None,
+) -> "Batches":
+    """Reads raw text, and returns packed batches for continued pretraining with `SFTEngine`.
+
+    Each document ends with the tokenizer's end token. One that is longer than a row is cut into
+    pieces, in which each of its tokens is learned once.
+
+    Args:
+      source: Records with a "text", from any source that `chat_batches` takes. Or a text file,
+        which is one document, a folder of files, or a sequence of `Path`s or of strings.
+      tokenizer, length, rows, convert, seed, shuffle, shard: As for `chat_batches`.
+    """
+    options = _Options.checked(
+        whole_number("length", length, minimum=2), rows, seed, shuffle, shard
+    )
+    return _announced(tokenize_texts(source, tokenizer, options.length, convert), options)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Options:
+    length: int
+    rows: int
+    seed: int
+    shuffle: bool
+    shard: tuple[int, int]
+
+    @classmethod
+    def checked(
+        cls, length: int, rows: int, seed: int, shuffle: bool, shard: tuple[int, int] | None
+    ) -> Self:
+        shard = shard or (jax.process_index(), jax.process_count())
+        if not 0 <= shard[0] < shard[1]:
+            raise ValueError(f"shard={shard} is no part of the data. Pass engine.data_shard.")
+        length, rows = whole_number("length", length), whole_number("rows", rows)
+        return cls(
+            length, rows, whole_number("seed", seed, minimum=0), flag("shuffle", shuffle), shard
+        )
+
+
+def _announced(data: Tokenized, options: _Options) -> "Batches":
+    if not data.examples:
+        lost = " and ".join(f"{count:,} were {what}" for what, count in (+data.counts).items())
+        raise ValueError(f"The data has no example{lost and f', once {lost}'}. Pass some.")
+    batches = Batches(data, options)
+    warn(f"Read {batches._summary()}.")
+    return batches
+
+
+@dataclasses.dataclass(repr=False, eq=False)
+class Batches:
+    """One epoch's batches. Called with an epoch, it returns that one's."""
+
+    _data: Tokenized
+    _options: _Options
+    _epoch: int = 0
+
+    def __call__(self, epoch: int) -> Self:
+        return self if epoch == self._epoch else dataclasses.replace(self, _epoch=epoch)
+
+    def split(self, held_out: int | float) -> tuple["Batches", "Batches"]:
+        """Returns batches to train on, and those of a random count or share of the examples."""
+        examples, count = self._data.examples, held_out
+        if isinstance(held_out, float | np.floating):
+            if not 0 < held_out < 1:
+                raise ValueError(
+                    f"held_out={held_out} is no share. Pass one such as 0.1, or a count."
+                )
+            count = max(round(float(held_out) * len(examples)), 1)
+        if (count := whole_number("held_out", count)) >= len(examples):
+            raise ValueError(
+                f"held_out={held_out} leaves none of {len(examples)} examples. Lower it."
+            )
+        order = np.random.default_rng(self._options.seed).permutation(len(examples))
+
+        def part(indices: np.ndarray, shuffle: bool) -> Batches:
+            data = dataclasses.replace(self._data, examples=[examples[i] for i in np.sort(indices)])
+            return Batches(data, dataclasses.replace(self._options, shuffle=shuffle), self._epoch)
+
+        return part(order[count:], self._options.shuffle), part(order[:count], False)
+
+    @property
+    def examples(self) -> int:
+        """How many examples it holds."""
+        return len(self._data.examples)
+
+    @property
+    def tokenizer(self) -> Any:
+        """The tokenizer that made the batches, which `fit` gives to the model."""
+        if self._data.tokenizer.chat_template != self._data.template.source:
+            raise ValueError(
+                "The tokenizer's chat template has changed since these batches were made, so the "
+                "model would be tuned with one and exported with the other. Make them again."
+            )
+        return self._data.tokenizer
+
+    @property
+    def fingerprint(self) -> str:
+        """What `fit` compares when it resumes."""
+        return f"{self._data.fingerprint} {(self.examples, *dataclasses.astuple(self._options))}"
+
+    def __len__(self) -> int:
+        return -(-len(self._plan) // (self._options.rows * self._options.shard[1]))
+
+    def __iter__(self) -> "_Pass":
+        return _Pass(self)
+
+    def _summary(self) -> str:
+        rows, counts = [row for each in self._data.examples for row in each], self._data.counts
+        tokens = sum(len(row.tokens) for row in rows)
+        learned = sum(np.count_nonzero(row.mask) for row in rows)
+        left_out = f"; {counts['left out']:,} left out by convert" if counts["left out"] else ""
+        return (
+            f"{self.examples:,} {self._data.kind} with {tokens:,} tokens, of which {learned:,} are "
+            f"learned; {counts['dropped']:,} dropped and {counts['cut']:,} cut{left_out}"
+        )
+
+    def __repr__(self) -> str:
+        lines = [f"{len(self):,} batches of {self._summary()}."]
+        if self._data.unused:
+            lines.append(f"Columns that are not used: {sorted(map(str, self._data.unused))}")
+        first = self._data.examples[0]
+        titles = ["The first, chosen:", "The first, rejected:"]
+        titles = titles if self._data.kind == "pairs" else ["The first:"]
+        for title, row in zip(titles, first, strict=False):
+            lines += [title, *itertools.islice(self._parts_of(row), _SHOWN_PARTS)]
+        return "\n".join(lines)
+
+    def _parts_of(self, row: Row) -> Iterator[str]:
+        bounds = np.flatnonzero(np.diff(row.mask)) + 1
+        for ids, mask in zip(np.split(row.tokens, bounds), np.split(row.mask, bounds), strict=True):
+            text, half = self._data.template.encoder.decode(ids), _SHOWN_CHARACTERS // 2
+            is_long = len(text) > _SHOWN_CHARACTERS
+            shown = f"{text[:half]!r} ... {text[-half:]!r}" if is_long else repr(text)
+            yield f"  {'learned' if mask[0] else 'context'}  {shown}"
+
+    @functools.cached_property
+    def _plan(self) -> list[list[Row]]:
+        """What goes in each row of this epoch, for all processes together."""
+        options, plan = self._options, list(self._data.examples)
+        rng = np.random.default_rng([options.seed, self._epoch])
+        if options.shuffle:
+            rng.shuffle(plan)  # type: ignore[arg-type]
+        if self._data.kind == "pairs":
+            return plan
+        plan = packing.fill_rows([row for example in plan for row in example], options.length)
+        if options.shuffle:  # Or the longest would always come first.
+            rng.shuffle(plan)  # type: ignore[arg-type]
+        return plan
+
+    @functools.cached_property
+    def _widths(self) -> tuple[int, int]:
+        return packing.widths_of(self._data.examples)
+
+    def _batch(self, number: int) -> dict[str, Any]:
+        (index, parts), rows = self._options.shard, self._options.rows
+        own = self._plan[number * rows * parts : (number + 1) * rows * parts][index::parts]
+        if self._data.kind == "pairs":
+            return packing.grouped(own, rows, *self._widths)
+        return packing.packed(own, rows, self._options.length)
+
+
+class _Pass(Iterator[dict[str, Any]]):
+    def __init__(self, batches: Batches) -> None:
+        self._batches, self._next = batches, 0
+
+    def __next__(self) -> dict[str, Any]:
+        if self._next >= len(self._batches):
+            raise StopIteration
+        batch = self._batches._batch(self._next)
+        self._next += 1
+        return batch
+
+    def get_state(self) -> int:
+        return self._next
+
+    def set_state(self, state: int) -> None:
+        self._next = state

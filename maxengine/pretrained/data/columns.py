@@ -1,0 +1,72 @@
+"""The names of columns whose meaning is known, and what is done with the others."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+USE_CONVERT = "pass convert=, a function that returns each example in a known form"
+
+DIALOGUES = "messages", "conversations"
+PROMPTS = "prompt", "instruction", "question"
+EXTRA_INPUTS = "input", "context"
+ANSWERS = "completion", "output", "response", "answer"
+SYSTEMS = "system", "system_prompt"
+# These usually mean a prompt or an answer, but may as well be one part of a larger task.
+GUESSED = "question", "context", "response", "answer"
+NOT_TEXT = "image", "images", "audio", "audios", "video", "videos", "functions", "function_call"
+CHAT = {
+    *DIALOGUES,
+    *PROMPTS,
+    *EXTRA_INPUTS,
+    *ANSWERS,
+    *SYSTEMS,
+    *("chosen", "rejected", "preferred_output", "non_preferred_output", "history"),
+    *("tools", "documents", "chat_template_kwargs"),
+}
+_KNOWN = {*CHAT, *NOT_TEXT, "text", "label", "weight"}
+_BOOKKEEPING = re.compile(
+    r"(.*[_ ])?(id|idx|index|uid|uuid|source|dataset|split|category|subject|topic|type|level|"
+    r"difficulty|lang|language|license|url|model|date|timestamp|score|label|weight)|_*index.*|unnamed.*"
+)
+
+
+def is_known(name: str) -> bool:
+    return name.strip().lower() in _KNOWN
+
+
+def fields_of(record: Any) -> dict[str, Any]:
+    """Returns a record's fields that are not null, with known names in lower case."""
+    if not isinstance(record, Mapping):
+        raise ValueError(f"It is a {type(record).__name__}. Make it a dict, or {USE_CONVERT}.")
+    fields = {}
+    for given, x in record.items():
+        name = given if given in _KNOWN or not is_known(str(given)) else given.strip().lower()
+        if x is None:  # A table that is saved as JSON has null in every cell that is not used.
+            continue
+        if name in fields:
+            raise ValueError(f'It has "{name}" twice, in different letter case. Keep one.')
+        if name in NOT_TEXT and x:
+            raise ValueError(
+                f'"{name}" would not reach the model. Use only text and tools, or {USE_CONVERT}.'
+            )
+        fields[name] = x
+    return fields
+
+
+def refuse_guesses(fields: dict[str, Any], guessed: list[str], allowed: tuple[str, ...]) -> None:
+    """Raises if columns are read by a guess while another, such as a story, holds text."""
+    for name, x in fields.items() if guessed else ():
+        plain = str(name).strip().lower()
+        is_unknown = not (name in CHAT or plain in allowed or _BOOKKEEPING.fullmatch(plain))
+        if is_unknown and _holds_text(x):
+            raise ValueError(
+                f'Its column "{name}" holds text that would not reach the model, and "{guessed[0]}"'
+                f" may make no sense without it. Remove that column, or {USE_CONVERT}."
+            )
+
+
+def _holds_text(x: Any) -> bool:
+    if isinstance(x, Mapping | list | tuple):
+        return any(map(_holds_text, x.values() if isinstance(x, Mapping) else x))
+    # In a CSV file, a number is a string too.
+    return isinstance(x, str) and not re.fullmatch(r"\s*[-+]?\d*[.,]?\d*\s*", x)

@@ -1,0 +1,82 @@
+"""Lays examples out in a batch: several in each row, or pairs after a prompt that they share."""
+
+import bisect
+from typing import Any
+
+import numpy as np
+
+from maxengine.post_training._batching import assemble
+from maxengine.post_training._groups import PADDING
+from maxengine.pretrained.data.tokenizing import Row
+
+_IN_VIEW = 1024  # With this many examples to choose from, rows fill well.
+_EMPTY = Row(np.zeros(0, np.int32), np.zeros(0, bool))
+
+
+def fill_rows(rows: list[Row], length: int) -> list[list[Row]]:
+    """Returns which examples go together in a row of `length` tokens."""
+    views = (rows[start : start + _IN_VIEW] for start in range(0, len(rows), _IN_VIEW))
+    return [filled for view in views for filled in _best_fit(view, length)]
+
+
+def _best_fit(rows: list[Row], length: int) -> list[list[Row]]:
+    """Puts each example, the longest first, in the fullest row that has room for it."""
+    filled: list[list[Row]] = []
+    room: list[tuple[int, int]] = []
+    for row in sorted(rows, key=lambda row: -len(row.tokens)):
+        place = bisect.bisect_left(room, (len(row.tokens), 0))
+        if place == len(room):
+            room.append((length, len(filled)))
+            filled.append([])
+        free, index = room.pop(place)
+        filled[index].append(row)
+        bisect.insort(room, (free - len(row.tokens), index))
+    return filled
+
+
+def packed(filled: list[list[Row]], rows: int, length: int) -> dict[str, Any]:
+    examples = [
+        [{"tokens": x, "loss_mask": mask} for x, mask in row] for row in filled or [[_EMPTY]]
+    ]
+    return assemble(examples, length, rows, packed=True)
+
+
+def widths_of(pairs: list[list[Row]]) -> tuple[int, int]:
+    """Returns the lengths of prompts and of answers in a batch that holds any of these pairs."""
+    prompts = np.array([_shared_length(*pair) for pair in pairs])
+    totals = np.array([max(map(_end, pair)) for pair in pairs])
+
+    def answers_after(width: int) -> int:
+        return int((totals - np.minimum(prompts, width)).max())
+
+    width = int(prompts.max())
+    # With long prompts beside long answers, sharing less of each prompt leaves less padding.
+    if width + 2 * answers_after(width) > 2 * totals.max():
+        width = min(np.unique(prompts).tolist(), key=lambda x: x + 2 * answers_after(x))
+    return width, answers_after(width)
+
+
+def _end(row: Row) -> int:
+    return len(row.mask) - int(row.mask[::-1].argmax())
+
+
+def _shared_length(chosen: Row, rejected: Row) -> int:
+    """Returns how many tokens both start with, before either has one that is learned."""
+    size = min(int(chosen.mask.argmax()), int(rejected.mask.argmax()))
+    differs = np.append(chosen.tokens[:size] != rejected.tokens[:size], True)
+    return int(differs.argmax())
+
+
+def grouped(pairs: list[list[Row]], rows: int, width: int, length: int) -> dict[str, Any]:
+    batch: dict[str, Any] = {"prompt": np.full((rows, max(width, 1)), PADDING, np.int32)}
+    for name in "chosen", "rejected":
+        tokens = np.full((rows, length), PADDING, np.int32)
+        batch[name] = {"tokens": tokens, "loss_mask": np.zeros((rows, length), bool)}
+    for index, pair in enumerate(pairs):
+        shared = min(_shared_length(*pair), width)
+        batch["prompt"][index, :shared] = pair[0].tokens[:shared]
+        for name, row in zip(("chosen", "rejected"), pair, strict=True):
+            own, size = slice(shared, _end(row)), _end(row) - shared
+            batch[name]["tokens"][index, :size] = row.tokens[own]
+            batch[name]["loss_mask"][index, :size] = row.mask[own]
+    return batch

@@ -1,0 +1,303 @@
+"""Writes conversations with a model's own chat template, and says which characters to learn.
+
+Each answer is learned after the very text that the model would be given at inference.
+"""
+
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from maxengine._state.graph import notes_on
+from maxengine.pretrained.data.dropped import refuse_unknown_fields, refuse_what_is_dropped
+from maxengine.pretrained.data.encoder import Encoder
+from maxengine.pretrained.data.forms import Conversation, Example
+from maxengine.pretrained.data.frames import TEMPLATE_ERRORS, call_with, frames_of
+from maxengine.pretrained.data.messages import Message, is_plain
+from maxengine.pretrained.data.records import LONGEST, TOO_LONG
+
+BASE_STOPS = "the stop tokens of its model's folder"  # `load` notes these on a tokenizer.
+_REASONING = "reasoning_content", "reasoning", "thinking"
+_OPEN, _CLOSE, _MARKER = "<think>", "</think>", "marker0x"
+_FEW_ANSWERS = 8  # With more, writing the conversation up to each of them would take too long.
+_SET_ANOTHER = "set tokenizer.chat_template to another template"
+
+
+class Text(NamedTuple):
+    """A row of text, and the spans of its characters that are learned. See `Encoder` on aliases."""
+
+    text: str
+    spans: list[tuple[int, int]]
+    has_aliases: bool
+
+
+class _Turn(NamedTuple):
+    """An answer with its end token, the text before it, and what the template writes after it."""
+
+    before: str
+    answer: str
+    rest: str
+
+
+def check_is_tokenizer(tokenizer: Any) -> None:
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise TypeError(
+            f"tokenizer is a {type(tokenizer).__name__}. Pass model.tokenizer or, if the model's "
+            "folder has none, one from transformers.AutoTokenizer.from_pretrained."
+        )
+
+
+class Template:
+    """A tokenizer's chat template. With none, a prompt and its completion are joined."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        check_is_tokenizer(tokenizer)
+        self.source, self._tokenizer = tokenizer.chat_template, tokenizer
+        self.frames = frames_of(tokenizer)
+        stops = notes_on(tokenizer).get(BASE_STOPS, [])
+        self.encoder = Encoder(tokenizer, {*self.frames.reserved, *stops})
+        self._start = "".join(tokenizer.convert_ids_to_tokens(self.encoder.start))
+        self._checked_forms: set[object] = set()
+        self._wants_text_arguments: bool | None = None
+        # An adapter cannot change its base's stop tokens. So that the model stops in any program,
+        # it learns to follow an end token that the base does not know with one that it does.
+        self._last_token = stops[0] if stops and self.frames.end not in stops else ""
+
+    def prompt(self, example: Example) -> Text:
+        """Returns the text after which the model answers."""
+        conversation, is_escaped = self._prepared(example, example.conversations[0])
+        text = self.render(conversation.messages, conversation.options, to_answer=True)
+        return self._text([text], is_escaped)
+
+    def rows(self, example: Example, longest: float, *, is_scored: bool = False) -> list[Text]:
+        """Returns an example's rows.
+
+        A template may rewrite earlier turns, as by dropping their thinking. The next answer then
+        starts a row of its own.
+
+        Args:
+          longest: Answers that start past this many characters are left out.
+          is_scored: Whether each row counts to its very end, where transformers reads a reward.
+        """
+        return [
+            row
+            for conversation in example.conversations
+            for row in self._rows(*self._prepared(example, conversation), longest, is_scored)
+        ]
+
+    def _rows(
+        self, conversation: Conversation, is_escaped: bool, longest: float, is_scored: bool
+    ) -> Iterator[Text]:
+        messages, learned, options = conversation
+        answers, size = [], 0
+        for index, message in enumerate(messages):
+            if learned[index] and (size <= longest or not answers):
+                answers.append(index)
+            size += len(message["content"])
+        is_long = len(answers) > _FEW_ANSWERS
+        rows = is_long and self._turn_by_turn(conversation, answers)
+        for parts in rows or self._prefix_by_prefix(conversation, answers):
+            if is_scored:
+                parts[-2:] = parts[-2] + parts[-1], ""
+            elif self._last_token:
+                parts[-2:] = parts[-2] + self._last_token, ""
+            elif not learned[-1]:
+                written, text = "".join(parts[:-1]), self.render(messages, options)
+                parts[-1] = text[len(written) :] if text.startswith(written) else parts[-1]
+            yield self._text(parts, is_escaped)
+
+    def _text(self, parts: list[str], is_escaped: bool) -> Text:
+        """Joins parts that are context and learned by turns."""
+        parts = list(map(self.encoder.with_aliases, parts)) if is_escaped else parts
+        ends = list(itertools.accumulate(map(len, parts)))
+        return Text("".join(parts), list(zip(ends[::2], ends[1::2], strict=False)), is_escaped)
+
+    def _prefix_by_prefix(self, conversation: Conversation, answers: list[int]) -> list[list[str]]:
+        rows: list[list[str]] = []
+        written = None
+        for index in answers:
+            turn = self._turn(conversation.messages[: index + 1], conversation.options)
+            if written is not None and turn.before.startswith(written):
+                rows[-1][-1:] = turn.before[len(written) :], turn.answer, turn.rest
+            else:
+                rows.append(list(turn))
+            written = turn.before + turn.answer
+        return rows
+
+    def _turn_by_turn(self, conversation: Conversation, answers: list[int]) -> list[list[str]]:
+        """Writes each turn right after the first. Returns no row unless they add up to the text."""
+        messages, _, options = conversation
+        opening = messages[: answers[0] + 1]
+        parts = list(first := self._turn(opening, options))
+        written = first.before + first.answer
+        for previous, index in itertools.pairwise(answers):
+            try:
+                turn = self._turn(opening + messages[previous + 1 : index + 1], options)
+            except ValueError:  # These messages may make no sense without those between.
+                return []
+            if not turn.before.startswith(written):
+                return []
+            parts[-1:] = turn.before[len(written) :], turn.answer, turn.rest
+        last = self._turn(messages[: answers[-1] + 1], options)
+        return [parts] if "".join(parts) == "".join(last) else []
+
+    def _turn(self, messages: list[Message], options: dict[str, Any]) -> _Turn:
+        """Writes the last message as the model would, given those before it."""
+        before = self.render(messages[:-1], options, to_answer=True)
+        after, message = self.render(messages, options), messages[-1]
+        if after.startswith(before):
+            opened, answer = "", after[len(before) :]
+        else:
+            opened, answer = self._aligned(messages, options)
+        if opened or _CLOSE in message["content"]:
+            answer = _with_reasoning(message, before, opened, answer)
+        end = self.frames.end
+        if end is None:
+            raise ValueError("Nothing would end its answer. Set tokenizer.eos_token.")
+        if end in answer:
+            answer, _, rest = answer.rpartition(end)
+            return _Turn(before, answer + end, rest)
+        text = answer.rstrip()
+        if message.get("tool_calls") and self.frames.end_of_call:
+            is_ended = text.endswith((*self.frames.used, "|>"))
+            return _Turn(before, text if is_ended else answer + self.frames.end_of_call, "")
+        return _Turn(before, text + end, "")
+
+    def _aligned(self, messages: list[Message], options: dict[str, Any]) -> tuple[str, str]:
+        """Finds the answer where the template writes other text before it than at inference.
+
+        Returns:
+          The end of the prompt at inference that is not written before the answer, and the answer.
+        """
+        *earlier, previous, message = messages
+        earlier.append(previous | {"content": previous["content"] + _MARKER})
+        before = self.render(earlier, options, to_answer=True)
+        after = self.render([*earlier, message], options)
+        if _MARKER not in before or _MARKER not in after:
+            raise ValueError(
+                f'The chat template drops the "{previous["role"]}" message before an answer. '
+                f"Remove that message, or {_SET_ANOTHER}."
+            )
+        prompt, text = before.rpartition(_MARKER)[2], after.partition(_MARKER)[2]
+        shared = os.path.commonprefix([prompt, text])  # noqa: RUF071
+        if shared != prompt:  # Two tags may start alike.
+            shared = re.sub(r"[<\[][^<>\[\]]*$", "", shared)
+        return prompt[len(shared) :], text[len(shared) :]
+
+    def render(
+        self, messages: list[Message], options: dict[str, Any], *, to_answer: bool = False
+    ) -> str:
+        if not self.source:
+            end = "" if to_answer else self.frames.end or ""
+            return "".join([self._start, *(message["content"] for message in messages), end])
+        try:
+            text = self._tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=to_answer, **options
+            )
+        except TEMPLATE_ERRORS as error:
+            raise ValueError(
+                f"The chat template refuses it ({error}). Change it with convert=, or "
+                f"{_SET_ANOTHER}."
+            ) from None
+        return text
+
+    def _prepared(self, example: Example, conversation: Conversation) -> tuple[Conversation, bool]:
+        """Returns a conversation that is ready for the template, and whether it was escaped."""
+        messages, learned, options = conversation
+        is_simple = not options and all(map(is_plain, messages))
+        is_one_turn = len(messages) == 1 + learned[-1]
+        if not (self.source or (example.is_plain_text and is_simple and is_one_turn)):
+            raise ValueError(
+                "The tokenizer has no chat template, which messages need. Set "
+                "tokenizer.chat_template, or give each example a prompt and a completion as text."
+            )
+        if is_simple:
+            text = "".join([message["content"] for message in messages])
+        else:
+            refuse_unknown_fields(messages, str(self.source))
+            messages = [self._with_arguments(message) for message in messages]
+            text = json.dumps([messages, options], ensure_ascii=False, default=str)
+        if len(text) > LONGEST:
+            raise ValueError(TOO_LONG)
+        form = *((m["role"], *filter(m.get, m)) for m in messages), *learned, *options
+        if form not in self._checked_forms:
+            refuse_what_is_dropped(Conversation(messages, learned, options), self._all_written)
+            self._checked_forms.add(form)
+        if is_escaped := self.encoder.needs_escaping(text):
+            messages, options = self.encoder.escape([messages, options])
+        return Conversation(messages, learned, options), is_escaped
+
+    def _all_written(self, conversation: Conversation) -> str:
+        """Returns all the text that the model would see of a conversation."""
+        messages, learned, options = conversation
+        if not any(learned):
+            return self.render(messages, options, to_answer=True)
+        texts = [row.text for row in self._rows(conversation, False, LONGEST, False)]
+        return "".join(texts if learned[-1] else [*texts, self.render(messages, options)])
+
+    def _with_arguments(self, message: Message) -> Message:
+        """Gives the arguments of tool calls the type with which the template encodes them once."""
+        if not message.get("tool_calls"):
+            return message
+        calls = json.loads(json.dumps(message["tool_calls"]))
+        for call in calls:
+            function = call.get("function", call) if isinstance(call, dict) else {}
+            if isinstance(function.get("arguments"), str):
+                try:
+                    function["arguments"] = json.loads(function["arguments"] or "{}")
+                except (ValueError, RecursionError):
+                    raise ValueError("A tool call's arguments are not JSON. Mend them.") from None
+            if "arguments" in function and self._takes_arguments_as_text():
+                function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+        return message | {"tool_calls": calls}
+
+    def _takes_arguments_as_text(self) -> bool:
+        def writes_json(arguments: object) -> bool:
+            messages: list[Message] = [{"role": "user", "content": "?"}, call_with(arguments)]
+            try:
+                return '{"k": "v"}' in self.render(messages, {})
+            except ValueError:
+                return False
+
+        def is_parsed() -> bool:
+            """Some templates write a dict in a form of their own, and a string as it is."""
+            try:
+                text = self.render([{"role": "user", "content": "?"}, call_with({"k": "vv"})], {})
+            except ValueError:
+                return False
+            return "vv" in text and "{'k': 'vv'}" not in text
+
+        if self._wants_text_arguments is None:
+            self._wants_text_arguments = not is_parsed() and writes_json('{"k": "v"}')
+        return self._wants_text_arguments
+
+
+def _with_reasoning(message: Message, before: str, opened: str, answer: str) -> str:
+    """Returns the answer with the reasoning that the message has, whatever the template drops."""
+    thought, _, visible = message["content"].rpartition(_CLOSE)
+    thought, visible = thought.replace(_OPEN, "").strip(), visible.strip()
+    if thought and thought not in answer:
+        if (start := answer.find(visible)) < 0:
+            raise ValueError(
+                f"The chat template drops an answer's text. Use convert=, or {_SET_ANOTHER}."
+            )
+        answer = message["content"].rstrip() + answer[start + len(visible) :]
+    elif thought:  # A template that expects reasoning in a field writes an empty block before it.
+        answer = re.sub(rf"^\s*({_OPEN})?\s*{_CLOSE}\s*", "", answer)
+    if before.rstrip().endswith(_OPEN):
+        if _CLOSE not in answer:
+            raise ValueError(
+                f"The chat template starts every answer with {_OPEN}, and this one has no "
+                f"reasoning. Write it as {_OPEN}...{_CLOSE} and the answer, or {_SET_ANOTHER}."
+            )
+        return answer.lstrip().removeprefix(_OPEN).lstrip() if _OPEN in answer else answer
+    has_reasoning = thought or any(map(message.get, _REASONING))
+    if has_reasoning and (opened.strip() or before.rstrip().endswith(_CLOSE)):
+        raise ValueError(
+            "The chat template starts an answer with thinking switched off, and this one has "
+            'reasoning. Switch it on in the example\'s "chat_template_kwargs", as most do by '
+            f'{{"enable_thinking": true}}, or {_SET_ANOTHER}.'
+        )
+    return answer

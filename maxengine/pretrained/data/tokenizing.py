@@ -1,0 +1,187 @@
+"""Turns a source of conversations into tokens and masks."""
+
+import collections
+import contextlib
+import dataclasses
+import hashlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sized
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import jax
+import numpy as np
+
+from maxengine.pretrained.data.encoder import Encoder
+from maxengine.pretrained.data.forms import example_in
+from maxengine.pretrained.data.records import Records, Source, read_records
+from maxengine.pretrained.data.template import Template, Text
+
+Convert: TypeAlias = Callable[[Any], Any] | None
+Item = TypeVar("Item")
+
+_CHARACTERS_AT_ONCE = 2**19  # The tokenizer takes these on several threads.
+_LONGEST_TOKEN = 256  # In characters.
+
+
+class Row(NamedTuple):
+    tokens: np.ndarray
+    mask: np.ndarray
+
+
+@dataclasses.dataclass
+class Tokenized:
+    """Examples, each as its rows. Those of a pair are its chosen and its rejected one.
+
+    Attributes:
+      kind: "examples", "pairs", or for raw text "pieces".
+      fingerprint: Of the examples themselves, since a template may write today's date.
+      counts: How many examples were "dropped", "cut" and "left out".
+      unused: The columns that were not read.
+    """
+
+    tokenizer: Any
+    template: Template
+    kind: str
+    examples: list[list[Row]] = dataclasses.field(default_factory=list)
+    fingerprint: str = ""
+    counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    unused: set[str] = dataclasses.field(default_factory=set)
+
+
+@contextlib.contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Says in any error which example it is about."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from None
+
+
+def converted(records: Records, convert: Convert, counts: collections.Counter[str]) -> Records:
+    """Applies the user's `convert`, and counts the records that it leaves out."""
+    if not (convert is None or callable(convert)):
+        raise TypeError(f"convert={convert!r} cannot be called. Pass a function of one record.")
+    for place, record in records:
+        if convert is not None:
+            try:
+                record = convert(record)
+            except Exception as error:
+                error.add_note(f"convert raised this on: {place}")
+                raise
+            if record is None:
+                counts["left out"] += 1
+                continue
+        yield place, record
+
+
+def with_progress(records: Records, source: Source) -> Records:
+    from tqdm import tqdm
+
+    total = len(source) if isinstance(source, Sized) and not isinstance(source, str) else None
+    is_hidden = jax.process_index() != 0
+    return iter(tqdm(records, "Tokenizing", total, unit=" examples", delay=2, disable=is_hidden))
+
+
+def in_background(
+    items: Iterable[Item], size: Callable[[Item], int], encode: Callable[[list[Item]], None]
+) -> None:
+    """Encodes one chunk while the next is read, since the tokenizer lets go of the GIL."""
+    with ThreadPoolExecutor(1) as pool:
+        encoding, chunk, characters = pool.submit(encode, []), [], 0
+        for item in items:
+            chunk.append(item)
+            characters += size(item)
+            if characters >= _CHARACTERS_AT_ONCE:
+                encoding.result()
+                encoding, chunk, characters = pool.submit(encode, chunk), [], 0
+        encoding.result()
+    encode(chunk)
+
+
+def tokenize_chats(
+    source: Source, tokenizer: Any, length: int, overlong: str, convert: Convert
+) -> Tokenized:
+    template, longest = Template(tokenizer), length * _LONGEST_TOKEN
+    data, sizes = Tokenized(tokenizer, template, "examples"), set[int]()
+    digest = hashlib.sha256(repr(template.source).encode())
+
+    def write(place: str, record: Any) -> tuple[str, list[Text]]:
+        with naming(place):
+            example = example_in(record)
+            sizes.add(len(example.conversations))
+            if len(sizes) > 1:
+                raise ValueError(
+                    "Pairs and other examples are mixed. Keep one kind, with convert=."
+                )
+            texts = template.rows(example, longest, is_scored=sizes == {2})
+            if sizes == {2} and len(texts) != 2:
+                raise ValueError(
+                    "The template rewrites the earlier turns of an answer. Give each one turn."
+                )
+        data.unused |= example.unused
+        digest.update(repr(example.conversations).encode())
+        # More than this cannot fit in a row, and the tokenizer would need gigabytes for it.
+        return place, [x._replace(text=x.text[:longest]) if x.text[longest:] else x for x in texts]
+
+    def encode(chunk: list[tuple[str, list[Text]]]) -> None:
+        encoded = iter(to_rows(template.encoder, [text for _, own in chunk for text in own]))
+        for place, own in chunk:
+            rows = list(itertools.islice(encoded, len(own)))
+            if max(len(row.tokens) for row in rows) > length:
+                rows = _shortened(place, rows, length, overlong, sizes == {2})
+                data.counts["cut" if rows else "dropped"] += 1
+            if rows:
+                data.examples.append(rows)
+
+    records = converted(with_progress(read_records(source), source), convert, data.counts)
+    written = itertools.starmap(write, records)
+    in_background(written, lambda item: sum(len(x.text) for x in item[1]), encode)
+    digest.update(np.array([len(row.tokens) for x in data.examples for row in x]).tobytes())
+    data.kind, data.fingerprint = "pairs" if sizes == {2} else "examples", digest.hexdigest()
+    return data
+
+
+def to_rows(encoder: Encoder, texts: list[Text]) -> list[Row]:
+    encoded = encoder.encode([x.text for x in texts], [x.has_aliases for x in texts])
+    return [_row(encoder, text, *each) for text, each in zip(texts, encoded, strict=True)]
+
+
+def _row(encoder: Encoder, text: Text, encoding: Any, ids: np.ndarray) -> Row:
+    """The text is tokenized at once, since its parts alone would give other tokens."""
+    if len(text.spans) > 4:  # char_to_token searches from the start each time.
+        ends = np.array(encoding.offsets)[:, 1]
+        bounds = np.searchsorted(ends, text.spans, side="right").tolist()
+    else:
+        bounds = [[_token_at(encoding, x, text.text) for x in span] for span in text.spans]
+    mask = np.zeros(len(ids), bool)
+    for first, last in bounds:
+        mask[first:last] = True
+    for (start, _), (first, _) in reversed(list(zip(text.spans, bounds, strict=True))):
+        shared = text.text[encoding.token_to_chars(first)[0] : start] if first < len(ids) else ""
+        # At inference the prompt ends here, so no token can span both it and the answer.
+        if shared and shared.isascii():
+            given, learned = encoder.split_token(int(ids[first]), len(shared))
+            flags = [False] * len(given) + [True] * len(learned)
+            ids = np.concatenate([ids[:first], given + learned, ids[first + 1 :]], dtype=np.int32)
+            mask = np.concatenate([mask[:first], flags, mask[first + 1 :]])
+    return Row(ids, mask)
+
+
+def _token_at(encoding: Any, character: int, text: str) -> int:
+    for index in range(character, len(text)):  # A space may belong to no token.
+        if (token := encoding.char_to_token(index)) is not None:
+            return token
+    return len(encoding)
+
+
+def _shortened(place: str, rows: list[Row], length: int, overlong: str, is_pair: bool) -> list[Row]:
+    if overlong == "raise":
+        raise ValueError(
+            f"{place}: It has {max(len(row.tokens) for row in rows):,} tokens or more, and a row "
+            f"holds length={length}. Raise that, or pass overlong='drop' or 'cut'."
+        )
+    cut = [Row(row.tokens[:length].copy(), row.mask[:length].copy()) for row in rows]
+    kept = [row for row in cut if row.mask.any()]
+    has_no_preference = is_pair and (len(kept) < 2 or np.array_equal(cut[0].tokens, cut[1].tokens))
+    return [] if overlong == "drop" or has_no_preference else kept

@@ -1,0 +1,1 @@
+"""A decoder, and how it is loaded, adapted and exported."""

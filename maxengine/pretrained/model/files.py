@@ -1,0 +1,170 @@
+"""Finds a model's folder and reads its tensors. No code is run or unpickled from there."""
+
+import os
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from maxengine.pretrained.model.config import read_json
+
+_DTYPES = {"BF16": jnp.bfloat16, "F16": jnp.float16, "F32": jnp.float32}
+SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+WEIGHT_FILES = ["model*.safetensors", "adapter_model.safetensors"]
+
+
+def find(
+    name_or_folder: str | os.PathLike[str], patterns: list[str], revision: str | None = None
+) -> Path:
+    """Returns a folder as it is, or downloads these files of the model of that name."""
+    from huggingface_hub import errors, snapshot_download
+
+    folder = Path(name_or_folder).expanduser()
+    if folder.is_dir():
+        return folder.resolve()
+    name = os.fspath(name_or_folder)
+    if not isinstance(name_or_folder, str) or folder.exists():
+        raise FileNotFoundError(f"{name} is not a folder. Pass the one that holds config.json.")
+    try:
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+    except errors.RevisionNotFoundError as error:
+        raise FileNotFoundError(
+            f"{name} has no revision {revision!r}. Pass one of its branches, tags or commits."
+        ) from error
+    except errors.GatedRepoError as error:
+        raise PermissionError(
+            f"{name} is gated. Accept its terms at https://huggingface.co/{name}, and then run "
+            "`hf auth login` or set HF_TOKEN."
+        ) from error
+    except (
+        errors.HFValidationError,
+        errors.HfHubHTTPError,
+        errors.LocalEntryNotFoundError,
+    ) as error:
+        # Offline, a cached copy may lack files. If one of them is needed, its reader says so.
+        if snapshot := getattr(error, "snapshot_path", None):
+            return Path(snapshot)
+        raise FileNotFoundError(
+            f"{name} is neither a folder nor a model that could be downloaded. Check its spelling "
+            "and the network. For a private or gated one, run `hf auth login`."
+        ) from error
+
+
+class TensorFiles:
+    """The tensors in one safetensors file, or in the shards that an index names.
+
+    Attributes:
+      metadata: That of the files.
+    """
+
+    def __init__(self, folder: Path, stem: str) -> None:
+        self.folder, self.metadata = folder, dict[str, str]()
+        self._files: dict[str, Path] = {}
+        self._forms: dict[str, tuple[tuple[int, ...], str]] = {}
+        self._unread: set[str] = set()
+        single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
+        if single.is_file():  # It comes first, as for transformers.
+            self._add(single)
+        elif index.is_file():
+            self._add_shards(index)
+        else:
+            raise FileNotFoundError(
+                f"{folder} has no {single.name}. Pickled weights, such as pytorch_model.bin, are "
+                "not read: save them as safetensors."
+            )
+
+    def _add_shards(self, index: Path) -> None:
+        places = read_json(index).get("weight_map", {})
+        for shard in dict.fromkeys(map(str, places.values())):
+            if os.path.basename(shard) != shard or not shard.endswith(".safetensors"):
+                raise ValueError(
+                    f"{index} names the shard {shard!r}, which is not a safetensors file in its "
+                    "own folder. Download the model again."
+                )
+            self._add(self.folder / shard, places)
+
+    def _add(self, path: Path, places: dict[str, str] | None = None) -> None:
+        try:
+            with safe_open(path, "numpy") as file:
+                self.metadata |= file.metadata() or {}
+                names = file.keys()
+                for name in names:
+                    if places is None or places.get(name, path.name) == path.name:
+                        part = file.get_slice(name)
+                        self._files[name] = path
+                        self._forms[name] = tuple(part.get_shape()), part.get_dtype()
+        except (SafetensorError, FileNotFoundError) as error:
+            raise ValueError(f"{path} cannot be read ({error}). Download it again.") from error
+        # Older files hold these frequencies, which transformers too works out anew.
+        self._unread = {name for name in self._files if not name.endswith("rotary_emb.inv_freq")}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._files)
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        if name not in self._forms:
+            raise ValueError(f"{self.folder} lacks the tensor {name}, which its config implies.")
+        return self._forms[name][0]
+
+    def dtype(self, name: str) -> Any:
+        self.shape(name)
+        found = self._forms[name][1]
+        if found not in _DTYPES:
+            raise ValueError(
+                f"{name} is stored as {found} in {self.folder}. Quantised weights are not "
+                "implemented: use the model's bfloat16 release."
+            )
+        return _DTYPES[found]
+
+    def claim(self, name: str, shape: tuple[int, ...]) -> None:
+        """Raises unless this tensor is there, with this shape, and notes that it is used."""
+        self.dtype(name)
+        if self.shape(name) != shape:
+            raise ValueError(
+                f"{name} has shape {self.shape(name)} in {self.folder}, and its config implies "
+                f"{shape}. Use the config that belongs to these weights."
+            )
+        self._unread.discard(name)
+
+    def refuse_leftovers(self) -> None:
+        if self._unread:
+            raise ValueError(
+                f"{self.folder} has the tensor {min(self._unread)} ({len(self._unread)} in all), "
+                "which the model would leave out. Whatever it belongs to is not implemented."
+            )
+
+    def read(self, name: str, index: tuple[slice, ...] = ()) -> np.ndarray:
+        # Opened anew each time, or the pages that have been read would count as this process's.
+        with safe_open(self._files[name], "numpy") as file:
+            return file.get_slice(name)[index] if index else file.get_tensor(name)
+
+    def are_equal(self, first: str, second: str) -> bool:
+        if self.shape(first) != self.shape(second):
+            return False
+        return all(map(np.array_equal, self.blocks(first), self.blocks(second)))
+
+    def blocks(self, name: str) -> Iterator[np.ndarray]:
+        rows = self.shape(name)[0]
+        for start in range(0, rows, 8192):
+            yield self.read(name, (slice(start, min(start + 8192, rows)),))
+
+    def read_rows(self, name: str, rows: list[int]) -> np.ndarray:
+        with safe_open(self._files[name], "numpy") as file:
+            return np.concatenate([file.get_slice(name)[row : row + 1] for row in rows])
+
+    def identity(self, tables: list[str]) -> dict[str, str]:
+        """Returns checksums that any tuning changes: of the layers' first rows, and of `tables`."""
+        layers = checksum_of_tables = 0
+        for name in sorted(name for name in self._files if "_proj" in name or "norm" in name):
+            rows = self.read(name, (slice(0, min(8, self.shape(name)[0])),))
+            layers = zlib.crc32(rows.astype(np.float32).tobytes(), layers)
+        for block in (block for name in tables for block in self.blocks(name)):
+            checksum_of_tables = zlib.crc32(block.astype(np.float32).tobytes(), checksum_of_tables)
+        return {"base": f"{layers:08x}", "base_tables": f"{checksum_of_tables:08x}"}

@@ -1,0 +1,163 @@
+"""Loads a model with its tokenizer and its adapters."""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from maxengine._sharding.mesh import with_auto_axes
+from maxengine.post_training import ScoreHead
+from maxengine.pretrained.model.adapter import EMBEDDING, HEAD, PREFIX, Adapter
+from maxengine.pretrained.model.config import read_config
+from maxengine.pretrained.model.decoder import Decoder, Origin, base_checksum
+from maxengine.pretrained.model.files import SMALL_FILES, WEIGHT_FILES, find
+from maxengine.pretrained.model.layers import TokenRows
+from maxengine.pretrained.model.lora import LoRA, add_adapters
+from maxengine.pretrained.model.vocabulary import Vocabulary, new_tokens, read_tokenizer
+from maxengine.pretrained.model.weights import SCORE, Weights
+
+Name: TypeAlias = str | os.PathLike[str]
+
+
+def load(
+    name_or_folder: Name,
+    *,
+    tokenizer: Any = None,
+    revision: str | None = None,
+    dtype: DTypeLike | None = None,
+    lora: LoRA | None = None,
+    adapter: Name | None = None,
+    mesh: Mesh | None = None,
+    remat: bool = False,
+) -> Decoder:
+    """Loads a Llama, SmolLM, Mistral, Qwen2, Qwen3 or Gemma 3 text model.
+
+    A setting or a tensor that is not implemented is refused by name.
+
+    Args:
+      name_or_folder: A name on huggingface.co, or a folder. An adapter's is loaded on its base.
+      tokenizer: The model's own with your changes, such as new tokens or a chat template. New
+        tokens get rows that are trained, under LoRA too. By default the folder's.
+      revision: A branch, a tag or a commit of that name.
+      dtype: Of the stored weights and of the computation. By default the file's.
+      lora: New adapters to add. An engine then trains them alone.
+      adapter: The name or the folder of a PEFT adapter to load instead.
+      mesh: By default that of `jax.set_mesh`, if any. An axis named "model" splits the heads and
+        the MLP, and the others split each weight as FSDP does.
+      remat: Whether the backward pass computes each layer again, to save memory.
+    """
+    if not isinstance(lora, LoRA | None):
+        raise TypeError(f"lora={lora!r} is not a LoRA. Pass one such as LoRA(rank=8).")
+    if dtype is not None and jnp.dtype(dtype) not in (jnp.float32, jnp.bfloat16, jnp.float16):
+        raise ValueError(f"dtype={dtype!r} is not implemented. Pass bfloat16, float16 or float32.")
+    if revision is not None and _is_folder(name_or_folder):
+        raise ValueError(f"{name_or_folder} is a folder, which has no revisions. Leave that out.")
+    source, revision, saved = _base_and_adapter(name_or_folder, revision, adapter)
+    if saved is not None and lora is not None:
+        raise ValueError(
+            f"{saved.folder} is an adapter, so lora= would add a second. Leave that out to train "
+            "this one further, or export it with merge=True and load the result."
+        )
+    # The small files come first, so that no weights are downloaded in vain.
+    folder, mesh = find(source, SMALL_FILES, revision), _mesh_to_load_on(mesh)
+    config, own = read_config(folder), read_tokenizer(folder)
+    if tokenizer is None and saved is not None:
+        tokenizer = read_tokenizer(saved.folder)
+    new = [] if tokenizer is None else new_tokens(tokenizer, own, config.vocab_size)
+    size = max(config.vocab_size, max(new, default=0) + 1, saved.vocabulary_size if saved else 0)
+
+    folder = find(source, SMALL_FILES + WEIGHT_FILES, revision)
+    name, commit = (str(folder), None) if _is_folder(source) else (os.fspath(source), folder.name)
+    weights = Weights(folder, config, dtype, mesh)
+    identity = weights.identity() if lora or saved else {}
+    if saved is not None:
+        saved.check_base(name, identity)
+    with jax.set_mesh(None):
+        model = Decoder(
+            dataclasses.replace(weights.config, vocab_size=size), weights.read, remat=remat
+        )
+        model.vocabulary = Vocabulary(
+            own if tokenizer is None else tokenizer, size, config.end_tokens
+        )
+        if lora is not None:
+            add_adapters(model, lora, weights.replicated)
+        if saved is not None:
+            saved.attach_to(model, weights.replicated)
+        if lora or saved:
+            _add_token_rows(model, weights, saved, [*new, *range(config.vocab_size, size)])
+        _add_score_head(model, weights, saved)
+    if saved is not None:
+        saved.files.refuse_leftovers()
+    model.mesh = mesh
+    model.origin = Origin(name, commit, folder, tuple(identity.items()), base_checksum(model))
+    return model
+
+
+def _is_folder(name: Name) -> bool:
+    return Path(name).expanduser().is_dir()
+
+
+def _base_and_adapter(
+    source: Name, revision: str | None, adapter: Name | None
+) -> tuple[Name, str | None, Adapter | None]:
+    """Returns the base, its revision, and the adapter if there is one."""
+    if adapter is not None:
+        saved = Adapter(find(adapter, SMALL_FILES + WEIGHT_FILES))
+        return source, revision or (saved.revision if source == saved.base else None), saved
+    if not (find(source, SMALL_FILES, revision) / "adapter_config.json").exists():
+        return source, revision, None
+    folder = find(source, SMALL_FILES + WEIGHT_FILES, revision)
+    if (folder / "config.json").exists():
+        has_adapter = (folder / "adapter_model.safetensors").exists()
+        return source, revision, Adapter(folder) if has_adapter else None
+    saved = Adapter(folder)
+    if not saved.base:
+        raise ValueError(f"{source} names no base. Call load(base, adapter={str(source)!r}).")
+    return saved.base, saved.revision, saved
+
+
+def _add_token_rows(
+    model: Decoder, weights: Weights, saved: Adapter | None, new: list[int]
+) -> None:
+    """Makes the rows of new and of untrained tokens trainable, and takes those of an adapter."""
+    readers = {EMBEDDING: weights.rows_of("embedding"), HEAD: weights.rows_of("head")}
+    replaced = {x: saved.changed_rows(x, read) if saved else {} for x, read in readers.items()}
+    if saved is not None and len(saved.saved_tables) == 2:
+        return
+    untrained = model.vocabulary.rows_to_train(readers[HEAD])
+    ids = sorted({*new, *untrained, *replaced[EMBEDDING], *replaced[HEAD]})
+    model.vocabulary.untrained -= set(ids)
+    if not ids:
+        return
+
+    def changes(table: str) -> jax.Array:
+        base = weights.as_loaded(readers[table](ids))
+        rows = [replaced[table].get(id_, row) for id_, row in zip(ids, base, strict=True)]
+        return weights.replicated(np.array(rows, np.float32) - base)
+
+    is_tied = model.lm_head.weight is model.embed_tokens
+    model.token_rows = TokenRows(tuple(ids), changes(EMBEDDING), None if is_tied else changes(HEAD))
+
+
+def _add_score_head(model: Decoder, weights: Weights, saved: Adapter | None) -> None:
+    files, name = weights.files, SCORE
+    if saved is not None and PREFIX + SCORE in saved.files:
+        files, name = saved.files, PREFIX + SCORE
+    if name in files:
+        files.claim(name, (1, model.config.hidden_size))
+        model.score = ScoreHead(model.config.hidden_size)
+        model.score.weight.set_value(weights.replicated(files.read(name)))
+
+
+def _mesh_to_load_on(mesh: Mesh | None) -> Mesh | None:
+    """On Explicit axes, every product in the model would have to say how to shard its result."""
+    mesh = jax.sharding.get_mesh() if mesh is None else mesh
+    if not isinstance(mesh, Mesh):
+        raise TypeError(f"mesh is a {type(mesh).__name__}. Make one with jax.make_mesh.")
+    return None if mesh.empty else with_auto_axes(mesh)

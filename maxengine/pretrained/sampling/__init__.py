@@ -1,0 +1,1 @@
+"""Sampling from a model: for trying it, and for reinforcement learning."""

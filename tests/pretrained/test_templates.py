@@ -1,0 +1,129 @@
+"""The chat templates of real models, as TRL ships them."""
+
+import collections
+import os
+import re
+from pathlib import Path
+
+import pytest
+import tokenizers
+
+from maxengine.pretrained import chat_batches
+
+TOOL = {"name": "add", "description": "Adds numbers."}
+TOOL["parameters"] = {
+    "type": "object",
+    "properties": {"sum": {"type": "string", "description": "It."}},
+}
+CALL = {
+    "id": "abcdefghi",
+    "type": "function",
+    "function": {"name": "add", "arguments": {"sum": "1+6"}},
+}
+MESSAGES = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "One and six?"},
+    {"role": "assistant", "content": "<think>Use the tool.</think>", "tool_calls": [CALL]},
+    {"role": "tool", "name": "add", "tool_call_id": "abcdefghi", "content": "It makes 7"},
+    {"role": "assistant", "content": "<think>Trust it.</think>Seven."},
+    {"role": "user", "content": "Twice that?"},
+    {"role": "assistant", "content": "<think>Double it.</think>Fourteen."},
+]
+ANSWERS = {2: ["Use the tool.", "1+6"], 4: ["Trust it.", "Seven."], 6: ["Double it.", "Fourteen."]}
+# TRL ships no tokenizers, so each template gets one of bytes, with the tags that it writes.
+TAG = r"<[|\uff5c][^<>\s'\"]*>|<\w+\|>|<\w+_of_\w+>|</s>|\[/?[A-Z_]+\]|<SPECIAL_\d+>|</assistant>"
+
+
+def tokenizer_for(template):
+    from transformers import TokenizersBackend
+
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.BPE({x: i for i, x in enumerate(alphabet)}, [])
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(sorted(set(re.findall(TAG, template))))
+    names = {"bos_token": "<bos>", "eos_token": "</s>"}
+    return TokenizersBackend(tokenizer_object=backend, chat_template=template, **names)
+
+
+def learned_spans(record, tokenizer):
+    """Returns the ids before each run of learned tokens, and the text of that run."""
+    spans = []
+    for batch in chat_batches([record], tokenizer, length=16384, rows=1):
+        for segment in range(1, batch["segment_ids"].max() + 1):
+            own = batch["segment_ids"] == segment
+            ids, mask = (
+                batch["tokens"][own].tolist(),
+                "".join("01"[int(x)] for x in batch["loss_mask"][own]),
+            )
+            for run in re.finditer("1+", mask):
+                spans.append((ids[: run.start()], tokenizer.decode(ids[run.start() : run.end()])))
+    return spans
+
+
+def check(record, tokenizer):
+    """Each answer must be learned once, after the ids of inference, up to an end token."""
+    messages, spans = record["messages"], learned_spans(record, tokenizer)
+    options = {"tools": record.get("tools"), **record.get("chat_template_kwargs", {})}
+    answers = [i for i, message in enumerate(messages) if message["role"] == "assistant"]
+    assert len(spans) == len(answers)
+    for index, parts in zip(answers, ANSWERS.values(), strict=True):
+        [(context, text)] = [span for span in spans if parts[-1] in span[1]]
+        given = tokenizer.apply_chat_template(
+            messages[:index], add_generation_prompt=True, **options
+        )
+        assert context == given["input_ids"]
+        assert all(text.count(part) == 1 for part in parts if part in str(messages[index]))
+        assert re.search(f"({TAG})$", text), text
+        turn = re.split(TAG, tokenizer.decode(context[-20:]))[-1] + text
+        assert turn.count("<think>") <= 1 and turn.count("</think>") <= 1, turn
+
+
+def with_the_remedy(record, error, tokenizer):
+    """Does what an error advises. Returns the remedy's name, and the record."""
+    if "enable_thinking" in error and "chat_template_kwargs" not in record:
+        return "thinking on", record | {"chat_template_kwargs": {"enable_thinking": True}}
+    if "convert=" in error and "tools" in record:  # Moves the tools and the call into text.
+        messages = [
+            {"role": x["role"].replace("tool", "user"), "content": x["content"]} for x in MESSAGES
+        ]
+        messages[2]["content"] += "add(1+6)"
+        rest = {key: x for key, x in record.items() if key != "tools"}
+        return "tools as text", rest | {"messages": messages}
+    if "convert=" in error and record["messages"][0]["role"] == "system":
+        system, first, *others = record["messages"]
+        first = first | {"content": f"{system['content']} {first['content']}"}
+        return "system as text", record | {"messages": [first, *others]}
+    assert "tokenizer.chat_template" in error, error
+    tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    tokenizer.chat_template += "{{ 'assistant: ' if add_generation_prompt }}"
+    return "another template", record
+
+
+@pytest.mark.torch
+def test_every_template_gives_the_context_of_inference_or_a_remedy_that_works(capsys):
+    prefix = Path(os.environ["TORCH_PYTHON"]).parents[1]
+    [folder] = {x.resolve() for x in prefix.glob("lib/python*/site-packages/trl/chat_templates")}
+    paths = [path for path in sorted(folder.glob("*.jinja")) if "_training" not in path.name]
+    outcomes, wrong = collections.defaultdict(list), {}
+    for path in paths:
+        tokenizer, remedies = tokenizer_for(path.read_text()), []
+        record = {"messages": MESSAGES, "tools": [{"type": "function", "function": TOOL}]}
+        while len(remedies) < 5:
+            try:
+                check(record, tokenizer)
+            except AssertionError as error:
+                wrong[path.stem] = str(error)[:300]
+            except ValueError as error:
+                remedy, record = with_the_remedy(record, str(error), tokenizer)
+                remedies.append(remedy)
+                continue
+            break
+        outcomes[", ".join(remedies) or "none"].append(path.stem)
+        assert len(remedies) < 5, path.stem
+    with capsys.disabled():
+        for remedies, names in outcomes.items():
+            print(f"\n{len(names)} of {len(paths)} templates need the remedies: {remedies}")
+    assert len(outcomes["none"]) > len(paths) / 3 and wrong == {}
