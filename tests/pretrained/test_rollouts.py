@@ -1,14 +1,17 @@
 """`rollouts` makes a whole GRPO run of a reward function."""
 
+import json
+import shutil
+
 import numpy as np
 import optax
 import pytest
 
-from helpers import assert_same_bits, run_isolated, snapshot
+from helpers import DATA, assert_same_bits, run_isolated, snapshot
 from maxengine import CheckpointError, Checkpoints
 from maxengine.post_training import GRPOEngine
-from maxengine.pretrained import Samples, generate, rollouts
-from tiny import make_tokenizer, tuned
+from maxengine.pretrained import LoRA, Samples, generate, load, rollouts
+from tiny import MODELS, make_tokenizer, tuned
 
 EXAMPLES = [{"prompt": "ab" * size, "answer": "e"} for size in (1, 2, 3)]
 
@@ -83,3 +86,20 @@ def test_long_prompts_are_dropped_and_counted(warnings_of):
     _, batches = make_run(examples=[*EXAMPLES, {"prompt": "a" * 99}], max_prompt_tokens=20)
     assert next(batches)["prompt"].shape == (2, 14)
     assert "padded to 14; 1 dropped" in warnings_of()[0]
+
+
+@pytest.mark.slow
+def test_a_run_of_format_3_resumes_at_its_batch(tmp_path):
+    run = shutil.copytree(DATA / "runs_v3" / "grpo", tmp_path / "run")
+    model = load(MODELS / "llama", lora=LoRA(2, targets=["v_proj"]))
+    engine = GRPOEngine(model, optax.adam(0.03), reference=False)
+
+    def reward(example, text):  # Its hundreds say which prompts were drawn.
+        return len(text) + 100 * len(example["prompt"])
+
+    batches = rollouts(engine, EXAMPLES, make_tokenizer(), reward, n=4, rows=2, max_tokens=6)
+    checkpoints = Checkpoints(run, every=9, include_frozen=False)
+    rewards = engine.fit(batches, until_step=5, checkpoints=checkpoints)["reward"]
+    expected = json.loads((DATA / "runs_v3" / "grpo.json").read_text())
+    np.testing.assert_array_equal(rewards[:3], expected[:3])
+    np.testing.assert_array_equal(rewards // 100, np.array(expected) // 100)

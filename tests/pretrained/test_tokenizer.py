@@ -11,7 +11,7 @@ from safetensors.numpy import load_file
 
 from helpers import DATA, make_mesh
 from maxengine import CheckpointError, Checkpoints, restore_model
-from maxengine.post_training import DistillEngine, RewardEngine, SFTEngine
+from maxengine.post_training import DistillEngine, DPOEngine, RewardEngine, SFTEngine
 from maxengine.pretrained import LoRA, chat, chat_batches, export, generate, load, score
 from tiny import MODELS, PLAIN, TOKENS, exchange, logits_of, make_tokenizer, with_tokenizer
 
@@ -153,6 +153,23 @@ def test_a_run_of_format_3_resumes_at_its_batch_on_a_model_that_now_has_token_ro
     expected = json.loads((DATA / "runs_v3" / "chat.json").read_text())
     assert model.token_rows is not None and history["step"].tolist() == [1, 2, 3, 4, 5]
     np.testing.assert_allclose(history["loss"][:4], expected[:4], rtol=1e-4)
+
+
+@pytest.mark.slow
+def test_a_run_of_format_3_on_pairs_ends_as_it_would_have(tmp_path):
+    run = shutil.copytree(DATA / "runs_v3" / "pairs", tmp_path / "run")
+    pairs = [
+        {"prompt": "a" * (1 + n), "chosen": "b" * (1 + 3 * n % 7), "rejected": "c" * (1 + n % 4)}
+        for n in range(12)
+    ]
+    model = load(MODELS / "gemma3", lora=LoRA(2, targets=["v_proj"]))
+    history = DPOEngine(model, optax.adam(0.03)).fit(
+        chat_batches(pairs, make_tokenizer(), length=32, rows=2),
+        until_step=5,
+        checkpoints=Checkpoints(run, every=9, include_frozen=False),
+    )
+    expected = json.loads((DATA / "runs_v3" / "pairs.json").read_text())
+    np.testing.assert_allclose(history["loss"], expected, rtol=1e-4)
 
 
 @pytest.mark.slow

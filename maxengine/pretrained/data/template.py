@@ -91,7 +91,7 @@ class Template:
         self, conversation: Conversation, is_escaped: bool, longest: float, is_scored: bool
     ) -> Iterator[Text]:
         messages, learned, options = conversation
-        answers, size = [], 0
+        answers, size = list[int](), 0
         for index, message in enumerate(messages):
             if learned[index] and (size <= longest or not answers):
                 answers.append(index)

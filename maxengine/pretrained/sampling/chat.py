@@ -51,7 +51,7 @@ def chat(
     for start in range(0, len(rows), _AT_ONCE):
         with jax.set_mesh(None):
             own_key = jax.random.fold_in(jax.random.key(0) if key is None else key, start)
-        ids = [row.tokens for row in rows[start : start + _AT_ONCE]]
+        ids = [row.tokens.tolist() for row in rows[start : start + _AT_ONCE]]
         tokens, _, finished = generate(
             model, ids, max_tokens=max_tokens, temperature=temperature, key=own_key, **options
         )
