@@ -7,14 +7,16 @@ RUN = PYTHONPATH=examples:benchmarks $(VENV)/bin/python
 
 # The extra that installs JAX for this machine: cuda, cuda12, tpu, or nothing for a CPU.
 # Only the recipes that train expand it, so no other target probes for a device.
-NVIDIA_DRIVER = $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -om1 '^[0-9]*')
-CUDA_EXTRA = $(foreach driver,$(NVIDIA_DRIVER),$(shell test $(driver) -ge 580 && echo cuda || echo cuda12))
+NVIDIA = $(shell nvidia-smi --query-gpu=$(1) --format=csv,noheader 2>/dev/null | grep -om1 '^[0-9.]*')
+# CUDA 13 needs a driver of 580 and a compute capability of 7.5, which a V100 lacks.
+CUDA_EXTRA = $(foreach driver,$(call NVIDIA,driver_version),$(shell awk 'BEGIN { \
+	print ("$(driver)" + 0 >= 580 && "$(call NVIDIA,compute_cap)" + 0 >= 7.5) ? "cuda" : "cuda12" }'))
 TPU = $(shell grep -lsE 'v00001AE0d000000(27|56|5E|62|63|6F|76)' /sys/bus/pci/devices/*/modalias)
 ACCELERATOR ?= $(or $(CUDA_EXTRA),$(if $(TPU),tpu))
 INSTALL_FOR_THE_DEVICE = $(foreach extra,$(ACCELERATOR),$(MAKE) $(VENV)/installed-$(extra))
 
 .PHONY: demo test test-slow test-torch test-tpu fixtures lint report
-.PHONY: bench bench-trl bench-tunix bench-tpu bench-memory bench-gpu
+.PHONY: bench bench-trl bench-tunix bench-tpu bench-memory bench-gpu bench-cards
 .PRECIOUS: $(VENV)/installed-%
 
 demo: $(VENV)/installed-plot
@@ -36,6 +38,7 @@ report: $(VENV)/installed-dev
 	{ JAX_PLATFORMS=$${JAX_PLATFORMS-} CPU_DEVICES=1 $(VENV)/bin/python -m pytest -q --tb=line $(QUICK) \
 		tests/numerics tests/step tests/diagnosis tests/post_training tests/pretrained | tail -n 40; \
 	  $(RUN) benchmarks/speed/step.py compute update dispatch blocks --rounds 7; \
+	  XLA_PYTHON_CLIENT_MEM_FRACTION=0.95 $(RUN) benchmarks/speed/real_size.py; \
 	  $(RUN) benchmarks/speed/tuning.py --rounds 3; \
 	  $(RUN) benchmarks/speed/groups.py --rounds 3; \
 	  $(RUN) benchmarks/speed/pretrained.py --rounds 3 --only decoding; } | tee out/report.md
@@ -76,11 +79,20 @@ bench-gpu: .venv-cuda/installed
 	unshare -rn $(COMPILING) XLA_FLAGS=--xla_gpu_cuda_data_dir=$(CUDA) .venv-cuda/bin/python \
 		benchmarks/compiled/accelerators.py --gpu-config $(GPU) $(ARGS)
 
+# With ARGS=--cudnn, DRIVER is a folder with a libcuda.so, as conda-forge's cuda-compat has.
+NVIDIA_LIBRARIES = $(wildcard .venv-cuda/lib/*/site-packages/nvidia)
+bench-cards: .venv-cuda/installed
+	unshare -rn $(COMPILING) \
+		LD_LIBRARY_PATH=$(NVIDIA_LIBRARIES)/cudnn/lib:$(NVIDIA_LIBRARIES)/cu13/lib:$(DRIVER) \
+		XLA_FLAGS="--xla_gpu_cuda_data_dir=$(CUDA) --xla_gpu_autotune_level=0 \
+		--xla_gpu_cudnn_deviceless_compilation_mode=CUDNN_DEVICELESS_COMPILATION_ALWAYS" \
+		.venv-cuda/bin/python benchmarks/compiled/cards.py --gpu-config $(GPU) $(ARGS)
+
 .venv-tpu/installed: PLUGIN = "jax[tpu]"
-.venv-cuda/installed: PLUGIN = jax-cuda13-plugin jax-cuda13-pjrt
+.venv-cuda/installed: PLUGIN = "jax-cuda13-plugin[with-cuda]" nvidia-cudnn-cu13==9.23.0.39
 .venv-tpu/installed .venv-cuda/installed: pyproject.toml
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/python -m pip install --quiet --no-compile --editable . safetensors $(PLUGIN)
+	$(@D)/bin/python -m pip install --quiet --no-compile --editable ".[pretrained]" $(PLUGIN)
 	touch $@
 
 lint: $(VENV)/installed-dev

@@ -31,7 +31,9 @@ def interleave(
     names = list(runners)
     for name in names:
         runners[name](min(warm_up, 3))  # Compiles.
-    steps = {name: max(1, round(burst / seconds_per_step(name, warm_up))) for name in names}
+    steps = dict.fromkeys(names, 1)
+    for name in names if burst else ():
+        steps[name] = max(1, round(burst / seconds_per_step(name, warm_up)))
     seconds: dict[str, list[float]] = {name: [] for name in names}
     for index in range(rounds):
         for name in names[::-1] if index % 2 else names:

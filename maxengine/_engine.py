@@ -476,7 +476,7 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
 
         Returns:
           The bytes of "parameters", "optimizer_state", "other_state", "temporaries" and "total".
-          With `offload_optimizer`, "host" has those in the host's memory, which are in no other.
+          If anything is offloaded, "host" has those in the host's memory, which are in no other.
         """
         flat = self._place(Batch.of(batch), self.num_microbatches)
         lowered, buffers = self._host.lower(flat, self._may_donate())
@@ -648,7 +648,8 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
                 check_same_batch(placement, flat)
             for each in flat.steps() if has_hook else ():
                 self.check_batch(each.unpack())
-        return self._place(flat, count)  # Only now, since the hook may have changed the engine.
+        # Only now, since the hook may have changed the engine.
+        return self._place(self._annotated(flat), count)
 
     def _place(self, flat: Batch, count: int | None) -> Batch:
         runner, placement = self._host, self._placement
@@ -712,6 +713,10 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
 
     def _accept_data(self, training: object, held_out: Iterable[object]) -> None:
         """Lets a subclass look at whole sources of data, before any batch is drawn."""
+
+    def _annotated(self, batch: Batch) -> Batch:
+        """Lets a subclass add what only the host can know of a batch, and the step compiles for."""
+        return batch
 
     def _minimises_its_loss(self) -> bool:
         """Returns whether a loss that rises far is certainly unwanted. In a GAN it is not."""

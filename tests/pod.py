@@ -138,6 +138,10 @@ def post_training(directory, index):
         engine, list("abcdefgh"), make_tokenizer(), reward, n=8, rows=2, max_tokens=9
     )
     history = engine.fit(batches, until_step=2)
+    # The hosts' groups differ in length, and must still be packed in rows of one size.
+    prompt = np.where(np.arange(300) < [[9], [9 + 150 * index]], 5, -100)
+    ragged = {"prompt": prompt, "tokens": np.full((2, 1, 1), 6), "advantages": np.ones((2, 1))}
+    assert not engine.train_step(ragged | {"loss_mask": ragged["tokens"] > 0}).skipped
     export(engine.model, f"{directory}/export")
     np.testing.assert_allclose(
         logits_of(load(f"{directory}/export")), logits_of(tuned()), atol=1e-5

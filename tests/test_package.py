@@ -27,6 +27,9 @@ LAYERS = [
 SHARED = [
     "maxengine._checkpoint.arrays",
     "maxengine._checkpoint.errors",
+    "maxengine._host.out_of_memory",
+    "maxengine._state.batch",
+    "maxengine._step.microbatches",
     "maxengine._sharding.placing",
     "maxengine._sharding.processes",
     "maxengine._numerics.checks",

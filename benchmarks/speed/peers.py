@@ -26,6 +26,13 @@ def in_torch(task: str, data: Any = None) -> Iterator[dict[str, Runner]]:
         yield {}
         return
     command = [os.environ["TORCH_PYTHON"], str(Path(__file__).with_name("with_torch.py")), task]
+    with in_process(command, data) as run:
+        yield {"PyTorch": run}
+
+
+@contextlib.contextmanager
+def in_process(command: list[str], data: Any) -> Iterator[Runner]:
+    """Starts a program that reads `data`, and then numbers of steps. It answers each "ready"."""
     pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, **pipes) as process:
 
@@ -33,10 +40,10 @@ def in_torch(task: str, data: Any = None) -> Iterator[dict[str, Runner]]:
             assert process.stdin and process.stdout
             print(json.dumps(request), file=process.stdin, flush=True)
             if "ready\n" not in process.stdout:
-                raise RuntimeError("with_torch.py has ended.")
+                raise RuntimeError(f"{command} has ended.")
 
         run(data)
-        yield {"PyTorch": run}
+        yield run
 
 
 def token_logprobs(model: llama.Llama, batch: dict[str, Any]) -> jax.Array:

@@ -87,4 +87,5 @@ def memory_report(runner: Runner, compiled: jax.stages.Compiled, buffers: Values
     }
     on_host = size({name: state.optimizer[name] for name in runner.structure.offloaded})
     report["optimizer_state"] -= on_host
+    on_host += stats.host_temp_size_in_bytes
     return report | {"total": sum(report.values())} | ({"host": on_host} if on_host else {})

@@ -21,6 +21,7 @@ from maxengine._host.binding import (
 )
 from maxengine._host.flops import count_flops
 from maxengine._host.misuse import out_of_reach
+from maxengine._host.out_of_memory import Need, explained
 from maxengine._host.reporting import Launch, Reporter
 from maxengine._host.signals import HeldInterrupts
 from maxengine._host.watch import OUTSIDE, Constants, Watch, changed_settings, same_objects
@@ -67,6 +68,7 @@ class _Facts:
     """What is known of a program that has been compiled for one signature of its arguments."""
 
     flops: float = 0.0
+    need: Need = dataclasses.field(default_factory=Need)
     is_read: list[bool] | None = None  # Whether it reads each argument, once that has been asked.
 
 
@@ -119,6 +121,7 @@ class Runner:
         self.launches = self.forward_calls = 0
         self.is_lost = self.was_edited = self.loss_was_edited = self._has_met_float16 = False
         self.reporter = Reporter()
+        self._need = Need()  # Of the program that was launched last.
         self._names: list[str] = []  # Of the Variables: first the `_donated` ones, then the others.
         self._seen: list[PyTree] = []  # What each Variable held after the last call.
         self._owned: list[PyTree] = []  # The arrays that the engine made itself, and so may delete.
@@ -324,7 +327,9 @@ class Runner:
             facts = _Facts()
             if not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
                 traced = self._trace(fn, args, buffers, trains=trains, donate=donate)
-                traced.lower().compile()
+                with explained(facts.need):
+                    facts.need = Need.of_step(traced.lower().compile(), self.shardings["step"])
+                facts.need.check_host()
                 if fn in step.DIFFERENTIATING:
                     facts.flops = count_flops(traced.traced.jaxpr.jaxpr)
             jitted, compiled_for = self._jit(fn, trains=trains, donate=donate)
@@ -334,6 +339,7 @@ class Runner:
             if self._is_in_eval_mode and trains:
                 self.reporter.warn_once("eval mode", _IN_EVAL_MODE)
         facts = compiled_for[types]
+        self._need = facts.need
         if args and isinstance(args[0], Batch) and args[0].overflowed:
             if facts.is_read is None:
                 traced = self._trace(fn, args, buffers, trains=trains, donate=donate)
@@ -350,6 +356,7 @@ class Runner:
                 jitted(list(self._others.values()), args[:-1], args[-1:])
             carried, changed, result = program.get_value(self._holder)
         except Exception as error:
+            self._need.explain(error)
             if any(x.is_deleted() for x in jax.tree.leaves((held, buffers))):
                 self.lose(error)
             raise
@@ -397,6 +404,7 @@ class Runner:
                 for index in range(len(self.reporter.unread) - leave):
                     _ = self.reporter.unread[index].reports
         except (jax.errors.JaxRuntimeError, ValueError) as error:
+            self._need.explain(error)
             self.lose(error)
             raise
 

@@ -85,6 +85,8 @@ def _group_of(name: str, path: Path, leaf: Leaf, selected: nnx.filterlib.Predica
     if path[0] == "model" and _is_fp8(leaf):
         return "fp8"
     if path[0] == "model" and selected(path[1:], leaf):
+        if reason := leaf.get_metadata("untrainable", None):
+            raise TypeError(f"{name} cannot be trained. {reason}")
         for dtype in map(jnp.result_type, jax.tree.leaves(read(leaf))):
             if not jnp.issubdtype(dtype, jnp.inexact):
                 raise TypeError(

@@ -43,7 +43,8 @@ def scan_microbatches(
     structure: Structure, body: Body, values: Values, carry: PyTree, batch: Batch
 ) -> tuple[Values, PyTree, PyTree]:
     """Runs `body` on each microbatch. Reductions are combined, and rows put back in order."""
-    placement, count = structure.placement, count_microbatches(structure, batch)
+    placement, rows = structure.placement, math.gcd(*batch.row_counts)
+    count = count_microbatches(rows, structure.options.num_microbatches)
     if count == 1:
         batch = placement.pin(batch, jax.tree.map(placement.spec_of_field, batch))
         return body(structure, values, carry, batch)
@@ -61,13 +62,12 @@ def scan_microbatches(
     return written, carry, jax.tree.map(_join, outputs, is_leaf=is_reduction)
 
 
-def count_microbatches(structure: Structure, batch: Batch) -> int:
-    """Returns the largest number of microbatches, up to the engine's, that splits the batch.
+def count_microbatches(rows: int, most: int) -> int:
+    """Returns the largest number of microbatches, up to `most`, that splits these rows.
 
     It does not depend on the mesh, since a loss that compares rows depends on the split.
     """
-    rows = math.gcd(*batch.row_counts)
-    return max(n for n in range(1, structure.options.num_microbatches + 1) if rows % n == 0)
+    return max(n for n in range(1, most + 1) if rows % n == 0)
 
 
 def _join(x: PyTree) -> PyTree:

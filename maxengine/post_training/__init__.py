@@ -11,6 +11,7 @@ from maxengine.post_training._dpo import DPOEngine
 from maxengine.post_training._engine import TokenEngine
 from maxengine.post_training._grpo import GRPOEngine, group_advantages
 from maxengine.post_training._reward import RewardEngine, ScoreHead
+from maxengine.post_training._room import Room
 from maxengine.post_training._sft import SFTEngine
 from maxengine.post_training._tokens import TokenScores, token_logprobs
 
@@ -20,6 +21,7 @@ __all__ = [
     "GRPOEngine",
     "LanguageModel",
     "RewardEngine",
+    "Room",
     "SFTEngine",
     "ScoreHead",
     "TokenEngine",

@@ -9,13 +9,14 @@ import jax
 from flax import nnx
 from jax import Array
 
+from maxengine.post_training._room import Room
 from maxengine.post_training._tokens import Batch, nan_if_packed
 
 
 class LanguageModel(Protocol):
     """What the engines use of an NNX model. Only `__call__` is required.
 
-    A method gets `segment_ids` and `positions` only if it names them.
+    A method gets `segment_ids`, `positions` and `room` only if it names them.
 
     Attributes:
       trainable: An NNX filter for the variables to train, unless the engine is given `wrt`.
@@ -36,12 +37,13 @@ class LanguageModel(Protocol):
     def project(self, hidden: Array) -> Array:
         """Runs the head. Each token's logits may depend on its own hidden state alone."""
 
-    def answer_states(self, prompt: Array, answers: Array) -> Array:
+    def answer_states(self, prompt: Array, answers: Array, room: Room | None) -> Array:
         """Runs each prompt once for all of its answers. It needs `project`.
 
         Args:
           prompt: [G, P], padded on the right with negative ids.
           answers: [G, n, A], padded likewise.
+          room: A bound on the real tokens, with which the model can leave the padding out.
 
         Returns:
           For each answer, the hidden state of its prompt's last token and then those of its own
@@ -137,6 +139,14 @@ def call_on(method: Callable[..., Array], batch: Batch) -> Array:
     if "segment_ids" in extras or batch.get("segment_ids") is None:
         return result
     return result + nan_if_packed(batch, result)
+
+
+def takes_room(model: Any) -> bool:
+    return _takes(model.answer_states, "room")
+
+
+def answer_states(model: Any, prompt: Array, answers: Array, room: Room | None) -> Array:
+    return model.answer_states(prompt, answers, **({"room": room} if takes_room(model) else {}))
 
 
 def why_it_mixes(model: nnx.Module) -> str:

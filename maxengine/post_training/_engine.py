@@ -14,6 +14,7 @@ from flax import nnx
 from jax import Array
 
 from maxengine import Engine
+from maxengine._state.batch import Batch as FlatBatch
 from maxengine.post_training import _tokens
 from maxengine.post_training._check import (
     id_beyond_the_vocabulary,
@@ -23,16 +24,19 @@ from maxengine.post_training._check import (
 )
 from maxengine.post_training._contract import (
     Abilities,
+    answer_states,
     call_on,
     check_tokenizer,
     default_options,
     input_vocabulary,
     own_method,
+    takes_room,
     why_it_mixes,
 )
 from maxengine.post_training._groups import Groups, is_grouped
 from maxengine.post_training._head import Scores, Shards, score_in_chunks
 from maxengine.post_training._memo import Memo
+from maxengine.post_training._room import with_room, with_room_of
 from maxengine.post_training._rows import Rows, refuse_ignored_fields, with_usual_fields
 from maxengine.post_training._tokens import Batch, TokenScores, field, token_batches
 
@@ -218,6 +222,11 @@ class TokenEngine(Engine[M]):
         subclasses = itertools.takewhile(lambda x: x is not TokenEngine, type(self).__mro__)
         return Abilities.of(model, [set(vars(each)) for each in subclasses])
 
+    def _annotated(self, batch: FlatBatch) -> FlatBatch:
+        if self._abilities(self.model).shares_prompts and takes_room(self.model):
+            return with_room(batch, self._placement, self.num_microbatches)
+        return batch
+
     def _accept_data(self, training: object, held_out: Iterable[object]) -> None:
         for batches in held_out:
             self._check_tokenizer(getattr(batches, "tokenizer", None))
@@ -323,7 +332,9 @@ class TokenEngine(Engine[M]):
         axes = tuple(axis for axis in self._row_axes if axis in mesh.auto_axes)
         count = math.prod(mesh.shape[axis] for axis in axes)
         device = jax.devices()[0] if self.mesh is None else self.mesh.devices.flat[0]
-        shards = Shards(1 if len(hidden) % count else count, axes, device.platform)
+        is_split = self._placement.strategy == "fsdp" or default_options(self.model)["mesh"]
+        head_axes = tuple(mesh.auto_axes) if is_split and count > 1 else ()
+        shards = Shards(1 if len(hidden) % count else count, axes, device.platform, head_axes)
         return score_in_chunks(score, size, hidden, targets, shards)
 
     def _score_groups(self, model: M, groups: Groups) -> TokenScores:
@@ -334,7 +345,7 @@ class TokenEngine(Engine[M]):
             return TokenScores(logprobs, mask, correct, entropy)
         with self._scoring_mode(model):
             # An answer's last token predicts nothing.
-            hidden = model.answer_states(groups.prompt, groups.answers[..., :-1])  # type: ignore[attr-defined]
+            hidden = answer_states(model, groups.prompt, groups.answers[..., :-1], groups.room)
             scores, size = self._score_hidden(model, hidden, groups.targets)
         largest = jnp.maximum(groups.answers.max(axis=-1), groups.prompt.max(axis=-1)[:, None])
         scores = self._nan_if_beyond(scores, groups.targets, largest, model, size)
@@ -346,7 +357,7 @@ def _all_logprobs(engine: TokenEngine, batch: Batch) -> Array:
     everything = {"loss_mask": field(batch, "tokens") >= 0}
     if batch.get("segment_ids") is not None and "loss_mask" in batch:  # Less what `pad` added.
         everything["loss_mask"] &= (batch["segment_ids"] != 0) | (batch["loss_mask"] != 0)
-    return engine.score_tokens(engine.model, {**batch, **everything}).logprobs
+    return engine.score_tokens(engine.model, with_room_of(batch, {**batch, **everything})).logprobs
 
 
 def _examine(engine: TokenEngine, batch: Batch) -> dict[str, Array]:

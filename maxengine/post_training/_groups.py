@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from maxengine.post_training._room import Room, room_of, with_room_of
 from maxengine.post_training._tokens import Batch, field
 
 PADDING = -100
@@ -21,12 +22,14 @@ class Groups(NamedTuple):
     Attributes:
       mask: Which of the answers' tokens count.
       shape: That of the batch's own `tokens`.
+      room: What the host has counted of its real tokens, if anything.
     """
 
     prompt: Array
     answers: Array
     mask: Array
     shape: tuple[int, ...]
+    room: Room | None
 
     @classmethod
     def of(cls, batch: Batch) -> "Groups":
@@ -52,7 +55,8 @@ class Groups(NamedTuple):
         # With no prompt, nothing comes before an answer's first token.
         has_context = (prompt >= 0).any(axis=1)[:, None, None] | (jnp.arange(shape[-1]) > 0)
         mask = jnp.where(has_context, mask, jnp.zeros_like(mask))
-        return cls(_to_the_front(prompt.astype(jnp.int32)), answers, mask, tokens.shape)
+        prompt = _to_the_front(prompt.astype(jnp.int32))
+        return cls(prompt, answers, mask, tokens.shape, room_of(batch))
 
     @property
     def targets(self) -> Array:
@@ -109,4 +113,5 @@ def paired(batch: Batch) -> Batch:
         return jnp.stack([jnp.pad(x, width, constant_values=filler) for x, width in pairs], axis=1)
 
     names = {"tokens", "loss_mask", *parts[0], *parts[1]}
-    return {"prompt": batch["prompt"], **{name: stacked(name) for name in sorted(names)}}
+    fields = {name: stacked(name) for name in sorted(names)}
+    return with_room_of(batch, {"prompt": batch["prompt"], **fields})

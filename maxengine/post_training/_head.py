@@ -24,11 +24,23 @@ _ACCELERATOR_BUDGET = 512 * 2**20
 
 
 class Shards(NamedTuple):
-    """How the devices split the rows: into `number` equal groups, along these axes of the mesh."""
+    """How the devices share the work.
+
+    Attributes:
+      number, axes: The rows are split into this many equal groups, along these axes of the mesh.
+      head_axes: If the weights are sharded, the axes along which the head is split by vocabulary.
+        Each chunk's tokens then go to all devices, which is far less than gathering the head.
+    """
 
     number: int
     axes: tuple[str, ...]
     platform: str
+    head_axes: tuple[str, ...] = ()
+
+    @property
+    def workers(self) -> int:
+        """How many chunks are scored apart, each with a whole head."""
+        return 1 if self.head_axes else self.number
 
 
 class Scorer(NamedTuple):
@@ -42,7 +54,7 @@ class Scorer(NamedTuple):
 
     def on_each(self, fn: Callable[..., PyTree], *chunks: Array) -> PyTree:
         """Calls `fn` on each device's chunk, and joins the results along their first axis."""
-        if self.devices.number == 1:
+        if self.devices.workers == 1:
             return fn(*chunks)
         results = jax.vmap(fn)(*(x[:, None] for x in chunks))
         return jax.tree.map(lambda x: x[:, 0], results)
@@ -53,11 +65,19 @@ class Scorer(NamedTuple):
         One that they shared would be all-reduced for every chunk, and a half-precision sum of
         many chunks stops growing.
         """
-        zeros = jnp.zeros((self.devices.number, *x.shape), jnp.promote_types(x.dtype, "f4"))
-        if self.devices.number == 1:
-            return zeros
+        zeros = jnp.zeros((self.devices.workers, *x.shape), jnp.promote_types(x.dtype, "f4"))
+        if self.devices.workers == 1:
+            return _by_vocabulary(zeros[0], self.devices)[None]
         spec = jax.P(self.devices.axes, *[jax.P.UNCONSTRAINED] * x.ndim)
         return jax.lax.with_sharding_constraint(zeros, spec)
+
+
+def _by_vocabulary(x: Array, devices: Shards) -> Array:
+    """Splits a matrix of a sharded head along its longer axis."""
+    if not devices.head_axes or jnp.ndim(x) != 2:
+        return x
+    spec = (devices.head_axes, None) if x.shape[0] >= x.shape[1] else (None, devices.head_axes)
+    return jax.lax.with_sharding_constraint(x, jax.P(*spec))
 
 
 def score_in_chunks(
@@ -69,20 +89,25 @@ def score_in_chunks(
 ) -> Scores:
     """Returns `score(hidden, targets)`, with zeros where a target is negative.
 
-    Each token's scores must depend on its own hidden state alone. No token leaves its device.
+    Each token's scores must depend on its own hidden state alone.
     """
     shards, shape, width = devices.number, targets.shape, hidden.shape[targets.ndim :]
     hidden, targets = hidden.reshape(shards, -1, *width), targets.reshape(shards, -1)
     tokens = targets.shape[1]
-    fits = max(_BUDGETS.get(devices.platform, _ACCELERATOR_BUDGET) // (4 * vocabulary), 1)
+    together = shards // devices.workers
+    widest = max(vocabulary, together * width[-1])  # A device's logits, or the tokens it is sent.
+    fits = max(_BUDGETS.get(devices.platform, _ACCELERATOR_BUDGET) // (4 * widest), 1)
     # No more than an eighth, so that a batch with few scored tokens does little work in vain.
     size = min(1 << (fits.bit_length() - 1), max(128, tokens // 8), tokens)
 
     # The arrays that `score` reads become arguments, so that they can be differentiated.
-    chunk = jax.ShapeDtypeStruct((1, size, *width), hidden.dtype)
-    traced = jax.make_jaxpr(lambda *inputs: score(*inputs))(chunk, targets[:1, :size])
+    chunk = jax.ShapeDtypeStruct((together, size, *width), hidden.dtype)
+    traced = jax.make_jaxpr(lambda *inputs: score(*inputs))(chunk, targets[:together, :size])
+    head = [_by_vocabulary(x, devices) for x in traced.consts]
 
     def one_shard(head: Sequence[Array], hidden: Array, targets: Array) -> Scores:
+        if devices.head_axes:
+            hidden, targets = jax.lax.with_sharding_constraint((hidden, targets), jax.P())
         return tuple(jax.core.eval_jaxpr(traced.jaxpr, head, hidden, targets))  # type: ignore[return-value]
 
     scorer = Scorer(one_shard, devices)
@@ -93,7 +118,7 @@ def score_in_chunks(
     order = jnp.where(jnp.arange(order.shape[1]) < counts, order, order[:, :1])
     take = jax.vmap(lambda rows, indices: rows[indices])
     front = take(hidden, order), jnp.maximum(take(targets, order), 0)
-    results = _loop(scorer, size, list(traced.consts), *front, (counts.max() + size - 1) // size)
+    results = _loop(scorer, size, head, *front, (counts.max() + size - 1) // size)
     slots = jnp.maximum(jnp.cumsum(scored, axis=1) - 1, 0)
     logprobs, entropy, correct = (
         jnp.where(scored, take(x, slots), jnp.zeros((), x.dtype)).reshape(shape) for x in results

@@ -10,7 +10,7 @@ from flax import nnx
 from jax import Array
 
 from maxengine import Mean
-from maxengine.post_training._contract import default_options
+from maxengine.post_training._contract import answer_states, default_options
 from maxengine.post_training._dpo import refuse_packed_pairs, score_pairs
 from maxengine.post_training._engine import M, TokenEngine
 from maxengine.post_training._groups import Groups, is_grouped
@@ -99,7 +99,7 @@ class RewardEngine(TokenEngine[M]):
         if is_grouped(batch):
             groups = Groups.of(batch)
             if self._abilities(model).shares_prompts:
-                hidden = model.answer_states(groups.prompt, groups.answers)[:, :, 1:]  # type: ignore[attr-defined]
+                hidden = answer_states(model, groups.prompt, groups.answers, groups.room)[:, :, 1:]
                 results = _at_the_last(model, hidden, groups.mask != 0)
             else:
                 results = self._score_rows(model, groups.flat())

@@ -300,5 +300,5 @@ def test_a_nan_batch_is_skipped_by_a_subclass_that_calls_its_model_in_its_own_wa
         def loss(self, model, batch):
             return model.inner(batch["tokens"]).mean() * batch["scale"]
 
-    engine = Own(nnx.Dict(inner=Causal()), optax.sgd(1.0))
+    engine = Own(nnx.Dict(inner=Causal()), optax.sgd(1.0), check_model=False)
     assert train(engine, [batch_for("sft") | {"scale": np.nan}])[0].skipped

@@ -387,3 +387,10 @@ def test_a_resume_is_exact_and_one_on_more_lines_is_refused(tmp_path):
         run(tmp_path / "a", counting(15), 8)
     resumed, whole = run(tmp_path / "a", counting(14), 8), run(tmp_path / "b", counting(14), 8)
     assert_same_bits(snapshot(resumed), snapshot(whole))
+
+
+def test_a_template_that_rewrites_answers_is_followed_in_every_example():
+    tokenizer = make_tokenizer(TURNS.replace("BODY", "{{ m.content | replace('\n\n', '\n') }}"))
+    lines = [{"prompt": "a", "completion": text} for text in ("b", "c\n\nd")]
+    [batch] = chat_batches(lines, tokenizer, length=32, rows=1, shuffle=False)
+    assert tokenizer.decode(batch["tokens"][batch["loss_mask"]]) == "c\nd<end>b<end>"

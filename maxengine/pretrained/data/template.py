@@ -22,6 +22,8 @@ BASE_STOPS = "the stop tokens of its model's folder"  # `load` notes these on a 
 _REASONING = "reasoning_content", "reasoning", "thinking"
 _OPEN, _CLOSE, _MARKER = "<think>", "</think>", "marker0x"
 _FEW_ANSWERS = 8  # With more, writing the conversation up to each of them would take too long.
+_FEW_HEADERS = 16
+_AWKWARD = "Aa  \"b\" 'c' \\ {d} [e] > & /f\t\u00e9\u4e00\r\n\n\n# 1."
 _SET_ANOTHER = "set tokenizer.chat_template to another template"
 
 
@@ -60,6 +62,7 @@ class Template:
         self.encoder = Encoder(tokenizer, {*self.frames.reserved, *stops})
         self._start = "".join(tokenizer.convert_ids_to_tokens(self.encoder.start))
         self._checked_forms: set[object] = set()
+        self._endings: dict[object, str | None] = {}  # What follows an answer, by its header.
         self._wants_text_arguments: bool | None = None
         # An adapter cannot change its base's stop tokens. So that the model stops in any program,
         # it learns to follow an end token that the base does not know with one that it does.
@@ -146,6 +149,22 @@ class Template:
     def _turn(self, messages: list[Message], options: dict[str, Any]) -> _Turn:
         """Writes the last message as the model would, given those before it."""
         before = self.render(messages[:-1], options, to_answer=True)
+        content = messages[-1]["content"]
+        if options or not is_plain(messages[-1]) or "<" in content:
+            return self._written_turn(before, messages, options)
+        # Rendering is most of the cost of reading. So if the template leaves an awkward text as
+        # it is after this header, an ordinary one is not rendered a second time.
+        header = before.rpartition(messages[-2]["content"].strip() or before)[2]
+        awkward = _AWKWARD if content == content.strip() else f"\n {_AWKWARD} \n"
+        if (key := (header, awkward)) not in self._endings and len(self._endings) < _FEW_HEADERS:
+            probe = [*messages[:-1], messages[-1] | {"content": awkward}]
+            _, answer, rest = self._written_turn(before, probe, options)
+            self._endings[key] = rest if answer == f"{awkward}{self.frames.end}" else None
+        if (ending := self._endings.get(key)) is None:
+            return self._written_turn(before, messages, options)
+        return _Turn(before, f"{content}{self.frames.end}", ending)
+
+    def _written_turn(self, before: str, messages: list[Message], options: dict[str, Any]) -> _Turn:
         after, message = self.render(messages, options), messages[-1]
         if after.startswith(before):
             opened, answer = "", after[len(before) :]

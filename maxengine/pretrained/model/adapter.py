@@ -69,6 +69,16 @@ class Adapter:
                 f"weights. {remedy}"
             )
 
+    def quantize_for(self, asked: str | None) -> str | None:
+        """Returns how its base is to be quantised, given what `load` was asked for."""
+        trained = self.files.metadata.get("quantize")
+        if trained and asked and trained != asked:
+            raise ValueError(
+                f"The adapter in {self.folder} was trained on a base with quantize={trained!r}, "
+                f"and {asked!r} gives other weights. Leave quantize= out."
+            )
+        return trained or asked
+
     def _copy_of(self, table: str) -> str | None:
         """Returns the name under which it holds all of a table. PEFT may save a frozen one too."""
         forms = "weight", "base_layer.weight", "token_adapter.base_layer.weight"

@@ -39,6 +39,7 @@ class Config:
       frequencies: Of each layer's rotary embedding. Zeros leave its queries and keys unturned.
       soft_cap: The bound on the logits, if any.
       end_tokens: The ids at which the folder says that an answer ends.
+      dtype: The one that the folder says its weights have.
     """
 
     family: str
@@ -58,6 +59,7 @@ class Config:
     soft_cap: float | None
     is_tied: bool
     end_tokens: tuple[int, ...]
+    dtype: str
 
     @property
     def is_gemma(self) -> bool:
@@ -124,6 +126,7 @@ def read_config(folder: Path) -> Config:
         soft_cap=given["final_logit_softcapping"] if is_gemma else None,
         is_tied=given["tie_word_embeddings"],
         end_tokens=_end_tokens(folder, given),
+        dtype=raw.get("dtype") or raw.get("torch_dtype") or "float32",
     )
 
 

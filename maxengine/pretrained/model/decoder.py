@@ -1,8 +1,8 @@
 """One causal decoder, scanned over its layers, for all the families that `load` reads."""
 
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from maxengine._checkpoint.arrays import digests
-from maxengine.pretrained.model.attention import Prompt, attend, attend_after, causal
+from maxengine.post_training import Room
+from maxengine.pretrained.model import remat as rematting
+from maxengine.pretrained.model.attention import Layout, attend
 from maxengine.pretrained.model.config import Config
-from maxengine.pretrained.model.layers import Layer, Linear, Norm, Tensors, TokenRows, by_rows
+from maxengine.pretrained.model.device import by_rows
+from maxengine.pretrained.model.groups import PackedGroups
+from maxengine.pretrained.model.layers import Layer, Linear, Norm, Tensors, TokenRows
+from maxengine.pretrained.model.remat import Remat
 from maxengine.pretrained.model.vocabulary import Vocabulary
 
 
@@ -48,12 +54,12 @@ class Decoder(nnx.Module):
     Attributes:
       config: Its shape and switches.
       mesh: The mesh that it was loaded onto, on which an engine then trains it.
-      remat: Whether the backward pass computes each layer again, to save memory.
+      remat: As it was given to `load`.
     """
 
     score: Any  # A reward model's head, if it has one.
 
-    def __init__(self, config: Config, tensors: Tensors, *, remat: bool = False) -> None:
+    def __init__(self, config: Config, tensors: Tensors, *, remat: Remat | None = None) -> None:
         self.config, self.remat = config, remat
         self.mesh: jax.sharding.Mesh | None = None
         self.origin: Origin | None = None
@@ -90,6 +96,11 @@ class Decoder(nnx.Module):
     def dtype(self) -> np.dtype:
         """The dtype of the computation."""
         return self.norm.weight.dtype
+
+    @property
+    def quantize(self) -> str | None:
+        """How the layers' matrices are stored: "nf4", "int8", or None for `dtype`."""
+        return getattr(self.layers.mlp.down_proj.weight, "kind", None)
 
     @property
     def trainable(self) -> type[nnx.Param]:
@@ -130,43 +141,15 @@ class Decoder(nnx.Module):
 
     def project(self, hidden: Array) -> Array:
         """Runs the head."""
-        logits, cap = self.lm_head(hidden), self.config.soft_cap
+        logits, cap = self.lm_head(hidden, in_float32=True), self.config.soft_cap
         if self.token_rows is not None:
             logits = self.token_rows.add_to_logits(logits, hidden)
         return logits if cap is None else cap * jnp.tanh(logits / cap)
 
-    def answer_states(self, prompt: Array, answers: Array) -> Array:
-        """Runs each prompt once, and its answers against its keys and values.
-
-        Args:
-          prompt: [G, P], padded on the right with negative ids.
-          answers: [G, n, A].
-
-        Returns:
-          For each answer, the state of its prompt's last token and its own: [G, n, A + 1, width].
-        """
-        (groups, length), (_, n, size) = prompt.shape, answers.shape
-        lengths, own = (prompt >= 0).sum(axis=1), jnp.broadcast_to(jnp.arange(length), prompt.shape)
-        scale = self.config.attention_scale
-
-        def split(x: Array) -> tuple[Array, Array]:
-            return x[:, :length], x[:, length:].reshape(groups, n, size, *x.shape[2:])
-
-        def attend_to_both(window: Array, *heads: Array) -> tuple[Array, None]:
-            (query, key, value), (queries, keys, values) = zip(*map(split, heads), strict=True)
-            first = attend(query, key, value, causal(prompt >= 0, own, window), scale)
-            if not size:
-                return first, None
-            second = attend_after(Prompt(key, value, lengths), queries, keys, values, window, scale)
-            return jnp.concatenate([first, second.reshape(groups, -1, *first.shape[2:])], 1), None
-
-        # As one row for each group, so that every matrix product takes all of its tokens at once.
-        tokens = jnp.concatenate([prompt, answers.reshape(groups, n * size)], axis=1)
-        positions = jnp.concatenate([own, lengths[:, None] + jnp.tile(jnp.arange(size), n)], axis=1)
-        shared, states = split(self._scan(self.embed(tokens), positions, attend_to_both)[0])
-        last = jnp.take_along_axis(shared, jnp.maximum(lengths - 1, 0)[:, None, None], axis=1)
-        last = jnp.broadcast_to(last[:, None], (groups, n, 1, last.shape[-1]))
-        return self.norm(jnp.concatenate([last, states], axis=2))
+    def answer_states(self, prompt: Array, answers: Array, room: Room | None = None) -> Array:
+        """Runs each prompt once for all of its answers. `LanguageModel` has the arguments."""
+        groups = PackedGroups.of(prompt, answers, room)
+        return groups.by_answer(self.norm(self._run(groups.tokens, groups.layout)[0]))
 
     def embed(self, tokens: Array) -> Array:
         # An id beyond the vocabulary gives NaN, where indexing would quietly take the last row.
@@ -185,28 +168,41 @@ class Decoder(nnx.Module):
         if tokens.ndim != 2:
             raise ValueError(f"tokens has shape {tokens.shape}. Pass ids as [rows, length].")
         places = jnp.arange(tokens.shape[1]) if positions is None else jnp.asarray(positions)
-        places = jnp.broadcast_to(places, tokens.shape)
-        segments = jnp.where(tokens < 0, -1, 0 if segment_ids is None else jnp.int32(segment_ids))
-
-        def attend_in_rows(window: Array, query: Array, key: Array, value: Array) -> Any:
-            visible = causal(segments, places, window)
-            return attend(query, key, value, visible, self.config.attention_scale), (key, value)
-
-        return self._scan(self.embed(tokens), places, attend_in_rows)
+        segments = jnp.int32(0 if segment_ids is None else segment_ids)
+        return self._run(tokens, Layout.of(tokens < 0, segments, segments, places))
 
     def per_layer(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns each layer's window and its frequencies."""
         return np.array(self.config.windows, np.int32), np.array(self.config.frequencies, "f4")
 
-    def _scan(self, x: Array, positions: Array, attend_in: Callable[..., Any]) -> tuple[Array, Any]:
+    def _run(self, tokens: Array, layout: Layout) -> tuple[Array, tuple[Array, Array]]:
+        config, remat = self.config, self.remat
+        rematting.check(remat)
+        if remat is None:
+            remat = rematting.choose(config, tokens.shape, self.dtype.itemsize, self._state_bytes())
+        run = rematting.tiling(config, len(tokens)) if remat else operator.call
+
         def apply(x: Array, inputs: tuple[Layer, Array, Array]) -> tuple[Array, Any]:
             layer, window, frequencies = inputs
-            return layer(
-                x, positions[..., None] * frequencies, functools.partial(attend_in, window)
-            )
 
-        step: Any = jax.checkpoint(apply) if self.remat else apply
-        return jax.lax.scan(step, x, (self.layers, *self.per_layer()))
+            def attend_and_keep(query: Array, key: Array, value: Array) -> tuple[Array, Any]:
+                attended = attend(query, key, value, layout, window, config.attention_scale)
+                return attended, (key, value)
+
+            x, angles = checkpoint_name(x, rematting.LAYER_INPUT), layout.positions[..., None]
+            return layer(x, angles * frequencies, attend_and_keep, run)
+
+        step = rematting.rematerialised(apply, remat)
+        return jax.lax.scan(step, self.embed(tokens), (self.layers, *self.per_layer()))
+
+    def _state_bytes(self) -> int:
+        """Returns about what each device holds besides activations, when Adam trains the model."""
+        weights = jax.tree.leaves(nnx.state(self, nnx.Param))
+        trained = sum(x.size for x in jax.tree.leaves(nnx.state(self, self.trainable)))
+        shards = 1 if self.mesh is None else self.mesh.size
+        held = sum(x.size * x.dtype.itemsize for x in weights) // shards
+        # Adapters are on every device. A gradient and two moments take 12 bytes.
+        return held + 12 * trained // (1 if self.trainable is nnx.LoRAParam else shards)
 
 
 def base_checksum(model: Decoder) -> int:

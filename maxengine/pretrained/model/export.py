@@ -17,6 +17,7 @@ from jax.experimental import multihost_utils
 from safetensors.numpy import save_file
 
 from maxengine._checkpoint.errors import in_every_process
+from maxengine._sharding.processes import warn
 from maxengine.post_training import ScoreHead
 from maxengine.pretrained.data.template import Template
 from maxengine.pretrained.model.adapter import EMBEDDING, HEAD, PREFIX, TOKEN_ROWS
@@ -26,6 +27,11 @@ from maxengine.pretrained.model.folder import MARK, check_can_replace, replacing
 from maxengine.pretrained.model.layers import Linear
 
 _SHARD_BYTES = 4 * 2**30  # A file is written from memory, so a large model goes in several.
+_IN_OTHER_PROGRAMS = {
+    "nf4": "In transformers, load that base with BitsAndBytesConfig(load_in_4bit=True, "
+    "bnb_4bit_quant_type='nf4'), or export with merge=True.",
+    "int8": "For any other program, export with merge=True.",
+}
 
 
 def export(
@@ -41,7 +47,8 @@ def export(
       folder: One with no model in it, or with an earlier export, which is replaced. Other files
         stay where they are.
       merge: Whether to write the whole model with its adapters added in. That is in float32,
-        since bfloat16 would round most of a small update away.
+        since bfloat16 would round most of a small update away. A quantised base is written
+        unpacked, with the values that were trained on.
       tokenizer: One with the same ids to write in place of `model.tokenizer`.
     """
     if not isinstance(model, Decoder) or model.origin is None:
@@ -74,6 +81,11 @@ def export(
         if tokenizer is not None:
             tokenizer.save_pretrained(staging)
     multihost_utils.sync_global_devices("export")
+    if is_adapter and model.quantize:
+        warn(
+            f"The adapter in {target} needs {origin.name} with quantize={model.quantize!r}, which "
+            f"load applies by itself. {_IN_OTHER_PROGRAMS[model.quantize]}"
+        )
 
 
 def _tokenizer_and_ids(model: Decoder, given: Any) -> tuple[Any, dict[str, Any]]:
@@ -178,7 +190,8 @@ def _write_adapter(model: Decoder, origin: Origin, folder: Path) -> None:
         "modules_to_save": saved,
         "trainable_token_indices": indices,
     }
-    _save(tensors, folder / "adapter_model.safetensors", **dict(origin.identity))
+    base = dict(origin.identity) | ({"quantize": model.quantize} if model.quantize else {})
+    _save(tensors, folder / "adapter_model.safetensors", **base)
     _write_json(folder / "adapter_config.json", {key: x for key, x in settings.items() if x})
 
 
@@ -203,18 +216,22 @@ def _write_model(model: Decoder, origin: Origin, folder: Path, token_ids: dict[s
     _write_json(folder / "config.json", _config_of(model, origin, dtype.name, is_tied) | token_ids)
 
 
-def _all_tensors(model: Decoder, is_tied: bool) -> Iterator[tuple[str, Array]]:
-    def merged(layer: Linear) -> Array:
-        return layer.weight[...] if layer.lora_A is None else jax.jit(Linear.merged)(layer)
+@jax.jit
+def _merged_layer(stack: Linear, index: int) -> Array:
+    return jax.tree.map(lambda x: x[index], stack).merged()
 
+
+def _all_tensors(model: Decoder, is_tied: bool) -> Iterator[tuple[str, Array]]:
     for name, table, changes in _tables(model):
         if name == EMBEDDING or not is_tied:
-            weight = merged(model.lm_head) if name == HEAD else table[...]
+            is_adapted = name == HEAD and model.lm_head.lora_A is not None
+            weight = jax.jit(Linear.merged)(model.lm_head) if is_adapted else table[...]
             yield f"{name}.weight", _with_rows(model, weight, changes)
     for path, module in nnx.iter_modules(model.layers):
         name = ".".join(["model.layers.{}", *map(str, path)])
         if isinstance(module, Linear):
-            yield f"{name}.weight", merged(module)
+            for index in range(model.config.layers):  # All at once may not fit on the device.
+                yield f"{name.format(index)}.weight", _merged_layer(module, index)
             if module.bias is not None:
                 yield f"{name}.bias", module.bias[...]
         elif hasattr(module, "weight"):

@@ -1,8 +1,9 @@
 """The parts of a decoder. Their attributes have the names that the files' tensors have."""
 
 import functools
+import operator
 from collections.abc import Callable
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +11,12 @@ from flax import nnx
 from jax import Array
 
 from maxengine.pretrained.model.config import Config
+from maxengine.pretrained.model.device import by_rows
+from maxengine.pretrained.model.quantized import QuantizedWeight
 
-# Returns the tensor of a name and a shape. "{}" in the name stacks it over the layers.
-Tensors: TypeAlias = Callable[[str, tuple[int, ...]], Array]
+# Returns the tensor of a name and a shape. "{}" in the name stacks it over the layers. The
+# weight of a layer's `Linear` may come as a `QuantizedWeight`.
+Tensors: TypeAlias = Callable[[str, tuple[int, ...]], Any]
 Kept = TypeVar("Kept")
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -24,39 +28,39 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def by_rows(x: Array) -> Array:
-    """On a mesh, keeps `x` split by rows. XLA may otherwise gather them, and not the weights."""
-    mesh = jax.sharding.get_abstract_mesh()
-    axis = mesh.axis_names[0] if mesh.axis_names else None
-    if axis not in mesh.auto_axes or axis == "model" or len(x) % mesh.shape[axis]:
-        return x
-    return jax.lax.with_sharding_constraint(x, jax.P(axis, *[jax.P.UNCONSTRAINED] * (x.ndim - 1)))
-
-
 class Linear(nnx.Module):
-    """`x @ weight.T + bias`, plus `scale * x @ lora_A.T @ lora_B.T` once it has an adapter."""
+    """`x @ weight.T + bias`, plus `scale * x @ lora_A.T @ lora_B.T` once it has an adapter.
 
-    def __init__(self, weight: nnx.Param, bias: nnx.Param | None = None) -> None:
+    Products are in the dtype of `x`, whose gradient comes back in it too: one float32 operand would
+    halve a product's speed. Adapters are stored in float32, so that small updates add up.
+    """
+
+    def __init__(self, weight: Any, bias: nnx.Param | None = None) -> None:
         self.weight, self.bias = weight, nnx.data(bias)
         self.lora_A: nnx.LoRAParam | None = nnx.data(None)
         self.lora_B: nnx.LoRAParam | None = nnx.data(None)
         self.scale = 0.0
 
-    def __call__(self, x: Array) -> Array:
-        """Returns the result in float32."""
+    def __call__(self, x: Array, *, in_float32: bool = False) -> Array:
+        """Logits want `in_float32`, since bfloat16 would round one of 20 by up to 0.06."""
         # As one matrix, or XLA's CPU compiler transposes every activation.
         rows = x.reshape(-1, x.shape[-1])
-        y = _times_transpose(rows, self.weight[...])
+        if isinstance(self.weight, QuantizedWeight):
+            # The backward pass unpacks it again, or XLA would keep every layer's unpacked copy.
+            y = jax.checkpoint(lambda x, w: _times_transpose(x, w.unpacked()))(rows, self.weight)
+        else:
+            y = (_to_float32 if in_float32 else _times_transpose)(rows, self.weight[...])
         if self.bias is not None:
             y += self.bias[...]
         if self.lora_A is not None and self.lora_B is not None:
-            low = _times_transpose(rows.astype(jnp.float32), self.lora_A[...])
-            y += _times_transpose(self.scale * low, self.lora_B[...])
-        return y.reshape(*x.shape[:-1], y.shape[-1])
+            low = _times_transpose(rows, self.lora_A[...].astype(x.dtype))
+            y += _times_transpose(self.scale * low, self.lora_B[...].astype(x.dtype))
+        return y.astype(jnp.float32 if in_float32 else x.dtype).reshape(*x.shape[:-1], y.shape[-1])
 
     def merged(self) -> Array:
         """Returns the weight with the adapter added in, in float32."""
-        weight = self.weight[...].astype(jnp.float32)
+        is_quantized = isinstance(self.weight, QuantizedWeight)
+        weight = (self.weight.unpacked() if is_quantized else self.weight[...]).astype(jnp.float32)
         if self.lora_A is None or self.lora_B is None:
             return weight
         change = jnp.matmul(self.lora_B[...], self.lora_A[...], precision="highest")
@@ -64,7 +68,19 @@ class Linear(nnx.Module):
 
 
 def _times_transpose(x: Array, weight: Array) -> Array:
+    return jnp.einsum("ri,oi->ro", x, weight)
+
+
+@jax.custom_jvp
+def _to_float32(x: Array, weight: Array) -> Array:
+    """As `_times_transpose`, without rounding the result. Only its gradient is rounded."""
     return jnp.einsum("ri,oi->ro", x, weight, preferred_element_type=jnp.float32)
+
+
+_to_float32.defjvps(
+    lambda change, _, x, weight: _times_transpose(change, weight).astype(jnp.float32),
+    lambda change, _, x, weight: _times_transpose(x, change).astype(jnp.float32),
+)
 
 
 class TokenRows(nnx.Module):
@@ -102,7 +118,8 @@ class Norm(nnx.Module):
 
 
 def _linear(config: Config, tensors: Tensors, path: str, outputs: int, inputs: int) -> Linear:
-    weight = nnx.Param(tensors(f"{path}.weight", (outputs, inputs)))
+    weight = tensors(f"{path}.weight", (outputs, inputs))
+    weight = weight if isinstance(weight, QuantizedWeight) else nnx.Param(weight)
     if path.rpartition(".")[2] not in config.biased:
         return Linear(weight)
     return Linear(weight, nnx.Param(tensors(f"{path}.bias", (outputs,))))
@@ -117,8 +134,8 @@ class MLP(nnx.Module):
         self.down_proj = _linear(config, tensors, f"{path}.down_proj", width, inner)
 
     def __call__(self, x: Array) -> Array:
-        gate, up = (by_rows(layer(x).astype(x.dtype)) for layer in (self.gate_proj, self.up_proj))
-        return self.down_proj(_ACTIVATIONS[self.activation](gate) * up).astype(x.dtype)
+        gate, up = by_rows(self.gate_proj(x)), by_rows(self.up_proj(x))
+        return self.down_proj(_ACTIVATIONS[self.activation](gate) * up)
 
 
 class Attention(nnx.Module):
@@ -134,16 +151,14 @@ class Attention(nnx.Module):
             self.q_norm = Norm(config, tensors(f"{path}.q_norm.weight", (config.head_dim,)))
             self.k_norm = Norm(config, tensors(f"{path}.k_norm.weight", (config.head_dim,)))
 
-    def __call__(
-        self, x: Array, angles: Array, attend: Callable[[Array, Array, Array], tuple[Array, Kept]]
-    ) -> tuple[Array, Kept]:
-        heads = *x.shape[:-1], -1, self.head_dim
+    def heads(self, x: Array, angles: Array) -> tuple[Array, Array, Array]:
+        """Returns the queries, the keys and the values."""
+        shape = *x.shape[:-1], -1, self.head_dim
         layers = self.q_proj, self.k_proj, self.v_proj
-        query, key, value = (by_rows(f(x).astype(x.dtype).reshape(heads)) for f in layers)
+        query, key, value = (by_rows(layer(x).reshape(shape)) for layer in layers)
         if self.has_norms:
             query, key = self.q_norm(query), self.k_norm(key)
-        attended, kept = attend(_rotate(query, angles), _rotate(key, angles), value)
-        return self.o_proj(attended.reshape(*x.shape[:-1], -1)).astype(x.dtype), kept
+        return _rotate(query, angles), _rotate(key, angles), value
 
 
 def _rotate(x: Array, angles: Array) -> Array:
@@ -172,13 +187,29 @@ class Layer(nnx.Module):
             self.post_feedforward_layernorm = norm("post_feedforward_layernorm")
 
     def __call__(
-        self, x: Array, angles: Array, attend: Callable[[Array, Array, Array], tuple[Array, Kept]]
+        self,
+        x: Array,
+        angles: Array,
+        attend: Callable[[Array, Array, Array], tuple[Array, Kept]],
+        run: Callable[..., Any] = operator.call,
     ) -> tuple[Array, Kept]:
-        """`attend` maps queries, keys and values to the result, and to whatever it wants kept."""
-        attended, kept = self.self_attn(self.input_layernorm(x), angles, attend)
+        """Returns the layer's output, and what `attend` kept.
+
+        Args:
+          attend: Maps queries, keys and values to the result, and to whatever it wants kept.
+          run: Calls the parts that treat each token alone, perhaps in tiles.
+        """
+        attended, kept = attend(*run(self._before_attention, x, angles))
+        return run(self._after_attention, x, attended), kept
+
+    def _before_attention(self, x: Array, angles: Array) -> tuple[Array, Array, Array]:
+        return self.self_attn.heads(self.input_layernorm(x), angles)
+
+    def _after_attention(self, x: Array, attended: Array) -> Array:
+        change = self.self_attn.o_proj(attended.reshape(*x.shape[:-1], -1))
         if not self.is_gemma:
-            x = by_rows(x + attended)
-            return by_rows(x + self.mlp(self.post_attention_layernorm(x))), kept
-        x = by_rows(x + self.post_attention_layernorm(attended))
+            x = by_rows(x + change)
+            return by_rows(x + self.mlp(self.post_attention_layernorm(x)))
+        x = by_rows(x + self.post_attention_layernorm(change))
         change = self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
-        return by_rows(x + change), kept
+        return by_rows(x + change)

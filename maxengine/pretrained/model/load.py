@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +11,28 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from maxengine._host import out_of_memory
 from maxengine._sharding.mesh import with_auto_axes
+from maxengine._state.graph import under_transform
 from maxengine.post_training import ScoreHead
+from maxengine.pretrained.model import device, quantized
+from maxengine.pretrained.model import remat as rematting
 from maxengine.pretrained.model.adapter import EMBEDDING, HEAD, PREFIX, Adapter
-from maxengine.pretrained.model.config import read_config
+from maxengine.pretrained.model.config import Config, read_config
 from maxengine.pretrained.model.decoder import Decoder, Origin, base_checksum
 from maxengine.pretrained.model.files import SMALL_FILES, WEIGHT_FILES, find
 from maxengine.pretrained.model.layers import TokenRows
 from maxengine.pretrained.model.lora import LoRA, add_adapters
+from maxengine.pretrained.model.plan import planned, planned_bytes
 from maxengine.pretrained.model.vocabulary import Vocabulary, new_tokens, read_tokenizer
 from maxengine.pretrained.model.weights import SCORE, Weights
 
 Name: TypeAlias = str | os.PathLike[str]
+
+_FOR_SMALLER_WEIGHTS = (
+    'Pass dtype="bfloat16" to load, and then quantize="nf4".',
+    "Split the weights over more devices, with mesh=.",
+)
 
 
 def load(
@@ -31,14 +41,16 @@ def load(
     tokenizer: Any = None,
     revision: str | None = None,
     dtype: DTypeLike | None = None,
+    quantize: Literal["nf4", "int8"] | None = None,
     lora: LoRA | None = None,
     adapter: Name | None = None,
     mesh: Mesh | None = None,
-    remat: bool = False,
+    remat: bool | Literal["offload"] | None = None,
 ) -> Decoder:
     """Loads a Llama, SmolLM, Mistral, Qwen2, Qwen3 or Gemma 3 text model.
 
-    A setting or a tensor that is not implemented is refused by name.
+    A setting or a tensor that is not implemented is refused by name. Under `nnx.eval_shape` only
+    the config is read, so that `memory_report` can say what fits before a download.
 
     Args:
       name_or_folder: A name on huggingface.co, or a folder. An adapter's is loaded on its base.
@@ -46,11 +58,14 @@ def load(
         tokens get rows that are trained, under LoRA too. By default the folder's.
       revision: A branch, a tag or a commit of that name.
       dtype: Of the stored weights and of the computation. By default the file's.
+      quantize: Stores the layers' matrices in 4 or 8 bits. Only adapters can be trained on them.
+        An adapter that was trained so is loaded so.
       lora: New adapters to add. An engine then trains them alone.
       adapter: The name or the folder of a PEFT adapter to load instead.
       mesh: By default that of `jax.set_mesh`, if any. An axis named "model" splits the heads and
         the MLP, and the others split each weight as FSDP does.
-      remat: Whether the backward pass computes each layer again, to save memory.
+      remat: Whether the backward pass computes each layer again, to save memory. "offload" also
+        keeps the layers' inputs in the host's memory. By default it is chosen to fit the device.
     """
     if not isinstance(lora, LoRA | None):
         raise TypeError(f"lora={lora!r} is not a LoRA. Pass one such as LoRA(rank=8).")
@@ -58,14 +73,25 @@ def load(
         raise ValueError(f"dtype={dtype!r} is not implemented. Pass bfloat16, float16 or float32.")
     if revision is not None and _is_folder(name_or_folder):
         raise ValueError(f"{name_or_folder} is a folder, which has no revisions. Leave that out.")
+    if quantize is not None and quantize not in quantized.KINDS:
+        raise ValueError(f"quantize={quantize!r} is not implemented. Pass 'nf4' or 'int8'.")
+    rematting.check(remat)
+    mesh = _mesh_to_load_on(mesh)
+    if under_transform():
+        config = _config_to_plan_with(name_or_folder, revision, adapter, tokenizer)
+        model = planned(config, dtype or config.dtype, quantize, lora, mesh)
+        model.remat = remat
+        return model
     source, revision, saved = _base_and_adapter(name_or_folder, revision, adapter)
     if saved is not None and lora is not None:
         raise ValueError(
             f"{saved.folder} is an adapter, so lora= would add a second. Leave that out to train "
             "this one further, or export it with merge=True and load the result."
         )
+    if saved is not None:
+        quantize = saved.quantize_for(quantize)
     # The small files come first, so that no weights are downloaded in vain.
-    folder, mesh = find(source, SMALL_FILES, revision), _mesh_to_load_on(mesh)
+    folder = find(source, SMALL_FILES, revision)
     config, own = read_config(folder), read_tokenizer(folder)
     if tokenizer is None and saved is not None:
         tokenizer = read_tokenizer(saved.folder)
@@ -74,11 +100,13 @@ def load(
 
     folder = find(source, SMALL_FILES + WEIGHT_FILES, revision)
     name, commit = (str(folder), None) if _is_folder(source) else (os.fspath(source), folder.name)
-    weights = Weights(folder, config, dtype, mesh)
+    weights = Weights(folder, config, dtype, quantize, mesh)
     identity = weights.identity() if lora or saved else {}
     if saved is not None:
         saved.check_base(name, identity)
-    with jax.set_mesh(None):
+    need = _need_of(planned_bytes(weights.config, weights.dtype, quantize), mesh)
+    with out_of_memory.explained(need), jax.set_mesh(None):
+        need.check_host()
         model = Decoder(
             dataclasses.replace(weights.config, vocab_size=size), weights.read, remat=remat
         )
@@ -97,6 +125,26 @@ def load(
     model.mesh = mesh
     model.origin = Origin(name, commit, folder, tuple(identity.items()), base_checksum(model))
     return model
+
+
+def _config_to_plan_with(
+    source: Name, revision: str | None, adapter: Name | None, tokenizer: Any
+) -> Config:
+    folder = find(source, ["config.json", "adapter_config.json"], revision)
+    if adapter is not None or (folder / "adapter_config.json").exists():
+        raise ValueError(
+            "Under nnx.eval_shape, load reads only a base's config and no adapter. Pass that base, "
+            "with a lora= of the same rank."
+        )
+    config = read_config(folder)
+    size = max(config.vocab_size, 0 if tokenizer is None else len(tokenizer))
+    return dataclasses.replace(config, vocab_size=size)
+
+
+def _need_of(weights: int, mesh: Mesh | None) -> out_of_memory.Need:
+    share, local = (weights, 1) if mesh is None else (weights // mesh.size, len(mesh.local_devices))
+    is_cpu = device.is_cpu() if mesh is None else mesh.devices.flat[0].platform == "cpu"
+    return out_of_memory.Need("The model", share, share * local * is_cpu, _FOR_SMALLER_WEIGHTS)
 
 
 def _is_folder(name: Name) -> bool:
@@ -157,7 +205,8 @@ def _add_score_head(model: Decoder, weights: Weights, saved: Adapter | None) -> 
 
 def _mesh_to_load_on(mesh: Mesh | None) -> Mesh | None:
     """On Explicit axes, every product in the model would have to say how to shard its result."""
-    mesh = jax.sharding.get_mesh() if mesh is None else mesh
+    with jax.core.eval_context():  # get_mesh refuses to run under a transform.
+        mesh = jax.sharding.get_mesh() if mesh is None else mesh
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh is a {type(mesh).__name__}. Make one with jax.make_mesh.")
     return None if mesh.empty else with_auto_axes(mesh)

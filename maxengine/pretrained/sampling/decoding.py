@@ -1,15 +1,22 @@
 """One step of sampling: the newest token of each answer, through every layer."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from maxengine.pretrained.model.attention import Prompt, attend_from_one
 from maxengine.pretrained.model.decoder import Decoder
 from maxengine.pretrained.model.layers import Layer, Linear
+
+
+class Prompt(NamedTuple):
+    """One layer's keys and values for prompts, as [G, kv heads, P, features], and their lengths."""
+
+    key: Array
+    value: Array
+    lengths: Array
 
 
 class Decoding:
@@ -65,9 +72,42 @@ class Decoding:
             filled = tuple(map(jax.lax.dynamic_update_slice, cache, entries, [start, start]))
             own = filled[0][number], filled[1][number]
             shared, scale = Prompt(*prompt, self._lengths), self._model.config.attention_scale  # type: ignore[call-arg]
-            return attend_from_one(shared, query, own, place, window, scale), filled
+            return _attend_from_one(shared, query, own, place, window, scale), filled
 
         return layer(x, (self._lengths + place)[:, None, None] * frequencies, attend)
+
+
+def _attend_from_one(
+    prompt: Prompt,
+    query: Array,
+    cache: tuple[Array, Array],
+    place: Array,
+    window: Array,
+    scale: float,
+) -> Array:
+    """Attends from each answer's token at `place`, whose key and value the cache holds.
+
+    It never copies the prompt's keys for each answer, which would take longer than the rest.
+
+    Args:
+      query: [G, n, heads, features].
+      cache: The answers' keys and values, as [G, kv heads, n, A, features].
+    """
+    groups, n, _, features = query.shape
+    kv_heads, length = prompt.key.shape[1:3]
+    grouped = query.reshape(groups, n, kv_heads, -1, features).swapaxes(1, 2)
+    wide: dict[str, Any] = {"preferred_element_type": jnp.float32}
+    shared = jnp.einsum("gknhf,gkpf->gknhp", grouped, prompt.key, **wide)
+    own = jnp.einsum("gknhf,gknaf->gknha", grouped, cache[0], **wide)
+    before, places = jnp.arange(length), jnp.arange(own.shape[-1])
+    ends = prompt.lengths[:, None]
+    sees_shared = (before < ends) & (ends + place - before < window)
+    shared = jnp.where(sees_shared[:, None, None, None], shared, -jnp.inf)
+    own = jnp.where((places <= place) & (place - places < window), own, -jnp.inf)
+    weights = jax.nn.softmax(scale * jnp.concatenate([shared, own], axis=-1)).astype(query.dtype)
+    result = jnp.einsum("gknhp,gkpf->gknhf", weights[..., :length], prompt.value, **wide)
+    result += jnp.einsum("gknha,gknaf->gknhf", weights[..., length:], cache[1], **wide)
+    return result.swapaxes(1, 2).reshape(query.shape).astype(query.dtype)
 
 
 def _with_merged_weights(module: Layer | Linear) -> Any:

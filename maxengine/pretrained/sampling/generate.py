@@ -12,6 +12,7 @@ from jax import Array
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 
+from maxengine._host import out_of_memory
 from maxengine._numerics.checks import whole_number
 from maxengine._numerics.metrics import to_host
 from maxengine._sharding.mesh import with_auto_axes
@@ -22,6 +23,10 @@ from maxengine.pretrained.sampling.picking import pick
 
 _SHORTEST = 32
 _LARGEST_COPY = 2**30  # In weights. Up to this size, a CPU samples from a copy in float32.
+_FOR_SMALLER_SAMPLING = (
+    "Sample for fewer prompts at once, or lower n or max_tokens.",
+    'Load the model with quantize="nf4", or onto more devices with mesh=.',
+)
 
 
 class Samples(NamedTuple):
@@ -82,11 +87,13 @@ def generate(
         key_data = np.asarray(jax.random.key_data(key))
         padded = padded_on_devices(rows, mesh)
     is_cpu = jax.default_backend() == "cpu"
-    size = sum(x.size for x in jax.tree.leaves(model.layers))
+    size = sum(math.prod(x.weight.shape) for name, x in model.linear_layers() if "{}" in name)
     settings = np.float32(temperature), None if top_p == 1 else np.float32(top_p)
-    with jax.set_mesh(mesh):
+    need = out_of_memory.Need("Sampling", None, 0, _FOR_SMALLER_SAMPLING)
+    with out_of_memory.explained(need), jax.set_mesh(mesh):
         unrolls = is_cpu and mesh is None and size <= _LARGEST_COPY
         results = _sample(model, padded, key_data, stops, known, *settings, n, max_tokens, unrolls)
+        jax.block_until_ready(results)
     tokens, logprobs, finished = (to_host(x)[: len(rows)] for x in results)
     if not np.isfinite(logprobs).all():
         raise FloatingPointError("The model's logits are not finite. Restore a checkpoint.")

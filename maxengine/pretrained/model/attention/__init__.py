@@ -1,0 +1,39 @@
+"""One causal attention for rows, packed documents, windows and answers that share a prompt."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from maxengine.pretrained.model import device
+from maxengine.pretrained.model.attention import fused, tiled
+from maxengine.pretrained.model.attention.layout import Layout, visible
+
+__all__ = ["Layout", "attend"]
+
+_LONGEST_DENSE = 512  # Up to this length, one tile holds all of a row's scores.
+_CPU_TILE = 256  # Its scores stay in a CPU's caches.
+_SCORES_IN_A_TILE = 2**25  # On an accelerator, for all rows and heads. Each takes 4 bytes.
+
+
+def attend(
+    query: Array, key: Array, value: Array, layout: Layout, window: Array, scale: float
+) -> Array:
+    """Attends within rows, in memory that grows with their length and not with its square.
+
+    Args:
+      query: [rows, length, heads, features].
+      key, value: The same, with a divisor of that many heads.
+      window: How many positions back a query sees, its own included.
+    """
+    rows, length, heads, _ = query.shape
+    if fused.is_usable(query, key):
+        return fused.attend(query, key, value, layout, window, scale)
+    if length > _LONGEST_DENSE:
+        fits = int((_SCORES_IN_A_TILE / (device.rows_per_device(rows) * heads)) ** 0.5)
+        largest = _CPU_TILE if device.is_cpu() else max(fits // 128, 1) * 128
+        return tiled.attend(query, key, value, layout, window, scale, largest)
+    # Only GPUs implement JAX's attention in float16.
+    dtype = jnp.float32 if query.dtype == jnp.float16 else query.dtype
+    inputs = (x.astype(dtype) for x in (query, key, value))
+    mask = visible(layout, layout, window)[:, None]
+    return jax.nn.dot_product_attention(*inputs, mask=mask, scale=scale).astype(query.dtype)  # type: ignore[call-overload]

@@ -1,0 +1,60 @@
+"""A model's shapes from its config alone, to find out what fits before anything is downloaded."""
+
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.sharding import Mesh
+
+from maxengine.pretrained.model import quantized
+from maxengine.pretrained.model.config import Config
+from maxengine.pretrained.model.decoder import Decoder
+from maxengine.pretrained.model.lora import LoRA, add_adapters
+from maxengine.pretrained.model.weights import is_quantized, spec_of
+
+
+def planned(
+    config: Config, dtype: Any, quantize: str | None, lora: LoRA | None, mesh: Mesh | None
+) -> Decoder:
+    """Returns the model that `load` would, with no values. Call it under `nnx.eval_shape`."""
+    specs: dict[int, jax.P] = {}
+
+    def tensor(name: str, shape: tuple[int, ...]) -> Any:
+        layers = (config.layers,) * ("{}" in name)
+        if quantize and is_quantized(name):
+            codes, shape = quantized.packed_shapes(quantize, shape)
+            arrays = [_unread((*layers, *codes), jnp.uint8), _unread((*layers, *shape), "float32")]
+        else:
+            arrays = [_unread((*layers, *shape), dtype)]
+        if mesh is not None:
+            specs.update(dict.fromkeys(map(id, arrays), spec_of(name, shape, mesh)))
+        if quantize and is_quantized(name):
+            return quantized.QuantizedWeight(quantize, jnp.dtype(dtype), *arrays)
+        return arrays[0]
+
+    model = Decoder(config, tensor)
+    for _, node in nnx.iter_graph(model):  # An abstract array cannot say how it is split.
+        if isinstance(node, nnx.Param) and mesh is not None:
+            node.set_metadata(out_sharding=tuple(specs[id(node.get_raw_value())]), mesh=mesh)
+    if lora is not None:
+        add_adapters(model, lora, lambda x: _unread(x.shape, "float32"))
+    model.mesh = mesh
+    return model
+
+
+def planned_bytes(config: Config, dtype: Any, quantize: str | None) -> int:
+    model = nnx.eval_shape(lambda: planned(config, dtype, quantize, None, None))
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(nnx.state(model)))
+
+
+def _unread(shape: tuple[int, ...], dtype: Any) -> Array:
+    """Under jit this raises when it runs, where zeros would pass for the weights."""
+    return jax.pure_callback(_refuse, jax.ShapeDtypeStruct(shape, jnp.dtype(dtype)))
+
+
+def _refuse() -> NoReturn:
+    raise RuntimeError(
+        "load reads no weights under jit. Call it outside, with mesh= to shard them."
+    )

@@ -1,0 +1,253 @@
+"""What a step keeps, what it computes in, and what it says when memory runs out."""
+
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+from cards import products
+from helpers import TESTS, assert_close, collective_sizes, compilations, make_mesh, snapshot, train
+from maxengine import Engine
+from maxengine._host import out_of_memory
+from maxengine._state.batch import Batch
+from maxengine.post_training import DPOEngine, GRPOEngine, Room, SFTEngine
+from maxengine.pretrained import Decoder, LoRA, chat_batches, load
+from maxengine.pretrained.model import attention, device, remat
+from maxengine.pretrained.model.config import read_config
+from sizes import written
+from tiny import MODELS, TOKENS, edited, make_tokenizer, tuned
+
+BATCH = {"tokens": np.tile(TOKENS, (4, 1)), "loss_mask": np.ones((8, 12), bool)}
+
+
+def trained(model, batch, cls=SFTEngine, **options):
+    losses = train(cls(model, optax.sgd(0.3), check_model=False, **options), [batch] * 2)
+    return snapshot(model, model.trainable) | {"loss": np.asarray(losses[-1].loss)}
+
+
+@pytest.mark.parametrize("setting", [pytest.param(True, marks=pytest.mark.slow), "offload"])
+def test_layers_and_attention_in_tiles_train_as_whole_ones(setting, monkeypatch):
+    places = np.arange(150)[None]
+    batch = {"tokens": places * 7 % 40, "loss_mask": places > 0, "positions": places % 90}
+    expected = trained(tuned("gemma3", remat=False), batch)
+    monkeypatch.setattr(remat, "_WIDEST_TILE", 1)
+    monkeypatch.setattr(attention, "_LONGEST_DENSE", 32)
+    monkeypatch.setattr(attention, "_CPU_TILE", 32)
+    assert_close(trained(tuned("gemma3", remat=setting), batch), expected, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("card", "weights", "tokens", "expected"),
+    [
+        (60, 16, 512, False),
+        (60, 16, 8192, True),
+        (18, 7, 8192, True),
+        (18, 7, 32_768, "offload"),
+        (18, 16, 8192, "offload"),
+    ],
+)
+def test_remat_fits_the_card_and_is_announced_once(
+    tmp_path, monkeypatch, warnings_of, card, weights, tokens, expected
+):
+    monkeypatch.setattr(device, "is_cpu", lambda: False)
+    monkeypatch.setattr(device, "memory", lambda: card << 30)
+    config = read_config(Path(written("8B", tmp_path)))
+    assert [remat.choose(config, (1, tokens), 2, weights << 30) for _ in range(2)] == [expected] * 2
+    assert [f"remat={expected!r}" in x for x in warnings_of()] == [True] * bool(expected)
+
+
+def plan(size, mesh=None, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        written(size, folder)
+        return nnx.eval_shape(
+            lambda: SFTEngine(load(folder, lora=LoRA(32), mesh=mesh, **options), optax.adamw(1e-4))
+        )
+
+
+def rows_of(*shape):
+    return dict.fromkeys(["tokens", "loss_mask"], jax.ShapeDtypeStruct(shape, jnp.int32))
+
+
+@pytest.mark.slow
+def test_a_long_row_takes_memory_in_proportion_to_its_length_by_default():
+    engine = plan("1B", quantize="nf4")
+    short, long = (engine.memory_report(rows_of(1, x))["temporaries"] for x in (8192, 32_768))
+    assert long < 4 * short and long < 12 * 2**30
+
+
+@pytest.mark.parametrize("options", [{}, {"quantize": "nf4", "dtype": jnp.bfloat16}])
+def test_eval_shape_reads_only_the_config_and_gives_the_shapes_and_shards_of_load(
+    tmp_path, options
+):
+    options = options | {"lora": LoRA(2), "mesh": make_mesh(data=4, model=2)}
+    real = load(folder := edited(tmp_path, "qwen3"), **options)
+    (folder / "model.safetensors").unlink()
+
+    def described(model):
+        leaves = jax.tree.leaves_with_path(nnx.state(model))
+        return {path: (x.shape, x.dtype, shard_shape(x)) for path, x in leaves}
+
+    def shard_shape(x):
+        return x.shape if x.sharding is None else x.sharding.shard_shape(x.shape)
+
+    assert described(nnx.eval_shape(lambda: load(folder, **options))) == described(real)
+
+
+def test_load_under_jit_gives_no_made_up_weights():
+    with pytest.raises(Exception, match="no weights under jit"):
+        jax.jit(lambda: load(MODELS / "llama").norm.weight[...])().block_until_ready()
+    with pytest.raises(ValueError, match="no adapter"):
+        nnx.eval_shape(lambda: load(MODELS / "llama", adapter=MODELS / "adapter"))
+
+
+def test_a_bfloat16_step_has_no_float32_product_and_float32_adapters():
+    graph, adapters, base = nnx.split(tuned(dtype=jnp.bfloat16), nnx.LoRAParam, ...)
+    gradient = jax.grad(lambda x: nnx.merge(graph, x, base)(np.ones((1, 600), int)).sum())
+    traced = jax.make_jaxpr(gradient)(adapters)
+    assert set(products(traced.jaxpr)) == {False}
+    assert {x.dtype.name for x in traced.out_avals} == {"float32"}
+
+
+@pytest.mark.parametrize("lora", [LoRA(2), pytest.param(None, marks=pytest.mark.slow)])
+def test_a_sharded_head_is_never_gathered(tmp_path, lora):
+    config = json.loads((MODELS / "llama3" / "config.json").read_text()) | {"vocab_size": 8000}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    mesh = make_mesh()
+    engine = nnx.eval_shape(lambda: SFTEngine(load(tmp_path, lora=lora, mesh=mesh), optax.sgd(1)))
+    assert max(collective_sizes(engine.lower(rows_of(8, 256)).compile())) < 8000 * 16
+
+
+def log_normal_pairs(count, outliers=0):
+    sizes = np.random.default_rng(0).lognormal(4, 0.5, (count, 3)).astype(int)
+    sizes[:outliers] *= 8
+    return [{"prompt": "a" * p, "chosen": "b" * c, "rejected": "c" * r} for p, c, r in sizes]
+
+
+@pytest.mark.parametrize("outliers", [0, 2])
+def test_over_four_fifths_of_the_tokens_of_pairs_are_real_in_a_few_shapes(outliers):
+    engine = DPOEngine(tuned(), optax.sgd(0.1))
+    batches = list(
+        chat_batches(log_normal_pairs(400, outliers), make_tokenizer(), length=4096, rows=4)
+    )
+    sizes = [engine._annotated(Batch.of(batch)).unpack().room.tokens for batch in batches]
+    ids = [x for batch in batches for x in jax.tree.leaves(batch) if x.dtype != bool]
+    assert sum((x >= 0).sum() for x in ids) > 0.85 * sum(sizes) and len(set(sizes)) <= 7
+
+
+def ragged(rng, *shape):
+    lengths = rng.integers(1, shape[-1] // 4, (*shape[:-1], 1))
+    return np.where(np.arange(shape[-1]) < lengths, rng.integers(40, size=shape), -100)
+
+
+def groups(seed=0):
+    rng = np.random.default_rng(seed)
+    batch = {"prompt": ragged(rng, 16, 40), "tokens": ragged(rng, 16, 3, 50)}
+    return batch | {"loss_mask": batch["tokens"] >= 0, "advantages": rng.normal(size=(16, 3))}
+
+
+@pytest.fixture
+def rooms(monkeypatch):
+    seen, run = [], Decoder.answer_states
+
+    def spy(self, prompt, answers, room=None):
+        seen.append(room)
+        return run(self, prompt, answers, room)
+
+    monkeypatch.setattr(Decoder, "answer_states", spy)
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("axes", "options", "together"),
+    [
+        ({}, {"num_microbatches": 2}, 8),
+        pytest.param({"data": 4, "model": 2}, {"num_microbatches": 2}, 2, marks=pytest.mark.slow),
+    ],
+)
+def test_packed_groups_train_as_padded_ones(rooms, axes, options, together):
+    model = tuned("gemma3", mesh=make_mesh(**axes) if axes else None)
+    packed = trained(model, groups(), GRPOEngine, reference=False, **options)
+    assert {room.groups for room in rooms} == {together}
+    padded = trained(tuned("gemma3"), jax.device_put(groups()), GRPOEngine, reference=False)
+    assert rooms[-1] is None
+    assert_close(packed, padded, 1e-4)
+
+
+@pytest.mark.slow
+def test_a_block_of_steps_has_the_room_of_its_largest_and_like_batches_share_a_program(rooms):
+    small, large = groups(), groups(1) | {"prompt": np.ones((16, 40), int)}
+    engines = [GRPOEngine(tuned(), optax.sgd(0.1), check_model=False) for _ in range(2)]
+    engines[0].train_steps(jax.tree.map(lambda *x: np.stack(x), small, large))
+    train(engines[1], [small, large])
+    assert_close(*(snapshot(x.model, nnx.LoRAParam) for x in engines), 1e-4)
+    with compilations() as compiled:
+        train(engines[1], [jax.tree.map(np.flipud, small), large])
+    assert not compiled and len(set(rooms)) == 2
+
+
+def test_a_loss_that_makes_other_answers_gets_no_room_and_too_little_room_gives_nan(rooms):
+    class Longer(GRPOEngine):
+        def loss(self, model, batch):
+            assert set(batch) == set(groups())
+            return super().loss(model, batch | {"tokens": jnp.abs(batch["tokens"]) % 40})
+
+    engine = Longer(model := tuned(), optax.sgd(0.1), reference=False, check_model=False)
+    assert np.isfinite(engine.eval_step(groups()).loss) and rooms == [None]
+    ones = np.ones((1, 2, 3), int)
+    assert np.isnan(jax.jit(lambda: model.answer_states(ones[0, :1], ones, Room(1, 8)))()).all()
+
+
+def test_a_step_that_cannot_fit_the_host_is_refused_and_changes_nothing(monkeypatch):
+    def loss(model, x):
+        return jnp.sort(jnp.outer(x, x) * model.kernel[0, 0], axis=0)[0, 0]
+
+    monkeypatch.setattr(out_of_memory, "host_memory", lambda: 2**30)
+    engine = Engine(nnx.Linear(1, 1, rngs=nnx.Rngs(0)), optax.sgd(0.1), loss)
+    with pytest.raises(MemoryError, match=r"(?s)has 1.0 GiB.*needs \d.*1\. Raise num_micro.*4\."):
+        engine.train_step(np.ones(20_000, "f4"))
+    assert engine.train_step(np.ones(2, "f4")).step == 1
+
+
+def test_a_model_that_cannot_fit_the_host_is_refused_before_it_is_read(monkeypatch):
+    monkeypatch.setattr("maxengine.pretrained.model.load.planned_bytes", lambda *_: 2**50)
+    with pytest.raises(MemoryError, match=r'(?s)The model needs.*quantize="nf4"'):
+        load(MODELS / "llama")
+
+
+def test_running_out_on_the_device_gives_the_size_and_the_remedies(monkeypatch):
+    def fail(x):
+        raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 19GiB.")
+
+    def loss(model, x):
+        return model(jax.pure_callback(fail, x, x)).sum()
+
+    engine = Engine(nnx.Linear(1, 1, rngs=nnx.Rngs(0)), optax.sgd(0.1), loss)
+    with pytest.raises(Exception, match=r"The step needs .* GiB on each device"):
+        train(engine, [np.ones((2, 1), "f4")])
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    assert "1. JAX takes only 75%" in out_of_memory.Need().describe()
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.95")
+    assert "75%" not in out_of_memory.Need().describe()
+
+
+@pytest.mark.parametrize(
+    ("driver", "capability", "extra"),
+    [("580.65.06", "9.0", "cuda"), ("580.65.06", "7.0", "cuda12"), ("550.54", "8.9", "cuda12")],
+)
+def test_make_installs_a_cuda_that_has_the_card(tmp_path, driver, capability, extra):
+    script = f'#!/bin/sh\ncase "$1" in *driver*) echo {driver};; *) echo {capability};; esac\n'
+    (tmp_path / "nvidia-smi").write_text(script)
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    command = ["make", "-s", "--eval=found: ; @echo $(ACCELERATOR)", "found"]
+    environment = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    assert subprocess.check_output(command, cwd=TESTS.parent, env=environment).split() == [
+        extra.encode()
+    ]
