@@ -29,7 +29,7 @@ from timing import print_row
 from topology import devices_of
 
 # For each: the model, how it is quantised, the cards, and the tokens in each card's row.
-STEPS: dict[str, tuple[str, str | None, int, int]] = {
+STEPS: dict[str, tuple[str, Any, int, int]] = {
     "bfloat16": ("8B", None, 1, 8100),
     "nf4": ("8B", "nf4", 1, 32_768),
     "full_context": ("8B", "nf4", 1, 131_072),

@@ -45,7 +45,7 @@ class Need(NamedTuple):
             return cls()
         device = stats.argument_size_in_bytes + stats.temp_size_in_bytes
         device += stats.output_size_in_bytes - stats.alias_size_in_bytes
-        local = sharding.addressable_devices
+        local: PyTree = sharding.addressable_devices
         host = stats.host_temp_size_in_bytes + stats.host_argument_size_in_bytes
         host += device if next(iter(local)).platform == "cpu" else 0
         return cls(device=device, host=host * len(local))

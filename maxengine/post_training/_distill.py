@@ -10,7 +10,7 @@ from flax import nnx
 from jax import Array
 
 from maxengine import Mean
-from maxengine.post_training._contract import check_tokenizer, tokenizer_of
+from maxengine.post_training._contract import answer_states, check_tokenizer, tokenizer_of
 from maxengine.post_training._engine import M, TokenEngine, coefficient
 from maxengine.post_training._groups import Groups, is_grouped
 from maxengine.post_training._head import Scores
@@ -67,10 +67,17 @@ class DistillEngine(TokenEngine[M]):
 
     def loss(self, model: M, batch: Batch) -> tuple[Mean, dict[str, Mean]]:
         field(batch, "loss_mask")  # Without one, the prompts would be learned too.
-        rows = self._rows(Groups.of(batch).flat() if is_grouped(batch) else batch)
-        teacher = frozen(self.teacher)
-        ours, project_ours = self._halves(model, rows.inputs)
-        theirs, project_theirs = self._halves(teacher, rows.inputs)
+        teacher, groups = frozen(self.teacher), Groups.of(batch) if is_grouped(batch) else None
+        if groups and all(self._abilities(x).shares_prompts for x in (model, teacher)):
+            targets, weights = (x.reshape(len(x), -1) for x in (groups.targets, groups.mask))
+            largest = jnp.maximum(groups.answers.max(axis=(1, 2)), groups.prompt.max(axis=1))
+            halves = [self._halves_of_groups(x, groups) for x in (model, teacher)]
+        else:
+            rows = self._rows(groups.flat() if groups else batch)
+            targets, weights = rows.targets, rows.by_predictor(rows.mask)
+            largest = rows.inputs["tokens"].max(axis=-1)
+            halves = [self._halves(x, rows.inputs) for x in (model, teacher)]
+        (ours, project_ours), (theirs, project_theirs) = halves
         width, size = ours.shape[-1], self._vocabulary_of(project_ours, ours)
         shared = _shared_ids(size, self._vocabulary_of(project_theirs, theirs), model, teacher)
 
@@ -81,10 +88,9 @@ class DistillEngine(TokenEngine[M]):
 
         both = jnp.concatenate([ours, jax.lax.stop_gradient(theirs)], axis=-1)
         # Each chunk holds two sets of logits.
-        scores = self._in_chunks(score, 2 * size, both, rows.targets)
-        largest = rows.inputs["tokens"].max(axis=-1)
-        scores = self._nan_if_beyond(scores, rows.targets, largest, model, size)
-        losses, entropy, agrees = (Mean.of(rows.by_token(x), where=rows.mask) for x in scores)
+        scores = self._in_chunks(score, 2 * size, both, targets)
+        scores = self._nan_if_beyond(scores, targets, largest, model, size)
+        losses, entropy, agrees = (Mean.of(x, where=weights) for x in scores)
         return losses, {"agreement": agrees, "entropy": entropy}
 
     def _halves(self, model: M, inputs: Batch) -> tuple[Array, Any]:
@@ -92,6 +98,11 @@ class DistillEngine(TokenEngine[M]):
         if self._abilities(model).splits_head:
             return self.hidden_states(model, inputs), lambda hidden: self.project(model, hidden)
         return self.logits(model, inputs), lambda logits: logits
+
+    def _halves_of_groups(self, model: M, groups: Groups) -> tuple[Array, Any]:
+        """As `_halves`, with each prompt computed once, and a row for each group."""
+        hidden = answer_states(model, groups.prompt, groups.answers[..., :-1], groups.room)
+        return hidden.reshape(len(hidden), -1, hidden.shape[-1]), lambda x: self.project(model, x)
 
     def _divergence(self, student: Array, teacher: Array) -> Scores:
         temperature = self.temperature[...]

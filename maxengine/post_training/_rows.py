@@ -85,6 +85,11 @@ class Rows(NamedTuple):
         """Moves each score from the position that predicts a token to that token."""
         return self.in_place(jnp.roll(scores, 1, axis=-1))
 
+    def by_predictor(self, x: Array) -> Array:
+        """Undoes `by_token`."""
+        moved = x if self.shift is None else jax.vmap(jnp.roll)(x, -self.shift)
+        return jnp.roll(moved, -1, axis=-1)
+
 
 def roll_rows(tree: PyTree, by: Array, shape: tuple[int, ...]) -> PyTree:
     """Rolls each row of those arrays that have this shape."""

@@ -62,6 +62,8 @@ class Opaque(nnx.Module):
 
 
 def outcome(cls, model, batch, **options):
+    if cls is DistillEngine:
+        options["teacher"] = tuned(mesh=model.mesh)
     engine = cls(model, optax.sgd(0.3), **options)
     losses = {str(i): np.asarray(x.loss) for i, x in enumerate(train(engine, [batch] * 2))}
     return snapshot(getattr(model, "inner", model), nnx.LoRAParam) | losses
@@ -73,8 +75,9 @@ def outcome(cls, model, batch, **options):
         (GRPOEngine, (GROUPS, ROWS), {"beta": 0.1, "average": "sequence"}),
         pytest.param(DPOEngine, (GROUPED_PAIRS, pairs(flat)), {}, marks=pytest.mark.slow),
         pytest.param(RewardEngine, (GROUPED_PAIRS, pairs(flat)), {}, marks=pytest.mark.slow),
+        pytest.param(DistillEngine, (GROUPS, ROWS), {}, marks=pytest.mark.slow),
     ],
-    ids=["grpo", "dpo", "reward"],
+    ids=["grpo", "dpo", "reward", "distill"],
 )
 @pytest.mark.parametrize("way", ["plain", pytest.param("all at once", marks=pytest.mark.slow)])
 def test_groups_train_as_their_flat_rows(cls, batches, options, way):

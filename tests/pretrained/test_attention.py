@@ -161,3 +161,12 @@ def test_the_kernel_gets_only_rows_and_heads_that_the_mesh_divides(axes, is_usab
     query, key = (np.zeros((4, 64, heads, 8), jnp.bfloat16) for heads in (8, 2))
     with jax.set_mesh(make_mesh(data=axes[0], model=axes[1])):
         assert fused.is_usable(query, key) == is_usable
+
+
+@pytest.mark.parametrize(("gib", "is_usable"), [(18, False), (60, True)])
+def test_a_long_row_goes_to_the_kernel_only_on_a_card_with_room(gib, is_usable, monkeypatch):
+    monkeypatch.setattr(device, "platform", lambda: "gpu")
+    monkeypatch.setattr(device, "memory", lambda: gib << 30)
+    monkeypatch.setattr(fused, "works_on", lambda *_: True)
+    query, key = (jax.ShapeDtypeStruct((1, 32_768, x, 128), jnp.bfloat16) for x in (32, 8))
+    assert fused.is_usable(query, key) == is_usable

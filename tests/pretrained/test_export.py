@@ -206,6 +206,9 @@ def test_transformers_and_peft_load_the_exports(tmp_path):
         for merge in False, True:
             export(model, folder := tmp_path / f"{name}-{merge}", merge=merge)
             expected[folder] = outputs[name]
+    for kind in "nf4", "int8":
+        export(model := tuned("qwen2", quantize=kind), tmp_path / kind, merge=True)
+        expected[tmp_path / kind] = logits_of(model)
     in_torch("outputs", *expected)
     for folder, wanted in expected.items():
         actual = np.load(folder.with_suffix(".npy"))

@@ -22,6 +22,8 @@ from maxengine.post_training import DPOEngine, GRPOEngine, Room, SFTEngine
 from maxengine.pretrained import Decoder, LoRA, chat_batches, load
 from maxengine.pretrained.model import attention, device, remat
 from maxengine.pretrained.model.config import read_config
+from maxengine.pretrained.model.layers import Linear
+from maxengine.pretrained.model.lora import attach
 from sizes import written
 from tiny import MODELS, TOKENS, edited, make_tokenizer, tuned
 
@@ -114,6 +116,14 @@ def test_a_bfloat16_step_has_no_float32_product_and_float32_adapters():
     traced = jax.make_jaxpr(gradient)(adapters)
     assert set(products(traced.jaxpr)) == {False}
     assert {x.dtype.name for x in traced.out_avals} == {"float32"}
+
+
+def test_a_change_far_below_the_rounding_of_bfloat16_shows_on_average():
+    x = jnp.asarray(np.random.default_rng(0).uniform(1, 2, (4000, 8)), jnp.bfloat16)
+    layer = Linear(nnx.Param(jnp.full((1, 8), 0.125, jnp.bfloat16)))
+    before = np.float64(layer(x + x / 3))
+    attach(layer, jnp.full((1, 8), 0.125), jnp.full((1, 1), 1e-3), 1.0)
+    assert np.mean(np.float64(layer(x + x / 3)) / before - 1) == pytest.approx(1e-3, rel=0.5)
 
 
 @pytest.mark.parametrize("lora", [LoRA(2), pytest.param(None, marks=pytest.mark.slow)])

@@ -113,7 +113,7 @@ def test_a_run_resumes_only_on_the_same_packed_base(tmp_path, include_frozen):
 
     run("cut", 1)
     for other in "int8", None:
-        with pytest.raises(CheckpointError, match="codes"):
+        with pytest.raises(CheckpointError, match=r"down_proj\.weight"):
             run("cut", 3, other)
     assert_same_bits(run("cut", 3), run("uncut", 3))
 

@@ -17,6 +17,7 @@ from maxengine.pretrained.model.config import read_json
 from maxengine.pretrained.model.decoder import Decoder
 from maxengine.pretrained.model.files import TensorFiles
 from maxengine.pretrained.model.lora import attach
+from maxengine.pretrained.model.quantized import Kind
 
 PREFIX = "base_model.model."  # Of every tensor in an adapter's file.
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
@@ -69,9 +70,9 @@ class Adapter:
                 f"weights. {remedy}"
             )
 
-    def quantize_for(self, asked: str | None) -> str | None:
+    def quantize_for(self, asked: Kind | None) -> Kind | None:
         """Returns how its base is to be quantised, given what `load` was asked for."""
-        trained = self.files.metadata.get("quantize")
+        trained: Any = self.files.metadata.get("quantize")
         if trained and asked and trained != asked:
             raise ValueError(
                 f"The adapter in {self.folder} was trained on a base with quantize={trained!r}, "

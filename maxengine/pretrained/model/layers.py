@@ -45,11 +45,13 @@ class Linear(nnx.Module):
         """Logits want `in_float32`, since bfloat16 would round one of 20 by up to 0.06."""
         # As one matrix, or XLA's CPU compiler transposes every activation.
         rows = x.reshape(-1, x.shape[-1])
+        # Added to a result that is already rounded, an adapter's small change would be lost.
+        product = _to_float32 if in_float32 or self.lora_A is not None else _times_transpose
         if isinstance(self.weight, QuantizedWeight):
             # The backward pass unpacks it again, or XLA would keep every layer's unpacked copy.
-            y = jax.checkpoint(lambda x, w: _times_transpose(x, w.unpacked()))(rows, self.weight)
+            y = jax.checkpoint(lambda x, weight: product(x, weight.unpacked()))(rows, self.weight)
         else:
-            y = (_to_float32 if in_float32 else _times_transpose)(rows, self.weight[...])
+            y = product(rows, self.weight[...])
         if self.bias is not None:
             y += self.bias[...]
         if self.lora_A is not None and self.lora_B is not None:

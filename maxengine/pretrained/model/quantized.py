@@ -2,14 +2,16 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Literal, TypeAlias, get_args
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
 
-KINDS = "nf4", "int8"
+Kind: TypeAlias = Literal["nf4", "int8"]
+
+KINDS = get_args(Kind)
 _BLOCK = 64
 _WEIGHTS_AT_ONCE = 2**18  # These stay in a CPU's cache while they are packed.
 # The 16 values of NormalFloat (Dettmers et al., 2023), which are quantiles of a Gaussian.

@@ -16,7 +16,7 @@ from maxengine.pretrained.model.tiles import map_tiles
 Remat: TypeAlias = bool | Literal["offload"]
 
 LAYER_INPUT = "layer_input"  # The name under which a layer's input is offloaded.
-_WIDEST_TILE = 2**26  # The entries of an MLP's intermediate on one device.
+_WIDEST_TILE = 2**25  # The entries of an MLP's intermediate on one device.
 _TILES_AND_HEAD = 3 * 2**29  # About the bytes that one tile, or one chunk of the head, works in.
 _WHAT_IT_DOES = {
     False: "all activations are kept",

@@ -30,8 +30,13 @@ def is_usable(query: Array, key: Array) -> bool:
     if device.platform() != "gpu" or query.dtype.itemsize != 2:
         return False
     # On a mesh, the kernel refuses rows and heads that their axes do not divide.
-    rows, _, kv_heads, features = key.shape
+    rows, length, kv_heads, features = key.shape
     if rows % device.shards_along(device.row_axis()) or kv_heads % device.shards_along("model"):
+        return False
+    # Its backward pass holds the gradients of all keys and values for each head of the queries.
+    # Where a long row leaves little room, the portable path is slower but fits.
+    workspace = 4 * device.rows_per_device(rows) * length * query.shape[2] * features
+    if length > _LARGEST_TILE and workspace > device.memory() // 64:
         return False
     return works_on(device.local_device(), query.dtype, query.shape[2], kv_heads, features)
 
