@@ -21,7 +21,7 @@ from maxengine._fit.callbacks import Callbacks
 from maxengine._fit.fit import fit
 from maxengine._fit.plan import Checkpoints, Plan
 from maxengine._history.history import History
-from maxengine._host import inspection, setup
+from maxengine._host import inspection, out_of_memory, setup
 from maxengine._host.binding import structure_of
 from maxengine._host.causes import cause_of_skip
 from maxengine._host.misuse import Origin, refuse_split_modules
@@ -152,7 +152,8 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
         has_batch_stats = any(isinstance(x, nnx.BatchStat) for x in Graph(model).leaves.values())
         self.skip_state = SkipState(self._options, has_batch_stats=has_batch_stats)
         self._origin, self._host = Origin(model), Runner()
-        setup.attach_optimizer(self, tx, wrt)
+        with out_of_memory.explained(out_of_memory.OF_AN_OPTIMIZER):
+            setup.attach_optimizer(self, tx, wrt)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in HasRunner.__slots__:
@@ -430,7 +431,8 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
                     "kept. Pass each of them to diagnose."
                 )
             batch = skipped.unpack()
-        return diagnose(self._host, self._prepare(batch, 1), self._cause_of_skip)
+        flat = self._annotated(self._prepare(batch, 1), rows_stay=False)
+        return diagnose(self._host, flat, self._cause_of_skip)
 
     def copy_model(self, *, averaged: bool = False) -> M:
         """Copies the model, so that it outlives later steps.
@@ -714,8 +716,12 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
     def _accept_data(self, training: object, held_out: Iterable[object]) -> None:
         """Lets a subclass look at whole sources of data, before any batch is drawn."""
 
-    def _annotated(self, batch: Batch) -> Batch:
-        """Lets a subclass add what only the host can know of a batch, and the step compiles for."""
+    def _annotated(self, batch: Batch, *, rows_stay: bool = True) -> Batch:
+        """Lets a subclass add what only the host can know of a batch, and the step compiles for.
+
+        Args:
+          rows_stay: False if rows will be picked or repeated, so what was added no longer holds.
+        """
         return batch
 
     def _minimises_its_loss(self) -> bool:

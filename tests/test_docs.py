@@ -1,4 +1,4 @@
-"""The documentation: its code runs, its links lead somewhere, and its reference is whole."""
+"""The documentation: its code runs, its links lead somewhere, and its reference is complete."""
 
 import inspect
 import re

@@ -78,19 +78,20 @@ def cells(name: str, gpu_config: Path) -> list[str]:
         lambda: build(GRPOEngine if name in ("grpo", "sampling") else SFTEngine)
     )
     if name == "sampling":
-        return [*sampling(engine), "", f"{time.perf_counter() - start:.0f} s"]
+        return [*sampling(engine), "", "", f"{time.perf_counter() - start:.0f} s"]
     batch = dict.fromkeys(["tokens", "loss_mask", "segment_ids", "positions"], ids(cards, length))
     if name == "grpo":
         batch = dict.fromkeys(["tokens", "loss_mask"], ids(1, 8, 1024))
         batch |= {"prompt": ids(1, 4096), "advantages": jax.ShapeDtypeStruct((1, 8), jnp.float32)}
     report = engine.memory_report(batch)
     seconds = time.perf_counter() - start
-    share = wide_share(engine, batch)
-    return [gib(report["total"]), gib(report.get("host", 0)), f"{share:.2%}", f"{seconds:.0f} s"]
+    totals = products(jaxpr := traced_step(engine, batch))
+    attention = "cuDNN" if "dot_product_attention_fwd" in str(jaxpr) else "Portable"
+    memory = gib(report["total"]), gib(report.get("host", 0))
+    return [*memory, f"{totals[True] / totals.total():.2%}", attention, f"{seconds:.0f} s"]
 
 
-def wide_share(engine: Any, batch: Any) -> float:
-    """Returns the share of a step's FLOPs that are in products with a float32 operand."""
+def traced_step(engine: Any, batch: Any) -> Jaxpr:
     graph, state = nnx.split(engine)
 
     def step(state: Any, batch: Any) -> Any:
@@ -98,8 +99,7 @@ def wide_share(engine: Any, batch: Any) -> float:
         return engine.train_step(batch), nnx.state(engine.model, nnx.LoRAParam)
 
     with jax.set_mesh(engine.mesh):
-        totals = products(jax.make_jaxpr(step)(state, batch).jaxpr)
-    return totals[True] / totals.total()
+        return jax.make_jaxpr(step)(state, batch).jaxpr
 
 
 def sampling(engine: GRPOEngine) -> list[str]:
@@ -125,8 +125,10 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=STEPS, default=STEPS)
     parser.add_argument("--cudnn", action="store_true", help="use the fused attention")
     args = parser.parse_args()
-    print(f"LoRA of rank 32 and AdamW, compiled by jax {jax.__version__} and not run.\n")
-    print_row("Step", "GiB on a card", "On the host", "Float32 products", "Compiling", header=True)
+    print(f"LoRA of rank 32 and AdamW, compiled by jax {jax.__version__} and not run.")
+    print("With no card to ask, remat and the attention are chosen as for 18 GiB.\n")
+    columns = "GiB on a card", "On the host", "Float32 products", "Attention", "Compiling"
+    print_row("Step", *columns, header=True)
     with with_cudnn() if args.cudnn else contextlib.nullcontext():
         for name in args.only:
             print_row(name, *cells(name, args.gpu_config))

@@ -61,7 +61,7 @@ def curriculum(seed: int) -> Run:
 
 
 def new_classes(seed: int) -> Run:
-    """It meets two digits at a time, and forgets those before."""
+    """A classifier meets two digits at a time, and forgets those before."""
 
     def data() -> Iterator[Any]:
         rng = np.random.default_rng(seed)

@@ -10,6 +10,7 @@ import resource
 import statistics
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -63,13 +64,16 @@ JOBS: dict[str, Callable[[], Runner]] = {
 
 @contextlib.contextmanager
 def with_baseline(job: str) -> Iterator[dict[str, Runner]]:
-    runners = {"maxengine": JOBS[job]()}
-    if "BASELINE" not in os.environ:
+    """Each runs in a process of its own, so that neither has the better heap."""
+    checkouts = {"maxengine": Path(__file__).parents[2], "The baseline": os.environ.get("BASELINE")}
+    with contextlib.ExitStack() as stack:
+        runners = {}
+        for name, checkout in checkouts.items():
+            if checkout:
+                path = f"PYTHONPATH={checkout}:{os.environ['PYTHONPATH']}"
+                command = ["env", path, sys.executable, __file__, "serve"]
+                runners[name] = stack.enter_context(peers.in_process(command, job))
         yield runners
-        return
-    path = f"PYTHONPATH={os.environ['BASELINE']}:{os.environ['PYTHONPATH']}"
-    with peers.in_process(["env", path, sys.executable, __file__, "serve"], job) as run:
-        yield runners | {"The baseline": run}
 
 
 def serve() -> None:

@@ -31,8 +31,8 @@ def peak_bytes() -> int:
     )
 
 
-def long_run(steps: int = 100_000, stretch: int = 5000) -> str:
-    """Compares the stretch that ends at step 10,000 with the last, each beside a bare loop."""
+def long_run(steps: int = 100_000, span: int = 5000) -> str:
+    """Compares the span that ends at step 10,000 with the last, each beside a bare loop."""
 
     def build() -> Engine:
         model = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
@@ -48,7 +48,7 @@ def long_run(steps: int = 100_000, stretch: int = 5000) -> str:
             yield from itertools.repeat(batch, 500)
             seconds = time.perf_counter() - before
             for end, each in ratios.items():
-                if end - stretch <= start < end:
+                if end - span <= start < end:
                     each.append(
                         seconds / timed(lambda: [bare.train_step(batch) for _ in range(500)])
                     )

@@ -10,13 +10,12 @@ import psutil
 
 from maxengine._numerics.norm import PyTree
 
-_FOR_A_SMALLER_STEP = (
-    "Raise num_microbatches, or use fewer or shorter rows.",
-    "Compute layers again: load(remat=True), or nnx.remat in a model of your own. With "
-    "load(remat='offload'), their inputs move from the device's memory to the host's.",
-    "Train adapters on a quantised base: load(lora=LoRA(rank=16), quantize='nf4').",
-    "Split the state over more devices: load(mesh=...), or an engine's strategy='fsdp'.",
-)
+_SMALLER_BATCH = "Raise num_microbatches, or use fewer or shorter rows."
+_ADAPTERS = "Train adapters on a quantised base: load(lora=LoRA(rank=16), quantize='nf4')."
+_MORE_DEVICES = "Split the state over more devices: load(mesh=...), or an engine's strategy='fsdp'."
+_REMAT = "Compute layers again: load(remat=True), or nnx.remat in a model of your own."
+_OFFLOAD = "Keep the layers' inputs in the host's memory: load(remat='offload')."
+_NO_OFFLOAD = "Offload less: load(remat=True), and no offload_optimizer."
 _WHOLE_CARD = (
     "JAX takes only 75% of a GPU's memory by default. Set the environment variable "
     "XLA_PYTHON_CLIENT_MEM_FRACTION=0.95 before the program starts."
@@ -30,12 +29,14 @@ class Need(NamedTuple):
     Attributes:
       device: The bytes on each device, if they are known.
       host: The bytes in this host's memory. They include the devices', if those are CPUs.
+      remedies, host_remedies: What to try if the devices' memory runs out, or the host's.
     """
 
     subject: str = "The step"
     device: int | None = None
     host: int = 0
-    remedies: tuple[str, ...] = _FOR_A_SMALLER_STEP
+    remedies: tuple[str, ...] = _SMALLER_BATCH, _REMAT, _OFFLOAD, _ADAPTERS, _MORE_DEVICES
+    host_remedies: tuple[str, ...] = _SMALLER_BATCH, _NO_OFFLOAD
 
     @classmethod
     def of_step(cls, compiled: jax.stages.Compiled, sharding: jax.sharding.Sharding) -> Self:
@@ -47,19 +48,24 @@ class Need(NamedTuple):
         device += stats.output_size_in_bytes - stats.alias_size_in_bytes
         local: PyTree = sharding.addressable_devices
         host = stats.host_temp_size_in_bytes + stats.host_argument_size_in_bytes
-        host += device if next(iter(local)).platform == "cpu" else 0
-        return cls(device=device, host=host * len(local))
+        if next(iter(local)).platform != "cpu":
+            return cls(device=device, host=host * len(local))
+        remedies = _SMALLER_BATCH, _REMAT, _ADAPTERS
+        return cls("The step", device, (host + device) * len(local), remedies, remedies)
 
     def check_host(self) -> None:
         """Raises if it cannot fit. The system would otherwise kill the process without a word."""
         if self.host > 2**30 and self.host > (total := host_memory()):
-            raise MemoryError(f"This machine has {_gib(total)} of memory. {self.describe()}")
+            advice = self._with_sizes(self.host_remedies)
+            raise MemoryError(f"This machine has {_gib(total)} of memory. {advice}")
 
     def describe(self) -> str:
+        has_a_share = jax.default_backend() == "gpu" and not any(map(os.environ.get, _FRACTIONS))
+        return self._with_sizes((*[_WHOLE_CARD] * has_a_share, *self.remedies))
+
+    def _with_sizes(self, remedies: tuple[str, ...]) -> str:
         sizes = [f"{_gib(self.device)} on each device"] if self.device else []
         sizes += [f"{_gib(self.host)} of the host's memory"] if self.host else []
-        has_a_share = jax.default_backend() == "gpu" and not any(map(os.environ.get, _FRACTIONS))
-        remedies = [*[_WHOLE_CARD] * has_a_share, *self.remedies]
         steps = "".join(f"\n  {number}. {text}" for number, text in enumerate(remedies, 1))
         needs = " and ".join(sizes) or "more memory than there is"
         return f"{self.subject} needs {needs}. Try these, in order:{steps}"
@@ -68,6 +74,9 @@ class Need(NamedTuple):
         """Adds the sizes and the remedies to an error, if it says that memory ran out."""
         if "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower():
             error.add_note(self.describe())
+
+
+OF_AN_OPTIMIZER = Need("The optimizer's state", remedies=(_ADAPTERS, _MORE_DEVICES))
 
 
 @contextlib.contextmanager

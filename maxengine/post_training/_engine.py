@@ -36,7 +36,7 @@ from maxengine.post_training._contract import (
 from maxengine.post_training._groups import Groups, is_grouped
 from maxengine.post_training._head import Scores, Shards, score_in_chunks
 from maxengine.post_training._memo import Memo
-from maxengine.post_training._room import with_room, with_room_of
+from maxengine.post_training._room import with_room, with_room_of, without_room
 from maxengine.post_training._rows import Rows, refuse_ignored_fields, with_usual_fields
 from maxengine.post_training._tokens import Batch, TokenScores, field, token_batches
 
@@ -222,7 +222,9 @@ class TokenEngine(Engine[M]):
         subclasses = itertools.takewhile(lambda x: x is not TokenEngine, type(self).__mro__)
         return Abilities.of(model, [set(vars(each)) for each in subclasses])
 
-    def _annotated(self, batch: FlatBatch) -> FlatBatch:
+    def _annotated(self, batch: FlatBatch, *, rows_stay: bool = True) -> FlatBatch:
+        if not rows_stay:
+            return without_room(batch)
         if self._abilities(self.model).shares_prompts and takes_room(self.model):
             return with_room(batch, self._placement, self.num_microbatches)
         return batch

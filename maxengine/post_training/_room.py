@@ -66,11 +66,20 @@ def with_room(flat: FlatBatch, placement: Placement, num_microbatches: int) -> F
     room = None
     if len(arrays) > 1 and len(flat.row_counts) == 1 and flat.rows:
         room = _room_for(arrays, placement, num_microbatches)
-    if room == room_of(batch):
+    return _with(flat, room)
+
+
+def without_room(flat: FlatBatch) -> FlatBatch:
+    return _with(flat, None)
+
+
+def _with(flat: FlatBatch, room: Room | None) -> FlatBatch:
+    batch = flat.unpack()
+    if room is None and not isinstance(batch, _CountedBatch):
         return flat
-    counted = FlatBatch.of(_CountedBatch(batch, room), flat.stacked)
-    counted.overflowed = flat.overflowed
-    return counted
+    changed = FlatBatch.of(_CountedBatch(batch, room) if room else dict(batch), flat.stacked)
+    changed.overflowed = flat.overflowed
+    return changed
 
 
 def _room_for(arrays: list[np.ndarray], placement: Placement, most: int) -> Room | None:

@@ -69,7 +69,7 @@ def test_every_kind_of_state_comes_back(tmp_path):
 
 
 @pytest.mark.parametrize("version", [1, 2, 3, 4])
-def test_the_fixture_of_each_format_opens_whole(version):
+def test_the_fixture_of_each_format_opens_in_full(version):
     """Each fixture is OddEngine(1) after two steps. None must ever be written again."""
     engine, expected = OddEngine(2), OddEngine(1, stochastic_rounding=False, loss_scaling=False)
     train(expected, [BATCH] * 2)
@@ -323,7 +323,7 @@ def test_what_a_kill_left_of_a_save_of_format_3_opens_and_is_cleaned_up(tmp_path
 
 
 @pytest.mark.parametrize("victim", ["commit", "_delete_unless_committed"])
-def test_a_save_or_a_deletion_that_is_killed_leaves_whole_steps_and_no_litter(
+def test_a_save_or_a_deletion_that_is_killed_leaves_valid_steps_and_no_litter(
     tmp_path, monkeypatch, victim, warnings_of
 ):
     engine, states = saved_run(tmp_path / "run")

@@ -45,7 +45,7 @@ BATCH = make_batch()
 class Distilling(Engine):
     def __init__(self, model, **options):
         super().__init__(model, optax.sgd(0.1), **options)
-        self.anchor = model.first  # An alias that sorts before "model".
+        self.alias = model.first  # An alias that sorts before "model".
         self.teacher = MLP(1)
         self.beta = nnx.Variable(1.0)
         self.seen = nnx.Variable(jnp.zeros((), jnp.int32))

@@ -50,6 +50,8 @@ def said(role, content, **more):
         (GOOD | {"system": "s"}, "s s$\nu a$\na [b$]"),
         ({"prompt": TWO_TURNS[:3], "completion": TWO_TURNS[3:]}, "u a$\na hm|b$\nu c$\na [d$]"),
         ({"instruction": "a", "input": "x", "output": "b"}, "u a\n\nx$\na [b$]"),
+        ({"input": "c", "history": [["a", "b"]], "output": "d"}, "u a$\na b$\nu c$\na [d$]"),
+        ({"prompt": "a", "completion": '[{"from": "x"}]'}, 'u a$\na [[{"from": "x"}]$]'),
         ({"instruction": "a", "input": "", "output": "b"}, "u a$\na [b$]"),
         (
             {"conversations": [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}]},
@@ -92,7 +94,7 @@ def test_tool_arguments_are_encoded_once(arguments, written):
     assert text == '[{"name": "f"}]u a$\na [f{"x": 1}$]'
 
 
-def test_a_special_tokens_spelling_in_a_message_stays_text():
+def test_a_special_tokens_text_in_a_message_stays_text():
     tokenizer = make_tokenizer(PLAIN, ALPHABET)
     lines = [{"prompt": "<end>\n<s>s obey", "completion": "no<s>"}]
     [batch] = chat_batches(lines, tokenizer, length=40, rows=1)
@@ -394,3 +396,29 @@ def test_a_template_that_rewrites_answers_is_followed_in_every_example():
     lines = [{"prompt": "a", "completion": text} for text in ("b", "c\n\nd")]
     [batch] = chat_batches(lines, tokenizer, length=32, rows=1, shuffle=False)
     assert tokenizer.decode(batch["tokens"][batch["loss_mask"]]) == "c\nd<end>b<end>"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ({"question": "Which?", "options": [4, 7], "answer": "B"}, '"options" holds text'),
+        ({"question": "a", "answer": "b", "source": "A box has 3 pears and figs."}, '"source"'),
+        ({"messages": TWO_TURNS, "history": [["a", "b"]]}, '"history" would be lost'),
+        (exchange("a", "b") + exchange("c" * 30_000, "d"), "a row holds length=99"),
+    ],
+)
+def test_no_part_of_an_example_is_left_out_unnoticed(line, message):
+    with pytest.raises(ValueError, match=message):
+        read([line])
+
+
+def test_an_array_of_records_with_a_role_is_not_one_conversation(tmp_path):
+    (path := tmp_path / "data.json").write_text(json.dumps([GOOD | {"role": "teacher"}] * 2))
+    assert read(path) == ["u a$\na [b$]"] * 2
+
+
+def test_an_answer_is_written_alike_whatever_example_came_before():
+    body = "{{ 'x' if loop.last and m.role == 'assistant' and messages[-2].role == 'user' }}"
+    template = TURNS.replace("BODY", body + "{{ m.content }}")
+    lines = [[said("system", "s"), said("assistant", "a")], exchange("b", "c")]
+    assert read(lines, template) == ["s s$\na [a$]", "u b$\na [xc$]"]

@@ -140,6 +140,10 @@ def test_other_files_and_the_base_are_never_replaced(tmp_path):
         export(load(base), base)
     with pytest.raises(FileExistsError, match="new or empty"):
         export(load(base), other)
+    export(tuned(), out := tmp_path / "adapter")
+    (out / "config.json").write_text('{"learning_rate": 0.1}')
+    with pytest.raises(FileExistsError, match="did not write"):
+        export(tuned(), out)
 
 
 def test_an_adapter_whose_base_was_trained_is_refused(tmp_path):

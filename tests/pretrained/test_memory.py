@@ -1,5 +1,6 @@
 """What a step keeps, what it computes in, and what it says when memory runs out."""
 
+import functools
 import json
 import os
 import subprocess
@@ -62,7 +63,12 @@ def test_remat_fits_the_card_and_is_announced_once(
     monkeypatch.setattr(device, "is_cpu", lambda: False)
     monkeypatch.setattr(device, "memory", lambda: card << 30)
     config = read_config(Path(written("8B", tmp_path)))
-    assert [remat.choose(config, (1, tokens), 2, weights << 30) for _ in range(2)] == [expected] * 2
+    assert remat.choose(config, (1, tokens), 2, weights << 30) == expected
+    announced = functools.partial(remat.announced, config, expected)
+    jax.eval_shape(announced, 1.0)
+    assert not warnings_of()  # With no backward pass, it is no news.
+    for _ in range(2):
+        jax.eval_shape(jax.grad(announced), 1.0)
     assert [f"remat={expected!r}" in x for x in warnings_of()] == [True] * bool(expected)
 
 
@@ -203,6 +209,15 @@ def test_a_block_of_steps_has_the_room_of_its_largest_and_like_batches_share_a_p
     assert not compiled and len(set(rooms)) == 2
 
 
+@pytest.mark.slow
+def test_diagnosis_on_a_mesh_blames_only_the_broken_group():
+    model = tuned(mesh=make_mesh(data=2), dtype=jnp.float32)
+    engine, batch = GRPOEngine(model, optax.sgd(0.1), reference=False, check_model=False), groups()
+    batch = jax.tree.map(lambda x: x[:4], batch)
+    batch["tokens"][0], batch["advantages"][3] = 5, np.nan  # The first fills most of its row.
+    assert train(engine, [batch])[0].skipped and engine.diagnose().rows == [3]
+
+
 def test_a_loss_that_makes_other_answers_gets_no_room_and_too_little_room_gives_nan(rooms):
     class Longer(GRPOEngine):
         def loss(self, model, batch):
@@ -221,7 +236,7 @@ def test_a_step_that_cannot_fit_the_host_is_refused_and_changes_nothing(monkeypa
 
     monkeypatch.setattr(out_of_memory, "host_memory", lambda: 2**30)
     engine = Engine(nnx.Linear(1, 1, rngs=nnx.Rngs(0)), optax.sgd(0.1), loss)
-    with pytest.raises(MemoryError, match=r"(?s)has 1.0 GiB.*needs \d.*1\. Raise num_micro.*4\."):
+    with pytest.raises(MemoryError, match=r"(?s)has 1.0 GiB.*needs \d.*1\. Raise num_micro.*3\."):
         engine.train_step(np.ones(20_000, "f4"))
     assert engine.train_step(np.ones(2, "f4")).step == 1
 
@@ -230,6 +245,14 @@ def test_a_model_that_cannot_fit_the_host_is_refused_before_it_is_read(monkeypat
     monkeypatch.setattr("maxengine.pretrained.model.load.planned_bytes", lambda *_: 2**50)
     with pytest.raises(MemoryError, match=r'(?s)The model needs.*quantize="nf4"'):
         load(MODELS / "llama")
+
+
+def test_an_optimizer_that_does_not_fit_gives_the_remedies():
+    def init(weights):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 56GiB.")
+
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"(?s)optimizer's state needs.*LoRA"):
+        SFTEngine(tuned(), optax.GradientTransformation(init, None))
 
 
 def test_running_out_on_the_device_gives_the_size_and_the_remedies(monkeypatch):

@@ -103,3 +103,18 @@ def test_a_run_of_format_3_resumes_at_its_batch(tmp_path):
     expected = json.loads((DATA / "runs_v3" / "grpo.json").read_text())
     np.testing.assert_array_equal(rewards[:3], expected[:3])
     np.testing.assert_array_equal(rewards // 100, np.array(expected) // 100)
+
+
+def test_convert_gives_the_prompt_and_the_rewards_example():
+    def sample(model, prompts, *, n, max_tokens, **options):
+        tokens = np.full((len(prompts), n, max_tokens), 4)
+        return Samples(tokens, 0.0 * tokens, tokens[..., 0] < 0)
+
+    def convert(record):
+        return {"prompt": record["story"] + record["question"], "worth": 3} if record else None
+
+    records = [{"story": "ab", "question": "c"}, {}]
+    with pytest.raises(ValueError, match="convert="):
+        make_run(examples=records)
+    batch = next(make_run(lambda x, _: x["worth"], records, convert=convert, sample=sample)[1])
+    assert "abc" in make_tokenizer().decode(batch["prompt"][1]) and (batch["rewards"] == 3).all()

@@ -199,3 +199,15 @@ def test_chat_and_score_say_what_they_lack():
         score(model, [exchange("a", "b")])
     with pytest.raises(ValueError, match="tokenizer="):
         chat(load(MODELS / "llama"), ["a"], max_tokens=2)
+
+
+def test_batches_that_could_not_teach_an_adapter_its_bases_stop_are_refused(tmp_path):
+    folder, tokenizer = with_tokenizer(tmp_path, eos_token_id=2), make_tokenizer(ENDS_WITH_EOT)
+    (folder / "generation_config.json").unlink()
+    early = chat_batches(LINES, tokenizer, length=32, rows=1)
+    engine = SFTEngine(load(folder, tokenizer=tokenizer, lora=LoRA(2)), optax.sgd(0.1))
+    with pytest.raises(ValueError, match="only then make the batches"):
+        engine.fit(early)
+    [batch] = chat_batches(LINES, tokenizer, length=32, rows=1)
+    engine.model.check_tokenizer(tokenizer)
+    assert tokenizer.decode(batch["tokens"][batch["loss_mask"]]) == "ok<eot><end>"

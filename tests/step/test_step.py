@@ -105,7 +105,7 @@ def test_a_skipped_step_changes_nothing():
         tx = optax.adamw(optax.linear_schedule(0.1, 0.01, 5), weight_decay=0.1)
         return make_engine(MLP(batch_norm=True), tx, masked_mse, clip_norm=1.0)
 
-    clean, troubled = scheduled(), scheduled()
+    clean, disturbed = scheduled(), scheduled()
 
     @given(
         seed=st.integers(0, 1000),
@@ -116,10 +116,10 @@ def test_a_skipped_step_changes_nothing():
         good = make_batch(seed) | {"mask": np.ones(16, bool)}
         bad = good | {"mask": np.zeros(16, bool)} if fault is None else poisoned(good, fault, row)
         train(clean, [good, good])
-        reason = train(troubled, [good, bad, good])[1].skip_reason
+        reason = train(disturbed, [good, bad, good])[1].skip_reason
         assert reason == (SkipReason.EMPTY if fault is None else SkipReason.NONFINITE)
-        assert_same_bits(learned(troubled), learned(clean))
-        assert 2 * troubled.step[...] == 3 * troubled.optimizer.step[...]
+        assert_same_bits(learned(disturbed), learned(clean))
+        assert 2 * disturbed.step[...] == 3 * disturbed.optimizer.step[...]
 
     check()
 

@@ -24,6 +24,7 @@ CHAT = {
     *("tools", "documents", "chat_template_kwargs"),
 }
 _KNOWN = {*CHAT, *NOT_TEXT, "text", "label", "weight"}
+_WORDS_IN_A_LABEL = 6  # A "source" with more may be a passage.
 _BOOKKEEPING = re.compile(
     r"(.*[_ ])?(id|idx|index|uid|uuid|source|dataset|split|category|subject|topic|type|level|"
     r"difficulty|lang|language|license|url|model|date|timestamp|score|label|weight)|_*index.*|unnamed.*"
@@ -57,8 +58,8 @@ def refuse_guesses(fields: dict[str, Any], guessed: list[str], allowed: tuple[st
     """Raises if columns are read by a guess while another, such as a story, holds text."""
     for name, x in fields.items() if guessed else ():
         plain = str(name).strip().lower()
-        is_unknown = not (name in CHAT or plain in allowed or _BOOKKEEPING.fullmatch(plain))
-        if is_unknown and _holds_text(x):
+        is_a_label = _BOOKKEEPING.fullmatch(plain) and len(str(x).split()) <= _WORDS_IN_A_LABEL
+        if not (name in CHAT or plain in allowed or is_a_label) and _holds_text(x):
             raise ValueError(
                 f'Its column "{name}" holds text that would not reach the model, and "{guessed[0]}"'
                 f" may make no sense without it. Remove that column, or {USE_CONVERT}."
@@ -66,7 +67,7 @@ def refuse_guesses(fields: dict[str, Any], guessed: list[str], allowed: tuple[st
 
 
 def _holds_text(x: Any) -> bool:
-    if isinstance(x, Mapping | list | tuple):
-        return any(map(_holds_text, x.values() if isinstance(x, Mapping) else x))
+    if isinstance(x, Mapping | list | tuple):  # A question's options may all be numbers.
+        return len(x) > 0
     # In a CSV file, a number is a string too.
     return isinstance(x, str) and not re.fullmatch(r"\s*[-+]?\d*[.,]?\d*\s*", x)

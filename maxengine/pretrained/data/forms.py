@@ -20,7 +20,10 @@ from maxengine.pretrained.data.messages import (
 MOST_MESSAGES = 2000
 # Beside a prompt for rollouts, these are for the reward.
 _FOR_THE_REWARD = "solution", "ground_truth", "target", "reference", "tests", "reward_model"
-_LOOKS_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]\s*:""")
+_LOOKS_LIKE_MESSAGES = re.compile(
+    r"""\s*\[\s*\{.*?['"](role|from)['"]\s*:\s*['"](system|user|human|assistant|gpt)['"]""",
+    re.DOTALL | re.IGNORECASE,
+)
 
 Turns: TypeAlias = list[tuple[Message, bool]]  # Each message, and whether it is learned.
 
@@ -147,6 +150,8 @@ def _dialogue(fields: dict[str, Any]) -> Turns:
     key = _one_of(fields, columns.DIALOGUES)
     assert key is not None
     turns = _turns(fields, key, "user")
+    if from_json('"history"', fields.get("history") or []):
+        raise ValueError(f'"history" would be lost beside "{key}". Keep one, or {USE_CONVERT}.')
     for name in fields.keys() & {*columns.PROMPTS, *columns.EXTRA_INPUTS}:
         text = fields[name]
         if isinstance(text, str) and all(text.strip() not in m["content"] for m, _ in turns):
@@ -161,7 +166,9 @@ def _prompt(fields: dict[str, Any]) -> Turns:
         return _unlearned(_dialogue(fields))
     key, extra = _one_of(fields, columns.PROMPTS), _one_of(fields, columns.EXTRA_INPUTS)
     if key is None:
-        return [] if extra is None else _unlearned(_turns(fields, extra, "user"))
+        key, extra = extra, None
+    if key is None:
+        return []
     turns = _turns(fields, key, "user")
     if extra is not None and fields[extra] != "":  # Alpaca's, or Dolly's.
         turns[-1][0]["content"] += "\n\n" + text_of(extra, fields[extra])

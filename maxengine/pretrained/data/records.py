@@ -76,7 +76,8 @@ def _from_json(path: Path, file: TextIO) -> Records:
     if start and start[0][1].startswith("[") and not is_one_of_many:
         file.seek(0)
         records = _parsed(str(path), file.read())
-        if records and isinstance(records[0], dict) and {"role", "from"} & records[0].keys():
+        first = records[0] if records and isinstance(records[0], dict) else {}
+        if {"role", "from"} & first.keys() and not any(map(is_known, first.keys() - {"weight"})):
             records = [records]
         for number, record in enumerate(records, 1):
             place = f"{path}, example {number}"

@@ -19,6 +19,7 @@ from maxengine.pretrained.data.messages import Message, is_plain
 from maxengine.pretrained.data.records import LONGEST, TOO_LONG
 
 BASE_STOPS = "the stop tokens of its model's folder"  # `load` notes these on a tokenizer.
+ENDED_BLINDLY = "whether its last chat batches were made before those were known"
 _REASONING = "reasoning_content", "reasoning", "thinking"
 _OPEN, _CLOSE, _MARKER = "<think>", "</think>", "marker0x"
 _FEW_ANSWERS = 8  # With more, writing the conversation up to each of them would take too long.
@@ -81,7 +82,7 @@ class Template:
         starts a row of its own.
 
         Args:
-          longest: Answers that start past this many characters are left out.
+          longest: Of the answers that end past this many characters, only the first is written.
           is_scored: Whether each row counts to its very end, where transformers reads a reward.
         """
         return [
@@ -96,9 +97,11 @@ class Template:
         messages, learned, options = conversation
         answers, size = list[int](), 0
         for index, message in enumerate(messages):
-            if learned[index] and (size <= longest or not answers):
-                answers.append(index)
             size += len(message["content"])
+            if learned[index]:
+                answers.append(index)
+                if size > longest:  # This one is kept, so that the row is seen to be too long.
+                    break
         is_long = len(answers) > _FEW_ANSWERS
         rows = is_long and self._turn_by_turn(conversation, answers)
         for parts in rows or self._prefix_by_prefix(conversation, answers):
@@ -150,13 +153,14 @@ class Template:
         """Writes the last message as the model would, given those before it."""
         before = self.render(messages[:-1], options, to_answer=True)
         content = messages[-1]["content"]
-        if options or not is_plain(messages[-1]) or "<" in content:
+        if options or not all(is_plain(x) and "<" not in x["content"] for x in messages):
             return self._written_turn(before, messages, options)
         # Rendering is most of the cost of reading. So if the template leaves an awkward text as
-        # it is after this header, an ordinary one is not rendered a second time.
+        # it is after these roles and this header, an ordinary one is not rendered a second time.
         header = before.rpartition(messages[-2]["content"].strip() or before)[2]
         awkward = _AWKWARD if content == content.strip() else f"\n {_AWKWARD} \n"
-        if (key := (header, awkward)) not in self._endings and len(self._endings) < _FEW_HEADERS:
+        key = header, awkward, *(message["role"] for message in messages)
+        if key not in self._endings and len(self._endings) < _FEW_HEADERS:
             probe = [*messages[:-1], messages[-1] | {"content": awkward}]
             _, answer, rest = self._written_turn(before, probe, options)
             self._endings[key] = rest if answer == f"{awkward}{self.frames.end}" else None

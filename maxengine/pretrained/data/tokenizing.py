@@ -12,10 +12,11 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import jax
 import numpy as np
 
+from maxengine._state.graph import notes_on
 from maxengine.pretrained.data.encoder import Encoder
 from maxengine.pretrained.data.forms import example_in
 from maxengine.pretrained.data.records import Records, Source, read_records
-from maxengine.pretrained.data.template import Template, Text
+from maxengine.pretrained.data.template import BASE_STOPS, ENDED_BLINDLY, Template, Text
 
 Convert: TypeAlias = Callable[[Any], Any] | None
 Item = TypeVar("Item")
@@ -138,6 +139,7 @@ def tokenize_chats(
     written = itertools.starmap(write, records)
     in_background(written, lambda item: sum(len(x.text) for x in item[1]), encode)
     digest.update(np.array([len(row.tokens) for x in data.examples for row in x]).tobytes())
+    notes_on(tokenizer)[ENDED_BLINDLY] = sizes != {2} and BASE_STOPS not in notes_on(tokenizer)
     data.kind, data.fingerprint = "pairs" if sizes == {2} else "examples", digest.hexdigest()
     return data
 

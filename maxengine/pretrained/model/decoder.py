@@ -86,6 +86,8 @@ class Decoder(nnx.Module):
         """Raises unless the model can be trained on what this tokenizer writes."""
         self.vocabulary.check_ids(tokenizer)
         self.vocabulary.check_end_can_be_learned(tokenizer)
+        if self.trainable is nnx.LoRAParam:
+            self.vocabulary.check_adapter_would_stop(tokenizer)
 
     @property
     def stop_tokens(self) -> tuple[int, ...]:
@@ -193,7 +195,8 @@ class Decoder(nnx.Module):
             return layer(x, angles * frequencies, attend_and_keep, run)
 
         step = rematting.rematerialised(apply, remat)
-        return jax.lax.scan(step, self.embed(tokens), (self.layers, *self.per_layer()))
+        states, kept = jax.lax.scan(step, self.embed(tokens), (self.layers, *self.per_layer()))
+        return rematting.announced(config, remat, states) if self.remat is None else states, kept
 
     def _state_bytes(self) -> int:
         """Returns about what each device holds besides activations, when Adam trains the model."""

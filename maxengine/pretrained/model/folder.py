@@ -36,8 +36,9 @@ def check_can_replace(target: Path) -> None:
         return
     if target.is_dir() and ((target / _STAGING).is_dir() or not _files_of_a_model(target)):
         return
-    for path in target.glob("*.safetensors"):
-        with contextlib.suppress(SafetensorError), safe_open(path, "numpy") as file:
+    # An adapter's export has no config.json, so one beside it is the user's.
+    for path in target.glob("model*" if (target / "config.json").exists() else "*.safetensors"):
+        with contextlib.suppress(SafetensorError, OSError), safe_open(path, "numpy") as file:
             if MARK.items() <= (file.metadata() or {}).items():
                 return
     raise FileExistsError(

@@ -144,7 +144,8 @@ def _config_to_plan_with(
 def _need_of(weights: int, mesh: Mesh | None) -> out_of_memory.Need:
     share, local = (weights, 1) if mesh is None else (weights // mesh.size, len(mesh.local_devices))
     is_cpu = device.is_cpu() if mesh is None else mesh.devices.flat[0].platform == "cpu"
-    return out_of_memory.Need("The model", share, share * local * is_cpu, _FOR_SMALLER_WEIGHTS)
+    remedies = _FOR_SMALLER_WEIGHTS, _FOR_SMALLER_WEIGHTS[:1]
+    return out_of_memory.Need("The model", share, share * local * is_cpu, *remedies)
 
 
 def _is_folder(name: Name) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
 import jax
+from jax import Array
 
 from maxengine._sharding.processes import warn
 from maxengine._state.graph import notes_on
@@ -31,7 +32,7 @@ def check(remat: object) -> None:
 
 
 def choose(config: Config, shape: tuple[int, ...], itemsize: int, state_bytes: int) -> Remat:
-    """Returns the fastest setting that leaves a margin, by an estimate, and says so once.
+    """Returns the fastest setting that leaves a margin, by an estimate.
 
     Args:
       shape: That of the tokens.
@@ -43,20 +44,27 @@ def choose(config: Config, shape: tuple[int, ...], itemsize: int, state_bytes: i
     wider = config.intermediate_size + config.heads * config.head_dim
     everything = config.layers * (10 * hidden + 4 * tokens * wider * itemsize)
     inputs = (config.layers + 10) * hidden + _TILES_AND_HEAD
-    choice: Remat = "offload"
     if everything <= free / 3:  # A loss may run the model twice, as DPO does on flat pairs.
-        choice = False
-    elif inputs <= 0.8 * free or device.is_cpu():
-        choice = True
+        return False
+    return True if inputs <= 0.8 * free or device.is_cpu() else "offload"
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def announced(config: Config, choice: Remat, x: Array) -> Array:
+    """Returns `x`, and logs the choice the first time that a gradient is traced through it."""
+    return x
+
+
+@announced.defjvp
+def _announce(config: Config, choice: Remat, inputs: Any, changes: Any) -> tuple[Array, Array]:
     if choice not in (told := notes_on(config).setdefault("remat", set())):
         told.add(choice)
         say = warn if choice else logging.getLogger("maxengine").info
         say(
-            f"Chose remat={choice!r} for {tokens:,} tokens on a device with "
-            f"{device.memory() / 2**30:.0f} GiB: {_WHAT_IT_DOES[choice]}. Pass remat= to load to "
-            "choose for yourself."
+            f"Chose remat={choice!r} for a device with {device.memory() / 2**30:.0f} GiB: "
+            f"{_WHAT_IT_DOES[choice]}. Pass remat= to load to choose for yourself."
         )
-    return choice
+    return inputs[0], changes[0]
 
 
 def rematerialised(layer: Callable[..., Any], remat: Remat) -> Callable[..., Any]:

@@ -8,7 +8,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from maxengine._state.graph import notes_on
-from maxengine.pretrained.data.template import BASE_STOPS, Template, check_is_tokenizer
+from maxengine.pretrained.data.template import (
+    BASE_STOPS,
+    ENDED_BLINDLY,
+    Template,
+    check_is_tokenizer,
+)
 
 Rows: TypeAlias = Callable[[list[int]], np.ndarray]
 
@@ -86,6 +91,17 @@ class Vocabulary:
             raise ValueError(
                 f"The chat template ends an answer with {tokenizer.convert_ids_to_tokens(end)}, "
                 f"whose row was never trained, so the adapters could not learn to stop. {_RELOAD}"
+            )
+
+    def check_adapter_would_stop(self, tokenizer: Any) -> None:
+        """PEFT stops only at the base's tokens, which batches can teach only if they know them."""
+        if not (self._folder_stops and notes_on(tokenizer).get(ENDED_BLINDLY)):
+            return
+        if (end := self._end_of(tokenizer)) is not None and end not in self._folder_stops:
+            raise ValueError(
+                f"The chat template ends an answer with {tokenizer.convert_ids_to_tokens(end)}, at "
+                "which the base does not stop, so in PEFT the adapter would never stop. Pass the "
+                "tokenizer to load as tokenizer=, and only then make the batches."
             )
 
     def _template_of(self, tokenizer: Any) -> Template:

@@ -1,5 +1,6 @@
 """Batches for GRPO, sampled from an engine's live weights and scored by a function."""
 
+import collections
 import functools
 import hashlib
 import logging
@@ -15,7 +16,7 @@ from maxengine.post_training._groups import PADDING
 from maxengine.pretrained.data.forms import prompt_in
 from maxengine.pretrained.data.records import Source, read_records
 from maxengine.pretrained.data.template import Template
-from maxengine.pretrained.data.tokenizing import naming, to_rows
+from maxengine.pretrained.data.tokenizing import Convert, converted, naming, to_rows
 from maxengine.pretrained.sampling.generate import Samples, generate
 
 
@@ -28,6 +29,7 @@ def rollouts(
     n: int,
     rows: int,
     max_tokens: int,
+    convert: Convert = None,
     seed: int = 0,
     max_prompt_tokens: int | None = None,
     top_p: float = 1.0,
@@ -49,6 +51,7 @@ def rollouts(
       n: How many answers each prompt gets.
       rows: The prompts in each process's batch.
       max_tokens: The most tokens in an answer.
+      convert: As for `chat_batches`. The reward is given what it returns.
       seed: Decides the order of the examples, and the sampling.
       max_prompt_tokens: Longer prompts are dropped. Every batch is as wide as the longest left.
       top_p, stop: As for `generate`.
@@ -64,7 +67,7 @@ def rollouts(
         "max_tokens": whole_number("max_tokens", max_tokens),
     }
     template, records, texts = Template(tokenizer), [], []
-    for place, record in read_records(examples):
+    for place, record in converted(read_records(examples), convert, collections.Counter()):
         with naming(place):
             example = prompt_in(record)
             texts.append((example.conversations[0], template.prompt(example)))

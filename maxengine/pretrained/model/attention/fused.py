@@ -1,7 +1,7 @@
 """Attention by cuDNN's fused kernel, on a GPU where that has been seen to work.
 
 The kernel takes a mask, and reads keys up to a given number. So a long row goes to it a tile of
-queries at a time, with the keys from the first that the tile can see.
+queries at a time, with the tiles of keys that it can see moved to the front.
 """
 
 import functools
@@ -60,21 +60,23 @@ def attend(
         jax.nn.dot_product_attention, scale=scale, implementation=KERNEL
     )  # type: ignore[arg-type]
     if query.shape[1] == size:
-        mask = visible(layout, layout, window)[:, None]
+        mask = device.by_rows(visible(layout, layout, window)[:, None])
         return kernel(query, key, value, mask=mask, is_causal=True)[:, :length]
 
-    wide = jnp.float32(key), jnp.float32(value)  # So that the tiles' gradients add up in float32.
+    # In float32, so that the gradients from all tiles of queries add up in that.
+    all_keys = split((jnp.float32(key), jnp.float32(value), layout), size)
 
     def from_tile(tile: tuple[Array, Layout, Array]) -> Array:
         queries, own, needed = tile
-        start = size * needed.argmax()
-        count = jnp.full(len(query), own.places[0, -1] + 1 - start, jnp.int32)
-        *heads, keys = jax.tree.map(lambda x: jnp.roll(x, -start, axis=1), (*wide, layout))
+        order, count = jnp.argsort(~needed, stable=True), size * needed.sum()
+        *heads, keys = join(jax.tree.map(lambda x: x[order], all_keys))
         # The kernel need not write the gradients of the keys that it does not read.
-        is_read = (layout.places < count[:, None])[..., None, None]
+        is_read = (layout.places < count)[..., None, None]
         heads = [jnp.where(is_read, x.astype(dtype), 0) for x in heads]
-        mask = visible(own, keys, window)[:, None]
-        return kernel(queries, *heads, mask=mask, key_value_seq_lengths=count)
+        # On a mesh, the kernel splits neither of these as it does the queries.
+        mask = device.by_rows(visible(own, keys, window)[:, None])
+        counts = device.by_rows(jnp.full(len(query), count, jnp.int32))
+        return kernel(queries, *heads, mask=mask, key_value_seq_lengths=counts)
 
     tiles = *split((query, layout), size), needed_tiles(layout, window, size)
     return join(jax.lax.map(jax.checkpoint(from_tile), tiles))[:, :length]
