@@ -24,7 +24,8 @@ _PEAKS = {
     r"V100-SXM": 125,
     r"T4$": 65,
 }
-_NOT_THE_MODELS = re.compile(r"rematted_computation|^(update|guards)(/|$)")
+# The transpose of what is computed again is the backward pass itself.
+_NOT_THE_MODELS = re.compile(r"(?<!transpose\()rematted_computation|^(update|guards)(/|$)")
 
 
 def peak_flops(device_kind: str) -> float | None:

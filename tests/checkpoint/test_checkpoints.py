@@ -117,6 +117,7 @@ def test_a_new_process_continues_bit_for_bit(tmp_path):
     assert_same_bits(snapshot(resumed), snapshot(engine))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [1, 2])
 def test_saved_on_eight_devices_and_restored_on_fewer(tmp_path, devices):
     def model():
@@ -661,6 +662,7 @@ def test_a_subclass_says_whose_frozen_weights_are_left_out(tmp_path):
         Taught(2).restore(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", [3, 4])
 def test_a_flipped_bit_in_any_of_orbaxs_files_is_damage_or_changes_nothing(tmp_path, version):
     shutil.copytree(DATA / f"checkpoint_v{version}", tmp_path, dirs_exist_ok=True)

@@ -59,6 +59,7 @@ def test_applied_steps_pay_nothing_for_causes(monkeypatch):
     assert compiled == ["jit(train_step)"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_mesh", [False, True])
 def test_diagnose_finds_the_row_and_the_layer_under_batch_norm_and_changes_nothing(on_mesh):
     options = {

@@ -93,6 +93,7 @@ def test_until_step_takes_no_batch_too_many(tmp_path):
     assert steps_in(tmp_path) == [3, 4, 5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["list", "generator", "grain"])
 def test_running_again_resumes_with_the_data_position(tmp_path, kind):
     loaded = []
@@ -146,6 +147,7 @@ def test_ctrl_c_leaves_the_engine_and_the_history():
     assert engine.fit(endless(), until_step=6)["step"].tolist() == [5, 6]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bad_step", [12, 15])  # Between checkpoints, and just before one.
 def test_a_run_that_one_update_ruins_finishes_by_rollback(tmp_path, bad_step, warnings_of):
     def loss(model, batch):
@@ -255,6 +257,7 @@ def test_stop_training_evaluates_saves_and_returns(tmp_path):
     assert steps_in(tmp_path) == [0, 5]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["min", "max"])
 def test_early_stopping_and_keep_best_survive_a_resume(tmp_path, mode):
     scores = jnp.array([0, 5, 3, 2, 4, 3, 2, 1, 0]) * (1 if mode == "min" else -1)

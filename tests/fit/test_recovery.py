@@ -133,6 +133,7 @@ def test_without_checkpoints_a_rise_that_lasts_raises_on_request(lasts):
     assert (engine.step[...] == len(losses)) != lasts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("every", [25, 1000])
 def test_a_lasting_shift_of_the_targets_trains_on_in_every_mode(tmp_path, mode, every):
@@ -144,6 +145,7 @@ def test_a_lasting_shift_of_the_targets_trains_on_in_every_mode(tmp_path, mode, 
     assert_same_bits(snapshot(engine), snapshot(plain))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES[1:])
 @pytest.mark.parametrize("is_cut", [False, True])
 def test_a_callbacks_edit_is_no_damage_in_any_mode(tmp_path, mode, is_cut):
@@ -173,9 +175,8 @@ def test_no_rollback_undoes_an_edit_between_calls(tmp_path, warnings_of):
     assert rollbacks(warnings_of()) == [61] and engine.clip_norm == 1e9
 
 
-@pytest.mark.parametrize(
-    "cut", [47, 52, *(pytest.param(n, marks=pytest.mark.slow) for n in (45, 46, 48, 50, 51, 53))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("cut", [47, 52, *(n for n in (45, 46, 48, 50, 51, 53))])
 def test_sigterm_around_a_rollback_changes_nothing(tmp_path, cut):
     def run(folder, *callbacks):
         engine, options = make_kickable(), saving(tmp_path / folder, 20)
@@ -306,9 +307,8 @@ def test_a_healthy_run_compiles_only_its_step_and_a_damaged_one_also_scores(tmp_
     assert programs("damaged", {70: KICK}) == (1, 1, ["rollback", "stop"])
 
 
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 8))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, *(n for n in range(1, 8))])
 def test_random_runs_roll_back_each_damage_and_end_well(tmp_path, seed):
     rng = np.random.default_rng(seed)
     damages = {

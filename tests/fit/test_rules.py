@@ -506,6 +506,7 @@ def test_a_loaders_state_comes_back_as_it_was(tmp_path, names):
     assert repr(loader.given) == repr(STATE)
 
 
+@pytest.mark.slow
 def test_a_streaming_hugging_face_dataset_resumes_and_then_starts_over(tmp_path):
     files = [str(tmp_path / f"{index}.jsonl") for index in range(3)]
     for file, batch in zip(files, make_batches(3), strict=True):

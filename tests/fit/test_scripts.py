@@ -49,6 +49,7 @@ def seeds(kind):
     return [kind[0], *(pytest.param(seed, marks=pytest.mark.slow) for seed in kind[1:])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "seed", [*seeds(ROLLING_BACK), *seeds(WITHOUT_ROLLBACK), *seeds(SEVERAL_CALLS)]
 )

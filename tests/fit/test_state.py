@@ -56,6 +56,7 @@ def run_pair(place, directory=None, cut=None, also=True, **options):
     return engine, judge
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["callback", "generator"])
 @pytest.mark.parametrize("steps_per_call", [1, 3])
 def test_a_second_engine_in_also_resumes_exactly(tmp_path, place, steps_per_call):

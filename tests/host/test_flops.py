@@ -36,6 +36,7 @@ def test_the_count_is_the_models_whatever_the_optimizer_and_the_split(options):
     assert flops_per_step(engine, make_batch(), steps_per_call=2) == pytest.approx(OF_THE_MLP)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remat", [False, True])
 def test_every_layer_of_a_scan_and_every_chunk_of_the_head_counts_once(remat):
     batch = {"tokens": np.ones((8, 64), int), "loss_mask": np.ones((8, 64), bool)}

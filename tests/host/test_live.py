@@ -522,6 +522,7 @@ def test_code_that_is_reloaded_or_patched_takes_effect_in_training_and_evaluatio
     assert engine.train_step(BATCH).loss == engine.eval_step(BATCH).loss == 7
 
 
+@pytest.mark.slow
 def test_a_dropped_engine_leaves_no_executable():
     def executables_after(engines):
         for _ in range(engines):

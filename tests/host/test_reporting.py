@@ -135,6 +135,7 @@ def test_an_engine_in_a_cycle_is_freed_and_delivers_its_last_warning(warnings_of
     assert alive() is None and "Skipped step 1" in warnings_of()[-1]
 
 
+@pytest.mark.slow
 def test_exit_delivers_the_last_warning():
     script = "from helpers import *; e = make_engine(); e.train_step(poisoned(make_batch()))"
     run = subprocess.run([sys.executable, "-c", script], cwd=TESTS, capture_output=True, text=True)

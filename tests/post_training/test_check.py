@@ -62,6 +62,7 @@ SETUPS = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.slow
 @SETUPS
 @pytest.mark.parametrize(
     ("cls", "reach", "batch", "leak"),
@@ -86,6 +87,7 @@ def test_each_leak_is_named_on_the_first_batch_of_its_kind(setup, cls, reach, ba
     assert not engine.train_step(batch).skipped
 
 
+@pytest.mark.slow
 @SETUPS
 def test_right_models_pass_with_one_more_compilation_for_each_form(setup):
     layers, options = setup()

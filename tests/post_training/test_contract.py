@@ -84,6 +84,7 @@ def test_a_model_has_every_name_and_its_methods_agree(make):
         model.check_tokenizer(make_tokenizer(alphabet="zyx"))
 
 
+@pytest.mark.slow
 @MODELS
 def test_a_model_passes_the_check_and_only_what_it_calls_trainable_trains(make):
     engine = SFTEngine(model := make(), optax.sgd(0.1))

@@ -108,6 +108,7 @@ def log_softmax(logits):
     return logits - np.log(np.exp(logits).sum(axis=-1, keepdims=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reverse", [False, True])
 def test_distillation_is_the_kl_in_float64_and_moves_only_the_student(reverse):
     teacher = load(MODELS / "gemma3")
@@ -150,14 +151,15 @@ def test_the_reward_loss_is_bradley_terry_in_float64_and_its_head_trains_under_l
     assert engine.train_step(batch).loss == pytest.approx(expected, rel=1e-4) and expected < 0.6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cls", "batch"),
     [
         (SFTEngine, flat(ANSWERS)),
         (GRPOEngine, GROUPS),
-        pytest.param(DPOEngine, pairs(flat), marks=pytest.mark.slow),
-        pytest.param(RewardEngine, GROUPED_PAIRS, marks=pytest.mark.slow),
-        pytest.param(DistillEngine, flat(ANSWERS), marks=pytest.mark.slow),
+        (DPOEngine, pairs(flat)),
+        (RewardEngine, GROUPED_PAIRS),
+        (DistillEngine, flat(ANSWERS)),
     ],
 )
 def test_no_step_on_a_device_batch_waits_for_the_device(cls, batch, monkeypatch):

@@ -165,6 +165,7 @@ def test_the_head_works_only_on_the_chunks_that_scored_tokens_fill():
     assert calls == [(1, 4, 8)] * 2  # And none in the backward pass.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sft", "dpo", "grpo"])
 def test_temporaries_at_8192_tokens_and_a_large_vocabulary(kind):
     class Bare(Causal):

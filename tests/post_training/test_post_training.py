@@ -149,6 +149,7 @@ def test_logprobs_are_forward_only_and_in_eval_mode():
     assert_same_bits(snapshot(engine), before)
 
 
+@pytest.mark.slow
 @KINDS
 def test_padding_with_minus_100_and_infinite_logits_changes_nothing(kind):
     class Forbidding(Bigram):

@@ -129,6 +129,7 @@ def test_a_target_that_names_no_layer_is_refused():
 BATCH = {"tokens": np.tile(TOKENS, (4, 1)), "loss_mask": np.ones((8, 12), bool)}
 
 
+@pytest.mark.slow
 def test_new_adapters_change_nothing_and_are_all_that_trains_on_a_bfloat16_base():
     model = load(MODELS / "qwen3", dtype=jnp.bfloat16, lora=LoRA(2), remat=True)
     np.testing.assert_allclose(logits_of(model), EXPECTED["qwen3"], atol=0.25)

@@ -36,7 +36,8 @@ def trained(model, batch, cls=SFTEngine, **options):
     return snapshot(model, model.trainable) | {"loss": np.asarray(losses[-1].loss)}
 
 
-@pytest.mark.parametrize("setting", [pytest.param(True, marks=pytest.mark.slow), "offload"])
+@pytest.mark.slow
+@pytest.mark.parametrize("setting", [True, "offload"])
 def test_layers_and_attention_in_tiles_train_as_whole_ones(setting, monkeypatch):
     places = np.arange(150)[None]
     batch = {"tokens": places * 7 % 40, "loss_mask": places > 0, "positions": places % 90}

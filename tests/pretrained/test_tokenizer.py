@@ -40,7 +40,8 @@ def base_model(folder, template=None):
     return with_tokenizer(folder, template=template, file="generation_config.json", **changes)
 
 
-@pytest.mark.parametrize("name", ["llama", pytest.param("llama3", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama", "llama3"])
 def test_a_new_token_gets_a_row_that_adapters_train_and_exports_keep(tmp_path, name):
     model = load(with_tokenizer(tmp_path, name), tokenizer=with_new_token(), lora=LoRA(4))
     assert model.token_rows.ids == (40,)
@@ -65,6 +66,7 @@ def test_tables_grow_on_a_mesh_and_under_full_tuning(tmp_path):
     assert model.token_rows is None
 
 
+@pytest.mark.slow
 def test_a_base_model_learns_to_end_its_turn_and_then_to_stop_as_its_base_does(tmp_path):
     model = load(base_model(tmp_path), lora=LoRA(4))
     model.tokenizer.chat_template = ENDS_WITH_EOT
@@ -90,6 +92,7 @@ def test_an_end_token_that_the_adapters_could_not_learn_is_refused(tmp_path):
     assert load(folder, tokenizer=model.tokenizer, lora=LoRA(2)).token_rows.ids == (3,)
 
 
+@pytest.mark.slow
 def test_fit_gives_the_model_the_tokenizer_of_its_batches_if_the_ids_agree(tmp_path):
     model, changed = load(with_tokenizer(tmp_path), lora=LoRA(2)), make_tokenizer(" " + PLAIN)
     engine = tune(model, tokenizer=changed)
@@ -145,6 +148,7 @@ def test_a_checkpoint_of_adapters_with_another_alpha_is_refused(tmp_path):
         restore_model(tmp_path, engine(None).model, strict=False)
 
 
+@pytest.mark.slow
 def test_a_run_of_format_3_resumes_at_its_batch_on_a_model_that_now_has_token_rows(tmp_path):
     run = shutil.copytree(DATA / "runs_v3" / "chat", tmp_path / "run")
     model, tokenizer = load(base_model(tmp_path), lora=LoRA(2)), make_tokenizer()

@@ -70,6 +70,7 @@ def uneven(rows=64):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "strategy"), [(AxisType.Auto, "ddp"), (AxisType.Explicit, "zero1")]
 )
@@ -130,6 +131,7 @@ def test_under_reduce_once_each_shard_has_its_own_noise_and_statistics_merge():
         make_engine(mesh=make_mesh(), strategy="fsdp", reduce_once=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_mesh", [False, True])
 def test_an_offloaded_optimizer_trains_skips_and_resumes_as_any_other(tmp_path, on_mesh):
     def build(**options):
@@ -214,6 +216,7 @@ def test_four_hosts_in_the_device_order_of_a_v5e_4x4(tmp_path):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps_per_call", [1, 2])
 def test_profile_traces_its_window_once(tmp_path, monkeypatch, steps_per_call):
     engine, events = (

@@ -41,6 +41,7 @@ def assert_same_rows(actual, expected):
         np.testing.assert_allclose(actual[key], expected[key], 1e-4, 1e-5, err_msg=key)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["plain", "microbatches", "mesh", "under_jit"])
 def test_a_block_gives_the_state_metrics_and_warnings_of_single_steps(way, warnings_of):
     options = {"loss_fn": with_rows, "tx": optax.sgd(0.05, momentum=0.9)}

@@ -50,6 +50,7 @@ def test_guards_that_do_not_fire_change_nothing():
     assert_close(snapshot(engine.model), snapshot(reference))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("jitted", [True, False])
 @pytest.mark.parametrize("mask", [True, False])
 def test_zero_gradients_and_zero_weight_under_debug_nans(jitted, mask):
