@@ -38,11 +38,12 @@ def long_run(steps: int = 100_000, span: int = 5000) -> str:
         model = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
         return Engine(model, optimizer(), lambda m, x: jnp.mean(m(x) ** 2), skip_spikes=True)
 
-    engine, bare, batch = build(), build(), np.ones((4, 8), np.float32)
+    engine, batch = build(), np.ones((4, 8), np.float32)
     peaks: list[int] = []
     ratios: dict[int, list[float]] = {10_000: [], steps: []}
 
     def batches() -> Iterator[Any]:
+        bare = build()  # One from before the call would have to be saved with the run.
         for start in range(0, steps, 500):
             before = time.perf_counter()
             yield from itertools.repeat(batch, 500)

@@ -216,7 +216,8 @@ def test_diagnosis_on_a_mesh_blames_only_the_broken_group():
     engine, batch = GRPOEngine(model, optax.sgd(0.1), reference=False, check_model=False), groups()
     batch = jax.tree.map(lambda x: x[:4], batch)
     batch["tokens"][0], batch["advantages"][3] = 5, np.nan  # The first fills most of its row.
-    assert train(engine, [batch])[0].skipped and engine.diagnose().rows == [3]
+    assert train(engine, [batch])[0].skipped
+    assert np.isnan(engine.diagnose().row_losses).tolist() == [False, False, False, True]
 
 
 def test_a_loss_that_makes_other_answers_gets_no_room_and_too_little_room_gives_nan(rooms):

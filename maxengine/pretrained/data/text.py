@@ -51,25 +51,29 @@ def tokenize_texts(source: Source, tokenizer: Any, length: int, convert: Convert
                 if text := _text_in(record, data):
                     yield from _sections_of(text, template)
 
-    def encode(chunk: list[_Section]) -> None:
+    def encode(chunk: list[_Section]) -> list[np.ndarray]:
         encoded = encoder.encode([x.text for x in chunk], [x.has_aliases for x in chunk])
-        for section, (encoding, ids) in zip(chunk, encoded, strict=True):
-            if section.own != (0, len(section.text)):
-                starts = np.array(encoding.offsets).reshape(-1, 2)[:, 0]
-                ids = ids[(section.own[0] <= starts) & (starts < section.own[1])]
-            parts.append(ids)
-            if section.is_last:
-                tokens = np.concatenate([*parts, [tokenizer.eos_token_id]], dtype=np.int32)
-                del parts[1:]
-                digest.update(tokens.tobytes())
-                # A row's first token is not learned, so it is the last of the piece before.
-                for start in range(0, len(tokens) - 1, length - 1):
-                    piece = tokens[start : start + length]
-                    data.examples.append([Row(piece, mask[: len(piece)])])
+        return [_own_ids(section, *each) for section, each in zip(chunk, encoded, strict=True)]
 
-    in_background(sections(), lambda section: len(section.text), encode)
+    for section, ids in in_background(sections(), lambda section: len(section.text), encode):
+        parts.append(ids)
+        if section.is_last:
+            tokens = np.concatenate([*parts, [tokenizer.eos_token_id]], dtype=np.int32)
+            del parts[1:]
+            digest.update(tokens.tobytes())
+            # A row's first token is not learned, so it is the last of the piece before.
+            for start in range(0, len(tokens) - 1, length - 1):
+                piece = tokens[start : start + length]
+                data.examples.append([Row(piece, mask[: len(piece)])])
     data.fingerprint = digest.hexdigest()
     return data
+
+
+def _own_ids(section: _Section, encoding: Any, ids: np.ndarray) -> np.ndarray:
+    if section.own == (0, len(section.text)):
+        return ids
+    starts = np.array(encoding.offsets).reshape(-1, 2)[:, 0]
+    return ids[(section.own[0] <= starts) & (starts < section.own[1])]
 
 
 def _read_documents(source: Source) -> Records:

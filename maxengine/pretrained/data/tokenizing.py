@@ -20,8 +20,9 @@ from maxengine.pretrained.data.template import BASE_STOPS, ENDED_BLINDLY, Templa
 
 Convert: TypeAlias = Callable[[Any], Any] | None
 Item = TypeVar("Item")
+Result = TypeVar("Result")
 
-_CHARACTERS_AT_ONCE = 2**19  # The tokenizer takes these on several threads.
+_CHARACTERS_AT_ONCE = 2**18  # The tokenizer takes these on several threads.
 _LONGEST_TOKEN = 256  # In characters.
 
 
@@ -85,19 +86,29 @@ def with_progress(records: Records, source: Source) -> Records:
 
 
 def in_background(
-    items: Iterable[Item], size: Callable[[Item], int], encode: Callable[[list[Item]], None]
-) -> None:
-    """Encodes one chunk while the next is read, since the tokenizer lets go of the GIL."""
-    with ThreadPoolExecutor(1) as pool:
-        encoding, chunk, characters = pool.submit(encode, []), [], 0
+    items: Iterable[Item], size: Callable[[Item], int], encode: Callable[[list[Item]], list[Result]]
+) -> Iterator[tuple[Item, Result]]:
+    """Yields each item with its result, in order.
+
+    The tokenizer lets go of the GIL. With two chunks under way, it works on one while Python
+    finishes the other or reads the next.
+    """
+
+    def chunks() -> Iterator[list[Item]]:
+        chunk, characters = list[Item](), 0
         for item in items:
             chunk.append(item)
-            characters += size(item)
-            if characters >= _CHARACTERS_AT_ONCE:
-                encoding.result()
-                encoding, chunk, characters = pool.submit(encode, chunk), [], 0
-        encoding.result()
-    encode(chunk)
+            if (characters := characters + size(item)) >= _CHARACTERS_AT_ONCE:
+                yield chunk
+                chunk, characters = [], 0
+        yield chunk
+
+    with ThreadPoolExecutor(2) as pool:
+        started = (pool.submit(lambda x: zip(x, encode(x), strict=True), x) for x in chunks())
+        under_way = collections.deque(itertools.islice(started, 2))
+        while under_way:
+            under_way.extend(itertools.islice(started, 1))
+            yield from under_way.popleft().result()
 
 
 def tokenize_chats(
@@ -125,19 +136,20 @@ def tokenize_chats(
         # More than this cannot fit in a row, and the tokenizer would need gigabytes for it.
         return place, [x._replace(text=x.text[:longest]) if x.text[longest:] else x for x in texts]
 
-    def encode(chunk: list[tuple[str, list[Text]]]) -> None:
+    def encode(chunk: list[tuple[str, list[Text]]]) -> list[list[Row]]:
         encoded = iter(to_rows(template.encoder, [text for _, own in chunk for text in own]))
-        for place, own in chunk:
-            rows = list(itertools.islice(encoded, len(own)))
-            if max(len(row.tokens) for row in rows) > length:
-                rows = _shortened(place, rows, length, overlong, sizes == {2})
-                data.counts["cut" if rows else "dropped"] += 1
-            if rows:
-                data.examples.append(rows)
+        return [list(itertools.islice(encoded, len(own))) for _, own in chunk]
 
     records = converted(with_progress(read_records(source), source), convert, data.counts)
     written = itertools.starmap(write, records)
-    in_background(written, lambda item: sum(len(x.text) for x in item[1]), encode)
+    for (place, _), rows in in_background(
+        written, lambda x: sum(len(y.text) for y in x[1]), encode
+    ):
+        if max(len(row.tokens) for row in rows) > length:
+            rows = _shortened(place, rows, length, overlong, sizes == {2})
+            data.counts["cut" if rows else "dropped"] += 1
+        if rows:
+            data.examples.append(rows)
     digest.update(np.array([len(row.tokens) for x in data.examples for row in x]).tobytes())
     notes_on(tokenizer)[ENDED_BLINDLY] = sizes != {2} and BASE_STOPS not in notes_on(tokenizer)
     data.kind, data.fingerprint = "pairs" if sizes == {2} else "examples", digest.hexdigest()
