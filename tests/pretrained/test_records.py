@@ -87,3 +87,9 @@ def test_a_file_reads_alike_however_it_was_saved(tmp_path, name, content):
 def test_a_file_that_cannot_be_read_says_why(tmp_path, name, content, message):
     with pytest.raises(ValueError, match=message):
         messages_in(tmp_path, name, content)
+
+
+@pytest.mark.parametrize(("header", "answer"), [("prompt, answer", "b"), ("prompt,answer", " b")])
+def test_a_space_after_a_separator_is_text_unless_the_header_has_it_too(tmp_path, header, answer):
+    (path := tmp_path / "data.csv").write_text(f"{header}\na, b\n")
+    assert [record for _, record in read_records(path)] == [{"prompt": "a", "answer": answer}]

@@ -109,8 +109,10 @@ def _from_table(path: Path, file: TextIO) -> Records:
     separator, skipped = _find_header(start)
     csv.field_size_limit(max(csv.field_size_limit(), LONGEST))
     lines = itertools.chain(start[skipped:], file)
-    reader, names = csv.reader(lines, delimiter=separator, strict=True), list[str]()
-    place = f"{path}, line {skipped + 1}"
+    # Only the header can show that a space after a separator is no part of a cell's text.
+    is_spaced = f"{separator} " in "".join(start[skipped : skipped + 1])
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=is_spaced, strict=True)
+    names, place = list[str](), f"{path}, line {skipped + 1}"
     try:
         for cells in reader:
             if any(map(str.strip, cells)):
