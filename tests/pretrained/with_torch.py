@@ -11,6 +11,7 @@ It needs PyTorch, so `make fixtures` and `make test-torch` run it in an environm
 import json
 import shutil
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -147,6 +148,7 @@ def write_answer(folder):
 
 
 if __name__ == "__main__":
+    warnings.filterwarnings("error", ".*Found (missing|unexpected) adapter keys")
     command, *folders = sys.argv[1], *map(Path, sys.argv[2:])
     if command == "fixtures":
         write_fixtures()

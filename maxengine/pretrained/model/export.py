@@ -171,9 +171,9 @@ def _write_adapter(model: Decoder, origin: Origin, folder: Path) -> None:
                     "PEFT cannot load both an adapter on lm_head and trained rows of tokens. Pass "
                     "merge=True."
                 )
-            rows = table[...][np.array(model.token_rows.ids)] + changes[...]
-            tensors.update(_on_host(f"{PREFIX}{name}.{TOKEN_ROWS}", rows))
             if name == EMBEDDING or table is not model.embed_tokens:  # PEFT ties the others.
+                rows = table[...][np.array(model.token_rows.ids)] + changes[...]
+                tensors.update(_on_host(f"{PREFIX}{name}.{TOKEN_ROWS}", rows))
                 indices[name.rpartition(".")[2]] = list(model.token_rows.ids)
     if hasattr(model, "score"):
         tensors.update(_on_host(f"{PREFIX}score.weight", model.score.weight[...]))
