@@ -206,6 +206,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_damage_falls_back_to_the_step_before(tmp_path, damage, warnings_of):
     states = saved_run(tmp_path, model=MLP(width=2048))[1]

@@ -85,6 +85,7 @@ def test_sudden_finite_damage_is_rolled_back_on_request(tmp_path, options, notic
     assert f"{noticed - 100} steps short" in history.events[-1].message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", [None, "warn"])
 def test_by_default_a_finite_rise_is_only_warned_of_and_a_checkpoint_is_spared(
     tmp_path, mode, warnings_of

@@ -62,6 +62,7 @@ def assert_next_step_sees_the_live_model(engine):
     np.testing.assert_allclose(engine.train_step(BATCH).loss, expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_mode_weights_layers_and_attributes_never_go_stale():
     model = MLP(dropout=0.5, batch_norm=True)
     engine = make_engine(model)

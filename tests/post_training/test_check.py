@@ -103,6 +103,7 @@ def loss_of(batch):
     return SFTEngine(Attention(), optax.sgd(0.1)).evaluate([batch])["loss"]
 
 
+@pytest.mark.slow
 def test_an_attention_mask_and_positions_alone_are_honoured():
     masked = {"tokens": abs(LEFT["tokens"]) % 16, "attention_mask": LEFT["tokens"] >= 0}
     assert loss_of(LEFT | masked) == pytest.approx(loss_of(LEFT))

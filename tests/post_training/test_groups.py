@@ -69,17 +69,18 @@ def outcome(cls, model, batch, **options):
     return snapshot(getattr(model, "inner", model), nnx.LoRAParam) | losses
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("cls", "batches", "options"),
     [
         (GRPOEngine, (GROUPS, ROWS), {"beta": 0.1, "average": "sequence"}),
-        pytest.param(DPOEngine, (GROUPED_PAIRS, pairs(flat)), {}, marks=pytest.mark.slow),
-        pytest.param(RewardEngine, (GROUPED_PAIRS, pairs(flat)), {}, marks=pytest.mark.slow),
-        pytest.param(DistillEngine, (GROUPS, ROWS), {}, marks=pytest.mark.slow),
+        (DPOEngine, (GROUPED_PAIRS, pairs(flat)), {}),
+        (RewardEngine, (GROUPED_PAIRS, pairs(flat)), {}),
+        (DistillEngine, (GROUPS, ROWS), {}),
     ],
     ids=["grpo", "dpo", "reward", "distill"],
 )
-@pytest.mark.parametrize("way", ["plain", pytest.param("all at once", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("way", ["plain", "all at once"])
 def test_groups_train_as_their_flat_rows(cls, batches, options, way):
     expected = outcome(cls, tuned("gemma3"), batches[1], **options)
     if way == "plain":

@@ -115,6 +115,7 @@ def chunks_of_four_tokens(request, monkeypatch):
         monkeypatch.setitem(_head._BUDGETS, "cpu", 4 * 4 * VOCABULARY)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "head", "options"),
     [
@@ -122,7 +123,7 @@ def chunks_of_four_tokens(request, monkeypatch):
         ("sft", "tied", {"num_microbatches": 2}),
         ("sft", "normalised", {}),
         ("dpo", "capped", {}),
-        pytest.param("dpo", "tied", {"wrt": BODY, "num_microbatches": 2}, marks=pytest.mark.slow),
+        ("dpo", "tied", {"wrt": BODY, "num_microbatches": 2}),
         ("grpo", "capped", {"wrt": BODY, "temperature": 0.7}),
         ("own", "plain", {"wrt": BODY}),
         ("own", "tied", {}),
@@ -221,6 +222,7 @@ def test_what_cannot_take_a_packed_batch_says_so_and_takes_a_padded_one():
         build("dpo", True).train_step({"chosen": packed, "rejected": packed})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("split", [False, True])
 def test_padding_on_the_left_gives_the_result_of_padding_on_the_right(split):
     right = batch_for("grpo")
@@ -245,6 +247,7 @@ def test_an_override_sees_the_padding():
     assert scores.mask.tolist() == [[False, True, True]] and scores.logprobs[0, 2] < 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("split", [False, True])
 def test_a_token_beyond_the_vocabulary_is_named(split, warnings_of):
     batch = batch_for("sft")

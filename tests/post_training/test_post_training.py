@@ -228,6 +228,7 @@ def test_lora_with_a_reference_holds_the_base_once_and_outputs_none_of_it(tmp_pa
     assert base(resumed.model) == base(resumed.reference)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dpo", "grpo"])
 def test_beta_changes_without_compiling(kind):
     (engine, batch), (expected, _) = make(kind), make(kind, beta=0.5)
@@ -327,6 +328,7 @@ def exact_variant(model, batch, temperature=1.0, dual_clip=None, ratio="token", 
     return -np.mean([x.sum() / (len(x) if average == "sequence" else average) for x in objectives])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "fields"),
     [

@@ -48,12 +48,13 @@ def test_values_are_the_nearest_of_each_blocks_levels(kind):
     np.testing.assert_allclose(unpacked, rounded(kind, weight), rtol=2e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "axes", "options"),
     [
         ("nf4", {}, {}),
-        pytest.param("int8", {"data": 2, "model": 2}, {"remat": True}, marks=pytest.mark.slow),
-        pytest.param("nf4", {"data": 4, "model": 2}, {"remat": "offload"}, marks=pytest.mark.slow),
+        ("int8", {"data": 2, "model": 2}, {"remat": True}),
+        ("nf4", {"data": 4, "model": 2}, {"remat": "offload"}),
     ],
 )
 def test_adapters_train_as_on_a_base_with_the_rounded_values(tmp_path, kind, axes, options):

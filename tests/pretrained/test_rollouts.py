@@ -60,6 +60,7 @@ def test_a_resume_samples_nothing_again_and_a_raising_reward_loses_nothing(tmp_p
     assert_same_bits(snapshot(resumed), snapshot(run("b")))
 
 
+@pytest.mark.slow
 def test_another_sampler_and_a_reward_of_nan_that_costs_only_its_answer():
     def sample(model, prompts, *, n, max_tokens, **options):
         tokens = np.full((len(prompts), n, max_tokens), -100)

@@ -135,6 +135,7 @@ def test_mixed_axis_types_and_a_batch_split_over_two_axes(order):
     assert_trains_as_on_one_device(token_engine(mesh=mesh, batch_spec=spec, strategy="fsdp"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_a_model_written_for_explicit_axes(strategy):
     def loss(model, batch):

@@ -30,6 +30,7 @@ from maxengine import CheckpointError, Engine, restore_model
 BATCH = make_batch()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["plain", "bfloat16", "mesh"])
 def test_the_average_starts_from_the_weights_and_moves_on_updates_alone(tmp_path, way):
     def model():

@@ -87,6 +87,7 @@ def test_a_field_without_the_axis_of_steps_is_named(change):
     assert engine.step[...] == 0
 
 
+@pytest.mark.slow
 def test_fit_in_blocks_puts_everything_at_its_step(tmp_path):
     def run(steps_per_call):
         engine, batches = make_run(47, tx=optax.sgd(0.05), loss_fn=with_rows)

@@ -28,6 +28,7 @@ def fp8_state(layer):
     return vars(layer)["Fp8DirectDotGeneralOp_0"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["microbatches", "by_hand", "mesh"])
 def test_microbatches_combine_by_maximum(way):
     mesh = {"mesh": make_mesh(), "strategy": "fsdp"} if way == "mesh" else {}

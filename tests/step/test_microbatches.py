@@ -249,6 +249,7 @@ def test_each_evaluated_batch_has_its_own_noise_and_every_evaluation_the_same():
     assert engine.evaluate(batches) == first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mesh", [None, make_mesh], ids=["one", "mesh"])
 def test_means_that_are_arrays_combine(mesh):
     def loss(model, batch):

@@ -56,9 +56,8 @@ def attend(
     size = tile_size(length + -length % _MULTIPLE, min(largest_tile, fits))
     query, key, value, layout = padded((query, key, value, layout), size)
     layout = layout._replace(places=jnp.indices(layout.places.shape)[1])  # Filling comes last.
-    kernel: Any = functools.partial(
-        jax.nn.dot_product_attention, scale=scale, implementation=KERNEL
-    )  # type: ignore[arg-type]
+    options: dict[str, Any] = {"scale": scale, "implementation": KERNEL}
+    kernel = functools.partial(jax.nn.dot_product_attention, **options)
     if query.shape[1] == size:
         mask = device.by_rows(visible(layout, layout, window)[:, None])
         return kernel(query, key, value, mask=mask, is_causal=True)[:, :length]
