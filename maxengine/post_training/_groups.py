@@ -12,6 +12,11 @@ from maxengine.post_training._tokens import Batch, field
 PADDING = -100
 
 
+def take(rows: Array, indices: Array) -> Array:
+    """Indexes each row with its own indices. On a mesh, the rows stay on their devices."""
+    return jax.vmap(lambda row, own: row[own])(rows, indices)
+
+
 def is_grouped(batch: Batch) -> bool:
     return batch.get("prompt") is not None
 
@@ -95,7 +100,7 @@ class Groups(NamedTuple):
 
 def _to_the_front(prompt: Array) -> Array:
     order = jnp.argsort(prompt < 0, axis=1, stable=True)
-    return jax.vmap(lambda row, indices: row[indices])(prompt, order)
+    return take(prompt, order)
 
 
 def paired(batch: Batch) -> Batch:

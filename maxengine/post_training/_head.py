@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
+from maxengine.post_training._groups import take
 from maxengine.post_training._tokens import PyTree
 
 Scores: TypeAlias = tuple[Array, Array, Array]  # As `score_logits` returns them.
@@ -116,7 +117,6 @@ def score_in_chunks(
     order = jnp.pad(jnp.argsort(~scored, axis=1, stable=True), [(0, 0), (0, -tokens % size)])
     # Spare slots repeat a scored token. Another, such as padding, might have logits of NaN.
     order = jnp.where(jnp.arange(order.shape[1]) < counts, order, order[:, :1])
-    take = jax.vmap(lambda rows, indices: rows[indices])
     front = take(hidden, order), jnp.maximum(take(targets, order), 0)
     results = _loop(scorer, size, head, *front, (counts.max() + size - 1) // size)
     slots = jnp.maximum(jnp.cumsum(scored, axis=1) - 1, 0)

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
 from maxengine.post_training import Room
+from maxengine.post_training._groups import take
 from maxengine.pretrained.model.attention import Layout
 
 
@@ -58,6 +58,3 @@ class PackedGroups(NamedTuple):
         states = jnp.where(self.overflows[:, None, None], jnp.nan, states)
         picked = take(states, self.wanted.reshape(len(states), -1))
         return picked.reshape(*self.wanted.shape, -1)
-
-
-take = jax.vmap(lambda row, indices: row[indices])  # As a batched gather, it keeps rows in place.

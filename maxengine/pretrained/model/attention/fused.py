@@ -54,8 +54,8 @@ def attend(
     length, dtype = query.shape[1], query.dtype
     fits = max(_LARGEST_MASK // length // _MULTIPLE, 1) * _MULTIPLE
     size = tile_size(length + -length % _MULTIPLE, min(largest_tile, fits))
-    query, key, value, layout = padded((query, key, value, layout), size)
-    layout = layout._replace(places=jnp.indices(layout.places.shape)[1])  # Filling comes last.
+    query, key, value = padded((query, key, value), size)
+    layout = layout.filled_to(size)
     options: dict[str, Any] = {"scale": scale, "implementation": KERNEL}
     kernel = functools.partial(jax.nn.dot_product_attention, **options)
     if query.shape[1] == size:

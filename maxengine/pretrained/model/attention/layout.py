@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from maxengine.pretrained.model.tiles import split
+from maxengine.pretrained.model.tiles import padded, split
 
 
 class Layout(NamedTuple):
@@ -30,6 +30,11 @@ class Layout(NamedTuple):
         places = jnp.broadcast_to(jnp.arange(is_padding.shape[1]), is_padding.shape)
         segments, parents = (jnp.where(is_padding, -1 - places, x) for x in (segments, parents))
         return cls(places, segments, parents, jnp.broadcast_to(positions, places.shape))
+
+    def filled_to(self, size: int) -> Self:
+        """Returns it padded to a multiple of `size`, with later tokens that no real one sees."""
+        longer = padded(self, size)
+        return longer._replace(places=jnp.indices(longer.places.shape)[1])
 
 
 def visible(queries: Layout, keys: Layout, window: Array) -> Array:

@@ -33,8 +33,8 @@ def attend(
     rows, length, _, features = query.shape
     size = tile_size(length, largest_tile)
     grouped = query.reshape(rows, length, key.shape[2], -1, features)
-    grouped, key, value, layout = padded((grouped, key, value, layout), size)
-    layout = layout._replace(places=jnp.indices(layout.places.shape)[1])  # Filling comes last.
+    grouped, key, value = padded((grouped, key, value), size)
+    layout = layout.filled_to(size)
     result = _attend(size, scale, grouped, key.swapaxes(1, 2), value.swapaxes(1, 2), layout, window)
     return result[:, :length].reshape(query.shape)
 
