@@ -43,6 +43,7 @@ from maxengine._state.graph import (
     under_transform,
 )
 from maxengine._state.options import ASSIGNABLE, Options
+from maxengine._state.sampled import Sampled
 from maxengine._step import staging, step
 from maxengine._step.averaging import OnAverage
 from maxengine._step.loss import in_eval_mode
@@ -374,6 +375,8 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
         refuse_transform("evaluate", "Use eval_step there.")
         check_iterable("batches", batches)
         self._accept_data(None, [batches])
+        if isinstance(batches, Sampled):
+            batches = batches.for_evaluation(averaged)
         if self._placement.spans_processes:
             batches = evened(self._placement, batches)
         return combine_evaluations(

@@ -36,6 +36,7 @@ SHARED = [
     "maxengine._numerics.metrics",
     "maxengine._sharding.mesh",
     "maxengine._state.graph",
+    "maxengine._state.sampled",
     "maxengine.post_training._groups",
     "maxengine.post_training._batching",
 ]

@@ -16,6 +16,7 @@ from maxengine._numerics.checks import check_depth
 from maxengine._numerics.norm import PyTree
 from maxengine._sharding.processes import gather, warn
 from maxengine._state.batch import check_iterable, checksum, is_rng_stream
+from maxengine._state.sampled import Sampled
 
 
 class Cursor:
@@ -46,6 +47,7 @@ class Cursor:
     def peek(self, count: int, *, is_before_save: bool = False) -> list[PyTree]:
         """Returns the next `count` batches, or what is left of the epoch."""
         if self.has_ended and self._following is None:
+            self.current.is_exhausted = True  # The loader's state is the next epoch's from here on.
             self._following = _Epoch(self.batches, self.current.number + 1)
             self._following.undo_jump_of(self.current)
         epoch = self._following or self.current
@@ -53,7 +55,8 @@ class Cursor:
             # The last batch before a save gets a checksum, as does the last of an epoch.
             is_last = is_before_save and len(epoch.held) + 1 == count
             is_last |= epoch.drawn + 1 == epoch.length
-            if not epoch.draw(self.is_saved and (is_last or _is_sampled(epoch.drawn))):
+            with_checksum = self.is_saved and (is_last or _is_sampled(epoch.drawn))
+            if not epoch.draw(with_checksum, is_used_at_once=count == 1):
                 break
         if not epoch.drawn:
             raise ValueError(
@@ -110,7 +113,7 @@ class Cursor:
         saved = loaders[jax.process_index()] if len(loaders) == jax.process_count() else {}
         checksums = dict(saved.get("checksums", ())) if verify else {}
         self._first, self.has_ended = saved.get("first"), state["ended"]
-        if verify and saved.get("fingerprint") not in (None, epoch.fingerprint):
+        if verify and not epoch.has_fingerprint(saved.get("fingerprint")):
             return False
         if saved.get("state") and epoch.state_owner is not None:
             fresh = epoch.state()
@@ -152,12 +155,12 @@ class _Epoch:
         check_iterable(f"The data of epoch {number}", source)
         given = getattr(source, "fingerprint", None)
         self.fingerprint = given if isinstance(given, str) else None
-        self._iterator, self.length = iter(source), _agreed_length(source)
+        self._iterator, self.length = iter(source), _agreed_length(source, number)
         self.number, self.used = number, 0
         self.held: collections.deque[PyTree] = collections.deque()
         self.checksums: dict[int, int] = {}
         self.last_state: tuple[PyTree, int] | None = None
-        self.has_failed = self._is_exhausted = self._has_unsavable_state = False
+        self.has_failed = self.is_exhausted = self._has_unsavable_state = False
         # After a jump: the loader's state before it, the index, and that batch's checksum.
         self._jump: list[PyTree] = [None, None, None]
 
@@ -165,26 +168,36 @@ class _Epoch:
     def drawn(self) -> int:
         return self.used + len(self.held)
 
-    def draw(self, with_checksum: bool) -> bool:
+    def has_fingerprint(self, saved: str | None) -> bool:
+        if saved is not None and isinstance(self.source, Sampled):
+            return self.source.has_fingerprint(saved)
+        return saved in (None, self.fingerprint)
+
+    def draw(self, with_checksum: bool, is_used_at_once: bool = False) -> bool:
         """Adds the next batch to `held`. Returns False if there is none."""
         # A lone loader may yield more than its length says, but several have to stop together.
         # Asked again after their end, some loaders would start another epoch.
-        if self._is_exhausted or (self.drawn == self.length and jax.process_count() > 1):
+        if self.is_exhausted or (self.drawn == self.length and jax.process_count() > 1):
             return False
         if self.fingerprint is not None:  # Such a source, as rollouts, must never be read twice.
             self.note_state()
+        iterator = self._iterator
+        if isinstance(self.source, Sampled):
+            if self.drawn >= self.source.batches_in(self.number):
+                return False
+            iterator = self.source.for_one_step_each() if is_used_at_once else iterator
         if self.held:  # The loader may reuse its buffers.
             self.held[-1] = _copied(self.held[-1])
         index, had_failed, self.has_failed = self.drawn, self.has_failed, True
         # One call into C, so that Ctrl-C cannot come between drawing a batch and holding it.
-        self.held.extend(itertools.islice(self._iterator, 1))
+        self.held.extend(itertools.islice(iterator, 1))
         if self.drawn == index and had_failed:
             raise ValueError(
                 "An error or Ctrl-C has ended this iterator, so it would pass for the end of the "
                 "data. Pass a new one, which with Checkpoints goes on where this one stopped."
             )
-        self.has_failed, self._is_exhausted = False, self.drawn == index
-        if self._is_exhausted:
+        self.has_failed, self.is_exhausted = False, self.drawn == index
+        if self.is_exhausted:
             return False
         if (with_checksum or index == self._jump[1]) and self.fingerprint is None:
             check_depth("The batch", self.held[-1])
@@ -213,7 +226,7 @@ class _Epoch:
 
     def note_state(self) -> None:
         """Keeps the earlier state if the loader has run ahead, failed or ended."""
-        if not (self.held or self.has_failed or self._is_exhausted) and (state := self.state()):
+        if not (self.held or self.has_failed or self.is_exhausted) and (state := self.state()):
             self.last_state = state, self.used
 
     def jump(self, state: PyTree, index: int, fresh: PyTree = None) -> None:
@@ -223,7 +236,7 @@ class _Epoch:
         if owner is not self._iterator:  # A loader takes its state first, and then iterates.
             self._iterator = iter(self.source)
         self.held.clear()
-        self.used, self.last_state, self._is_exhausted = index, (state, index), False
+        self.used, self.last_state, self.is_exhausted = index, (state, index), False
         if index and fresh and self.fingerprint is None:
             self._jump = [fresh, index, None]
 
@@ -242,7 +255,9 @@ def _is_sampled(index: int) -> bool:
     return index < 8 or index.bit_count() == 1
 
 
-def _agreed_length(source: Iterable[PyTree]) -> int | None:
+def _agreed_length(source: Iterable[PyTree], epoch: int) -> int | None:
+    if isinstance(source, Sampled):
+        return source.batches_in(epoch)
     length = None
     with contextlib.suppress(TypeError):  # A loader over a stream has a __len__ that fails.
         length = len(source)  # type: ignore[arg-type]

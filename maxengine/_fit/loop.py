@@ -20,6 +20,7 @@ from maxengine._host.signals import Signals
 from maxengine._numerics.norm import PyTree
 from maxengine._sharding.processes import awaiting, logger
 from maxengine._state.batch import stack
+from maxengine._state.sampled import Sampled
 
 _HOW_TO_GO_ON = "To go on, raise until_step, epochs, or the patience of EarlyStopping."
 
@@ -233,8 +234,10 @@ class Loop:
     def _save_interrupted(self) -> None:
         """Saves the steps since the last checkpoint, so that an interruption costs none."""
         step, is_terminated = self._recorder.step, self._signals.terminated
-        # Only SIGTERM and a stall reach all processes at once. A save in one alone would hang.
-        is_everywhere = jax.process_count() == 1 or is_terminated or self._health.stall
+        # Few errors reach all processes at once, and a save in one alone would hang.
+        data = self._cursor.current.source
+        is_shared = self._health.stall or (isinstance(data, Sampled) and data.has_failed_everywhere)
+        is_everywhere = jax.process_count() == 1 or is_terminated or is_shared
         if not (self._saves and is_everywhere and self._is_between_steps):
             return
         if self._run.is_saved(step):

@@ -15,6 +15,7 @@ from maxengine._fit.callbacks import Callbacks
 from maxengine._numerics.checks import flag, whole_number
 from maxengine._numerics.norm import PyTree
 from maxengine._state.batch import check_iterable
+from maxengine._state.sampled import Sampled
 
 if TYPE_CHECKING:
     from maxengine._engine import Engine
@@ -74,6 +75,10 @@ class Checkpoints:
 
 def is_nnx(x: object) -> bool:
     return isinstance(x, nnx.Pytree | nnx.Variable)
+
+
+def _is_used_up_by_one_pass(batches: object) -> bool:
+    return isinstance(batches, Iterator) and not isinstance(batches, Sampled)
 
 
 def split_step(checkpoint: PathLike) -> tuple[str, int]:
@@ -165,7 +170,7 @@ class Plan:
     def _checked_totals(self) -> Totals:
         if not callable(self.batches):
             check_iterable("batches", self.batches)
-        is_iterator = isinstance(self.batches, Iterator)
+        is_iterator = _is_used_up_by_one_pass(self.batches)
         epochs, until_step = self.epochs, self.until_step
         if isinstance(epochs, types.EllipsisType):
             epochs = 1 if until_step is None or is_iterator else None
@@ -187,9 +192,12 @@ class Plan:
         # A dict of arrays is a single batch, and is refused below.
         if isinstance(given, Mapping) and not any(hasattr(x, "ndim") for x in given.values()):
             sets = {f"eval/{name}/": batches for name, batches in given.items()}
-        for batches in sets.values():
+        for prefix, batches in sets.items():
             check_iterable("eval_batches", batches)
-            if isinstance(batches, Iterator):
+            for callback in self.callbacks.after_evaluation:
+                if isinstance(batches, Sampled) and callback.metric.startswith(prefix):
+                    batches.check_can_be_followed(callback.metric)
+            if _is_used_up_by_one_pass(batches):
                 raise TypeError(
                     "eval_batches is an iterator, which one evaluation would use up. "
                     "Pass a list, or something else that can be iterated again."

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import jax
@@ -171,6 +172,8 @@ class Reporter:
         """Warns once if batches keep arriving in new shapes."""
         if "shapes" in self._warned or (shapes := batch.shapes) in self._shapes:
             return
+        if any(_differ_by_powers_of_two(shapes, known) for known in self._shapes):
+            return  # Such batches are padded on purpose, and few sizes can occur.
         earlier = list(self._shapes)
         self._shapes[shapes] = None
         if len(self._shapes) >= _MANY_COMPILATIONS:
@@ -184,3 +187,12 @@ class Reporter:
                 f"Batches have come in {len(self._shapes)} shapes, and each compiles the step "
                 f"again: {', '.join(changes) or 'the fields changed'}. Pad to a few fixed shapes.",
             )
+
+
+def _differ_by_powers_of_two(
+    first: Sequence[Sequence[int]], second: Sequence[Sequence[int]]
+) -> bool:
+    if list(map(len, first)) != list(map(len, second)):
+        return False
+    pairs = zip(itertools.chain(*first), itertools.chain(*second), strict=True)
+    return all(x == y or x.bit_count() == y.bit_count() == 1 for x, y in pairs)

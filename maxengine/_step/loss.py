@@ -90,7 +90,7 @@ def _as_aux(key: str, x: object, batch: Batch) -> Reduction | Array:
         return type(x)(value.astype(jnp.int32) if is_small_integer else widen(value))
     if isinstance(x, Mean) and isinstance(x.total, _NUMBERS) and jnp.ndim(x.total):
         total = widen(jnp.asarray(x.total) * 1.0)
-        return Mean(total, jnp.broadcast_to(jnp.asarray(x.weight, total.dtype), total.shape))
+        return type(x)(total, jnp.broadcast_to(jnp.asarray(x.weight, total.dtype), total.shape))
     if isinstance(x, _NUMBERS) and jnp.ndim(x):
         return per_row(f'aux["{key}"]', x, batch)
     return _as_mean(f'aux["{key}"]', x, batch.rows)

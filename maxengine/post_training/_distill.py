@@ -12,7 +12,7 @@ from jax import Array
 from maxengine import Mean
 from maxengine.post_training._contract import answer_states, check_tokenizer, tokenizer_of
 from maxengine.post_training._engine import M, TokenEngine, coefficient
-from maxengine.post_training._groups import Groups, is_grouped
+from maxengine.post_training._groups import Groups, describe_answers, is_grouped
 from maxengine.post_training._head import Scores
 from maxengine.post_training._reference import frozen
 from maxengine.post_training._tokens import Batch, field
@@ -24,7 +24,7 @@ class DistillEngine(TokenEngine[M]):
     With `p` the teacher's and `q` the model's softmax at `temperature`, the loss is
     `temperature**2 * KL(p || q)`, averaged over tokens. Batches are those of `SFTEngine`. The
     metrics report `agreement`, the share of tokens at which both have the same first choice, and
-    the model's `entropy`.
+    the model's `entropy`. With batches from `rollouts`, it learns on the model's own answers.
 
     >>> student, teacher = (nnx.Embed(8, 8, rngs=nnx.Rngs(0)) for _ in range(2))
     >>> engine = DistillEngine(student, optax.adam(0.1), teacher=teacher)
@@ -91,7 +91,7 @@ class DistillEngine(TokenEngine[M]):
         scores = self._in_chunks(score, 2 * size, both, targets)
         scores = self._nan_if_beyond(scores, targets, largest, model, size)
         losses, entropy, agrees = (Mean.of(x, where=weights) for x in scores)
-        return losses, {"agreement": agrees, "entropy": entropy}
+        return losses, {"agreement": agrees, "entropy": entropy} | describe_answers(batch)
 
     def _halves(self, model: M, inputs: Batch) -> tuple[Array, Any]:
         """Returns a model's hidden states and its head. With no split, those are its logits."""

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from maxengine._numerics.metrics import Mean, MeanOrNan
 from maxengine.post_training._room import Room, room_of, with_room_of
 from maxengine.post_training._tokens import Batch, field
 
@@ -96,6 +97,24 @@ class Groups(NamedTuple):
         lengths = (self.prompt >= 0).sum(axis=1)
         places = lengths[:, None, None] + jnp.arange(self.answers.shape[-1])
         return jnp.broadcast_to(places, self.answers.shape)
+
+
+def describe_answers(batch: Batch) -> dict[str, Mean]:
+    """Returns the metrics of a batch from `rollouts`, and none for any other."""
+    if not is_grouped(batch) or "finished" not in batch:
+        return {}
+    lengths = (batch["tokens"] >= 0).sum(axis=-1)
+    values = {"answer_length": lengths, "cut_off": field(batch, "finished", lengths.shape) == 0}
+    if "turns" in batch:
+        values["turns"] = field(batch, "turns", lengths.shape)
+    # The groups that fill up an evaluation's last batch have no tokens.
+    means = {name: Mean.of(x, where=lengths > 0) for name, x in values.items()}
+    for name in batch:
+        if name == "rewards" or name.startswith("rewards/"):
+            rewards = field(batch, name, lengths.shape)
+            column = name.replace("rewards", "reward", 1)
+            means[column] = MeanOrNan.of(rewards, where=jnp.isfinite(rewards))
+    return means
 
 
 def _to_the_front(prompt: Array) -> Array:

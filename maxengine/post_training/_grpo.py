@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 
 from maxengine import Mean
 from maxengine.post_training._engine import M, coefficient
-from maxengine.post_training._groups import is_grouped
+from maxengine.post_training._groups import describe_answers, is_grouped
 from maxengine.post_training._reference import ReferenceEngine
 from maxengine.post_training._tokens import Batch, document_sums, field
 
@@ -43,12 +43,15 @@ _OPTIONS: dict[str, tuple[Callable[[Any], bool], str]] = {
 }
 
 
-def group_advantages(rewards: ArrayLike, group_size: int | None = None) -> Array:
+def group_advantages(
+    rewards: ArrayLike, group_size: int | None = None, *, normalize: bool = True
+) -> Array:
     """Returns `(reward - mean) / std` within each group, in the shape of `rewards`.
 
     A group is the last axis of `rewards`, or each run of `group_size` consecutive rewards. The
     standard deviation is the sample's. Rewards that are equal but for rounding get exactly 0, and
-    so does one that is not finite, which is left out of its group.
+    so does one that is not finite, which is left out of its group. Without `normalize` the result is
+    `reward - mean`, as in Dr. GRPO.
 
     >>> group_advantages(jnp.array([[0.0, jnp.nan, 1.0, 2.0], [0.1, 0.1, 0.1, 0.1]])).tolist()
     [[-1.0, 0.0, 0.0, 1.0], [0.0, 0.0, 0.0, 0.0]]
@@ -70,6 +73,8 @@ def group_advantages(rewards: ArrayLike, group_size: int | None = None) -> Array
     differ = (abs(offsets) > 4 * jnp.finfo(jnp.float32).eps * abs(first)).any(axis=1, keepdims=True)
     mean = offsets.sum(axis=1, keepdims=True) / jnp.maximum(count, 1)
     centered = jnp.where(known & differ, offsets - mean, 0)
+    if not normalize:
+        return centered.reshape(rewards.shape)
     std = jnp.sqrt((centered**2).sum(axis=1, keepdims=True) / jnp.maximum(count - 1, 1))
     # The floor keeps tiny differences around a reward of 0 from becoming full-sized advantages.
     return (centered / jnp.maximum(std, 1e-4)).reshape(rewards.shape)
@@ -84,8 +89,8 @@ class GRPOEngine(ReferenceEngine[M]):
     `entropy` and `clip_fraction`, the share of tokens whose gradient clipping removed.
 
     A grouped batch has a `prompt` of shape [G, P], `tokens` of shape [G, n, A], and `advantages` of
-    shape [G, n] or that of `tokens`. If it has `rewards` and `finished`, as those of `rollouts`
-    do, the metrics also describe the answers.
+    shape [G, n] or that of `tokens`. The metrics also describe the answers of a batch from
+    `rollouts`. docs/rl.md lists its fields.
 
     >>> engine = GRPOEngine(nnx.Embed(8, 8, rngs=nnx.Rngs(0)), optax.adam(0.1), reference=False)
     >>> batch = {"tokens": jnp.array([[1, 2], [1, 3]]), "loss_mask": jnp.array([[0, 1], [0, 1]])}
@@ -163,7 +168,8 @@ class GRPOEngine(ReferenceEngine[M]):
         lengths = self._document_sums(mask.astype(logprobs.dtype), batch)
         shares = mask / jnp.where(mask, lengths, 1)  # Each document's add up to 1.
 
-        objective, is_clipped = self._clipped_objective(batch, logprobs, mask, shares)
+        old = self._old_logprobs(batch, jax.lax.stop_gradient(logprobs), mask)
+        objective, is_clipped = self._clipped_objective(batch, logprobs, old, mask, shares)
         if batch.get("importance_weights") is not None:
             objective *= _per_token(batch, "importance_weights", mask)
         aux = {"clip_fraction": is_clipped, "entropy": entropy}
@@ -181,21 +187,27 @@ class GRPOEngine(ReferenceEngine[M]):
         if not isinstance(average, str):
             loss = Mean(loss.total / average, shares.sum())
         means = {name: Mean.of(x, where=mask) for name, x in aux.items()}
-        if is_grouped(batch) and "rewards" in batch and "finished" in batch:
-            means |= _describe_rollouts(batch, logprobs, mask)
-        return loss, means
+        return loss, means | _describe_rollouts(batch, old, mask)
+
+    def _old_logprobs(self, batch: Batch, now: Array, mask: Array) -> Array:
+        if batch.get("old_logprobs") is None:
+            return now
+        old = jnp.where(mask, field(batch, "old_logprobs", mask.shape), 0)
+        if "sampled_at" not in batch:
+            return old
+        # With the same weights, another program rounds otherwise, and GSPO would clip that noise.
+        is_fresh = field(batch, "sampled_at", mask.shape[:1]) == self.step[...]
+        return jnp.where(jnp.expand_dims(is_fresh, range(1, mask.ndim)), now, old)
 
     def _document_sums(self, values: Array, batch: Batch) -> Array:
         return document_sums(values, batch if is_grouped(batch) else self._with_usual_fields(batch))
 
     def _clipped_objective(
-        self, batch: Batch, logprobs: Array, mask: Array, shares: Array
+        self, batch: Batch, logprobs: Array, old: Array, mask: Array, shares: Array
     ) -> tuple[Array, Array]:
         """Returns PPO's objective for each token, and whether clipping removed its gradient."""
         dual_clip, now = self.dual_clip, jax.lax.stop_gradient(logprobs)
-        advantages, old = _per_token(batch, "advantages", mask), now
-        if batch.get("old_logprobs") is not None:
-            old = jnp.where(mask, field(batch, "old_logprobs", mask.shape), 0)
+        advantages = _per_token(batch, "advantages", mask)
         is_wild = abs(now - old) > _LARGEST_LOG_RATIO
         log_ratio = jnp.where(is_wild, 0, logprobs - old)
         if self.ratio == "sequence":
@@ -223,15 +235,12 @@ def _per_token(batch: Batch, name: str, mask: Array) -> Array:
     return jnp.where(mask, values.reshape(*mask.shape[:-1], -1), 0)
 
 
-def _describe_rollouts(batch: Batch, logprobs: Array, mask: Array) -> dict[str, Mean]:
-    rewards = field(batch, "rewards", mask.shape[:-1])
-    advantages = batch["advantages"].reshape(len(mask), -1)
-    means = {
-        "reward": Mean.of(rewards, where=jnp.isfinite(rewards)),
-        "answer_length": Mean.of((batch["tokens"] >= 0).sum(axis=-1)),
-        "cut_off": Mean.of(field(batch, "finished", mask.shape[:-1]) == 0),
-        "idle_groups": Mean.of((advantages == 0).all(axis=1)),
-    }
-    if batch.get("old_logprobs") is not None:
-        means["sampler_gap"] = Mean.of(jnp.abs(logprobs - batch["old_logprobs"]), where=mask)
+def _describe_rollouts(batch: Batch, old: Array, mask: Array) -> dict[str, Mean]:
+    if not (means := describe_answers(batch)):
+        return {}
+    advantages, tokens = (batch[name].reshape(len(mask), -1) for name in ("advantages", "tokens"))
+    means["idle_groups"] = Mean.of((advantages == 0).all(axis=1), where=(tokens >= 0).any(axis=1))
+    if "sampler_logprobs" in batch:
+        gaps = jnp.abs(old - field(batch, "sampler_logprobs", mask.shape))
+        means["sampler_gap"] = Mean.of(gaps, where=mask)
     return means

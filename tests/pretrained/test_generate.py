@@ -9,7 +9,7 @@ import pytest
 from helpers import compilations, make_mesh
 from maxengine.post_training import GRPOEngine
 from maxengine.pretrained import generate, load
-from maxengine.pretrained.sampling.picking import pick
+from maxengine.pretrained.sampling.picking import Picking, pick
 from tiny import MODELS, TOKENS, logits_of, tuned
 
 PROMPTS = [TOKENS[0, :7].tolist(), TOKENS[1, :2].tolist(), [5]]
@@ -68,7 +68,9 @@ def test_temperature_0_is_greedy_and_ragged_prompts_compile_once():
 def test_bfloat16_logits_are_drawn_by_their_softmax(top_p):
     logits = jnp.bfloat16(np.concatenate([[20, 19.5], np.full(598, 13.75)]))
     expected = np.exp(np.float64(logits)) / np.exp(np.float64(logits)).sum()
-    tokens, logprobs = jax.jit(pick)(jnp.tile(logits, (8000, 1)), KEY, 1.0, top_p, 600)
+    tokens, logprobs = jax.jit(pick)(
+        jnp.tile(logits, (8000, 1)), KEY, Picking(None, 600, 1.0, None, top_p)
+    )
     np.testing.assert_allclose(logprobs, np.log(expected[tokens]), atol=1e-5)
     shares = np.array([*expected[:2], 0 if top_p else expected[2:].sum()])
     drawn = np.bincount(np.minimum(tokens, 2), minlength=3) / 8000

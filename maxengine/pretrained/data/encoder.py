@@ -16,6 +16,11 @@ import numpy as np
 _ESCAPED, _ALIAS, _END = "\ufdd0", "\ufdd1", "\ufdd2"
 
 
+def as_text(text: str) -> str:
+    """Replaces what `Encoder` would refuse. No run should end over what a model or a tool wrote."""
+    return re.sub(f"[{_ESCAPED}{_ALIAS}\ud800-\udfff]", "\ufffd", text)
+
+
 def _any_of(texts: Collection[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "$^")
 
@@ -103,8 +108,11 @@ class Encoder:
         first, second = (model.tokenize(part) for part in (text[:length], text[length:]))
         return [token.id for token in first], [token.id for token in second]
 
-    def decode(self, ids: np.ndarray) -> str:
-        return self._backend.decode(ids.tolist(), skip_special_tokens=False)
+    def decode(self, ids: np.ndarray, *, goes_on: bool = False) -> str:
+        """Some tokenizers drop a text's first space, which one that `goes_on` from another needs."""
+        letter = self._backend.encode("a").ids if goes_on else []
+        text = self._backend.decode([*letter, *ids.tolist()], skip_special_tokens=False)
+        return text.removeprefix(self._backend.decode(letter))
 
 
 def _copy(backend: Any) -> Any:

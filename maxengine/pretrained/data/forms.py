@@ -12,6 +12,7 @@ from maxengine.pretrained.data.columns import USE_CONVERT, fields_of
 from maxengine.pretrained.data.messages import (
     Message,
     from_json,
+    is_plain,
     read_message,
     text_of,
     without_nulls,
@@ -43,11 +44,13 @@ class Example(NamedTuple):
       conversations: One, or a chosen and a rejected one.
       is_plain_text: Whether it was given as strings, and so needs no chat template.
       unused: The columns that were not read.
+      prefill: How the answer to a prompt starts.
     """
 
     conversations: list[Conversation]
     is_plain_text: bool
     unused: set[str]
+    prefill: str = ""
 
 
 def example_in(record: Any) -> Example:
@@ -83,17 +86,28 @@ def example_in(record: Any) -> Example:
 
 
 def prompt_in(record: Any) -> Example:
-    """Reads the messages that a model is to answer. A reference answer is left for the reward."""
+    """Reads the messages that a model is to answer.
+
+    An assistant's message at the end of a prompt is the start of the answer. At the end of a whole
+    conversation, in "messages", it is a reference answer, which is left for the reward.
+    """
     fields = {"prompt": record} if isinstance(record, str | list) else fields_of(record)
-    turns = _prompt(fields)
+    turns, answers = _prompt(fields), list[Message]()
     while turns and turns[-1][0]["role"] == "assistant":
-        turns.pop()
+        answers.append(turns.pop()[0])
+    started = [] if _has_dialogue(fields) else answers
+    if len(started) > 1 or not all(map(is_plain, started)):
+        raise ValueError(
+            "Its prompt ends with more of an answer than one text, which is all that can be "
+            f"continued. Keep one message, with only a role and content, or {USE_CONVERT}."
+        )
     if not turns:
         raise ValueError(
             f'It has the fields {list(fields)}. Give it a "prompt" or "messages", or {USE_CONVERT}.'
         )
     _refuse_guesses(fields, None, _FOR_THE_REWARD)
-    return Example([_conversation(fields, turns)], _is_plain_text(fields), set())
+    prefill = started[0]["content"] if started else ""
+    return Example([_conversation(fields, turns)], _is_plain_text(fields), set(), prefill)
 
 
 def _refuse_guesses(

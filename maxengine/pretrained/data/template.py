@@ -5,8 +5,10 @@ Each answer is learned after the very text that the model would be given at infe
 
 import itertools
 import json
+import math
 import os
 import re
+import uuid
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -73,7 +75,48 @@ class Template:
         """Returns the text after which the model answers."""
         conversation, is_escaped = self._prepared(example, example.conversations[0])
         text = self.render(conversation.messages, conversation.options, to_answer=True)
-        return self._text([text], is_escaped)
+        start = example.prefill
+        if text.rstrip().endswith(_OPEN) and start.startswith(_OPEN):  # The template has opened it.
+            start = start.removeprefix(_OPEN).lstrip()
+        is_escaped |= self.encoder.needs_escaping(start)
+        return self._text([text + self.encoder.escape(start)], is_escaped)
+
+    def between_turns(self, prompt: Conversation, replies: list[Message], stop: str) -> list[int]:
+        """Returns the ids between the end of one turn of the model's and the start of its next.
+
+        A marker stands in for the turn, so that nothing the model wrote is encoded again.
+
+        Args:
+          stop: The stop token that ended the turn, if one did. It is not written twice.
+        """
+        marker, contents = uuid.uuid4().hex, [reply["content"] for reply in replies]
+        if self.source:
+            messages = [*prompt.messages, {"role": "assistant", "content": marker}, *replies]
+            whole = Conversation(messages, [False] * len(messages), prompt.options)
+            whole, is_escaped = self._prepared(Example([whole], False, set()), whole)
+            written = self.render(whole.messages, whole.options, to_answer=True)
+            if marker not in written:
+                raise ValueError(f"The chat template drops earlier answers, so {_SET_ANOTHER}.")
+            text = written.partition(marker)[2]
+        else:
+            text, is_escaped = self.encoder.escape("".join(contents)), True
+        if stop and text.lstrip().startswith(stop):
+            text = text.lstrip().removeprefix(stop)
+        # After a token that is then dropped, since some tokenizers start a text with a space.
+        end = self.frames.end or ""
+        text = self._text([end + text], is_escaped).text
+        [(_, ids)] = self.encoder.encode([text], [is_escaped])
+        return ids[bool(end) :].tolist()
+
+    def scored(self, example: Example) -> Text:
+        """Returns the text by which a reward model scores an answer that was sampled."""
+        try:
+            return self.rows(example, math.inf, is_scored=True)[-1]
+        except ValueError:  # Training refuses reasoning that is cut off, but it needs a score too.
+            conversation = example.conversations[0]
+            unlearned = conversation._replace(learned=[False] * len(conversation.messages))
+            (messages, _, options), is_escaped = self._prepared(example, unlearned)
+            return self._text([self.render(messages, options)], is_escaped)
 
     def rows(self, example: Example, longest: float, *, is_scored: bool = False) -> list[Text]:
         """Returns an example's rows.

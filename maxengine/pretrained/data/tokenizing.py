@@ -23,7 +23,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _CHARACTERS_AT_ONCE = 2**18  # The tokenizer takes these on several threads.
-_LONGEST_TOKEN = 256  # In characters.
+LONGEST_TOKEN = 256  # In characters.
 
 
 class Row(NamedTuple):
@@ -114,7 +114,7 @@ def in_background(
 def tokenize_chats(
     source: Source, tokenizer: Any, length: int, overlong: str, convert: Convert
 ) -> Tokenized:
-    template, longest = Template(tokenizer), length * _LONGEST_TOKEN
+    template, longest = Template(tokenizer), length * LONGEST_TOKEN
     data, sizes = Tokenized(tokenizer, template, "examples"), set[int]()
     digest = hashlib.sha256(repr(template.source).encode())
 

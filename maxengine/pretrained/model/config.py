@@ -37,6 +37,7 @@ class Config:
       biased: The names of the linear layers that have a bias.
       windows: How many positions back each layer sees, its own included.
       frequencies: Of each layer's rotary embedding. Zeros leave its queries and keys unturned.
+      positions: The length of the longest text that it was made for.
       soft_cap: The bound on the logits, if any.
       end_tokens: The ids at which the folder says that an answer ends.
       dtype: The one that the folder says its weights have.
@@ -56,6 +57,7 @@ class Config:
     biased: tuple[str, ...]
     windows: tuple[int, ...]
     frequencies: tuple[tuple[float, ...], ...] = dataclasses.field(repr=False)
+    positions: int
     soft_cap: float | None
     is_tied: bool
     end_tokens: tuple[int, ...]
@@ -123,6 +125,7 @@ def read_config(folder: Path) -> Config:
             given["sliding_window"] if kind == "sliding_attention" else NO_WINDOW for kind in kinds
         ),
         frequencies=tuple(tuple(x.tolist()) for x in frequencies),
+        positions=_positions(given),
         soft_cap=given["final_logit_softcapping"] if is_gemma else None,
         is_tied=given["tie_word_embeddings"],
         end_tokens=_end_tokens(folder, given),
@@ -175,6 +178,13 @@ def _frequencies(folder: Path, given: dict[str, Any], kind: str, head_dim: int) 
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]
     kept = np.clip((turns - low) / (high - low), 0, 1)
     return plain * (kept + (1 - kept) / rope["factor"])
+
+
+def _positions(given: dict[str, Any]) -> int:
+    """A linear scaling stretches the positions that the config names."""
+    rope = given["rope_parameters"]
+    stretch = rope["factor"] if rope.get("rope_type") == "linear" else 1
+    return int(given["max_position_embeddings"] * stretch)
 
 
 def _end_tokens(folder: Path, given: dict[str, Any]) -> tuple[int, ...]:

@@ -12,10 +12,12 @@ from jax import Array
 
 from maxengine._numerics.metrics import to_host
 from maxengine.pretrained.data.forms import example_in, prompt_in
-from maxengine.pretrained.data.template import Template
+from maxengine.pretrained.data.template import Template, Text
 from maxengine.pretrained.data.tokenizing import naming, to_rows
 from maxengine.pretrained.model.decoder import Decoder
-from maxengine.pretrained.sampling.generate import generate, on_auto_axes, padded_on_devices
+from maxengine.pretrained.sampling.generate import checked_prompt, generate
+from maxengine.pretrained.sampling.placing import on_auto_axes
+from maxengine.pretrained.sampling.settings import Stops
 
 _AT_ONCE = 16  # Rows, so that memory does not grow with the number of prompts.
 
@@ -33,32 +35,36 @@ def chat(
 
     Args:
       model: One from `load`.
-      prompts: Each is a string or a list of messages. With several processes, each passes as many.
+      prompts: Each is a string or a list of messages. If the last is the assistant's, the model
+        continues it. With several processes, each passes as many.
       max_tokens: The most tokens in an answer.
       temperature: 0 always takes the most likely token.
       key: A `jax.random.key`, which any other temperature needs.
-      **options: As for `generate`, such as `top_p`.
+      **options: As for `generate`, such as `top_p` and `stop`.
     """
     if key is None and temperature != 0:
         raise ValueError(f"temperature={temperature} samples. Pass key=jax.random.key(0) too.")
     if "n" in options:
         raise TypeError("chat gives one answer to each prompt. Repeat a prompt to get several.")
-    template, texts = _template_of(model), []
+    template, examples, texts = template_of(model), [], []
+    stops = Stops.of(model, options.get("stop"))
     for index, prompt in enumerate(_several(prompts)):
         with naming(f"Prompt {index}"):
-            texts.append(template.prompt(prompt_in(prompt)))
-    rows, answers = to_rows(template.encoder, texts), []
+            examples.append(prompt_in(prompt))
+            texts.append(template.prompt(examples[-1]))
+    encoded, answers = to_rows(template.encoder, texts), list[str]()
+    rows = [checked_prompt(model, i, row.tokens).tolist() for i, row in enumerate(encoded)]
     for start in range(0, len(rows), _AT_ONCE):
         with jax.set_mesh(None):
             own_key = jax.random.fold_in(jax.random.key(0) if key is None else key, start)
-        ids = [row.tokens.tolist() for row in rows[start : start + _AT_ONCE]]
-        tokens, _, finished = generate(
+        ids = rows[start : start + _AT_ONCE]
+        samples = generate(
             model, ids, max_tokens=max_tokens, temperature=temperature, key=own_key, **options
         )
-        for answer, is_finished in zip(tokens[:, 0], finished[:, 0], strict=True):
-            answers.append(
-                template.encoder.decode(answer[answer >= 0][: -1 if is_finished else None])
-            )
+        for index, [padded] in enumerate(samples.tokens, start):
+            tokens = padded[padded >= 0]
+            tokens = tokens[:-1] if tokens[-1] in stops.ids else tokens
+            answers.append(template.encoder.decode(tokens, goes_on=bool(examples[index].prefill)))
     return answers
 
 
@@ -70,9 +76,8 @@ def score(model: Decoder, conversations: Sequence[Any]) -> np.ndarray:
       conversations: Each is a list of messages that ends with an answer, or a prompt and a
         completion as `chat_batches` takes them.
     """
-    template, texts = _template_of(model), []
-    if not hasattr(model, "score"):
-        raise ValueError("The model has no reward head. Train it with RewardEngine, or load one.")
+    template, texts = template_of(model), []
+    check_reward_head(model)
     for index, conversation in enumerate(_several(conversations)):
         with naming(f"Conversation {index}"):
             [*_, last] = (example := example_in(conversation)).conversations
@@ -80,15 +85,24 @@ def score(model: Decoder, conversations: Sequence[Any]) -> np.ndarray:
                 raise ValueError("It does not end with one answer. Give it an assistant's message.")
             last.learned[:] = [False] * (len(last.learned) - 1) + [True]
             texts += template.rows(example, math.inf, is_scored=True)
-    rows = [row.tokens for row in to_rows(template.encoder, texts)]
-    (model, mesh), scores = on_auto_axes(model), np.zeros(len(rows), np.float32)
+    return score_texts(model, texts)
+
+
+def check_reward_head(model: Decoder) -> None:
+    if not hasattr(model, "score"):
+        raise ValueError("The model has no reward head. Train it with RewardEngine, or load one.")
+
+
+def score_texts(model: Decoder, texts: list[Text]) -> np.ndarray:
+    """Scores texts that the model's own template wrote. Processes may have different numbers."""
+    rows = [row.tokens for row in to_rows(template_of(model).encoder, texts)]
+    (model, shards), scores = on_auto_axes(model), np.zeros(len(rows), np.float32)
     order = np.argsort([len(row) for row in rows])  # Similar lengths need little padding.
-    for start in range(0, len(rows), _AT_ONCE):
+    for start in range(0, shards.largest(len(rows)), _AT_ONCE):
         chosen = order[start : start + _AT_ONCE]
-        with jax.set_mesh(None):
-            tokens = padded_on_devices([rows[index] for index in chosen], mesh)
-        with jax.set_mesh(mesh):
-            program = _scoring(None if mesh is None else tokens.sharding)
+        with jax.set_mesh(shards.mesh):
+            tokens = shards.place(shards.padded([rows[index] for index in chosen]))
+            program = _scoring(None if shards.mesh is None else tokens.sharding)
             scores[chosen] = to_host(program(model, tokens))[: len(chosen)]
     return scores
 
@@ -103,7 +117,7 @@ def _scoring(sharding: jax.sharding.Sharding | None) -> Any:
     return jax.jit(at_the_last_token, out_shardings=sharding)
 
 
-def _template_of(model: Decoder) -> Template:
+def template_of(model: Decoder) -> Template:
     if not isinstance(model, Decoder):
         raise TypeError(f"model is a {type(model).__name__}. Pass one that load made.")
     if model.tokenizer is None:

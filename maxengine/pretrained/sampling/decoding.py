@@ -1,119 +1,201 @@
-"""One step of sampling: the newest token of each answer, through every layer."""
+"""The device's part of sampling: a few tokens of some answers at a time, through every layer."""
 
-from typing import Any, NamedTuple
+import dataclasses
+import functools
+import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
+from maxengine._numerics.metrics import to_host
+from maxengine.pretrained.model import device
 from maxengine.pretrained.model.decoder import Decoder
-from maxengine.pretrained.model.layers import Layer, Linear
+from maxengine.pretrained.model.layers import Linear
+from maxengine.pretrained.sampling.cache import Cache, Rows, attend_and_store
+from maxengine.pretrained.sampling.picking import Picking, pick
+from maxengine.pretrained.sampling.placing import Shards
 
-
-class Prompt(NamedTuple):
-    """One layer's keys and values for prompts, as [G, kv heads, P, features], and their lengths."""
-
-    key: Array
-    value: Array
-    lengths: Array
+_LARGEST_COPY = 2**30  # In weights. Up to this size, a CPU samples from a copy in float32.
 
 
 class Decoding:
-    """Runs one more token of each answer through the layers.
+    """Holds a model's caches for one set of prompts. Use it under the mesh of `shards`.
 
     XLA's CPU runtime copies whatever a scan slices, which would be every weight for every token.
-    So with `unrolls`, the layers are taken apart once, with their adapters added in.
-    """
-
-    def __init__(self, model: Decoder, prompt: list[Array], lengths: Array, unrolls: bool) -> None:
-        self._model, self._lengths, self._unrolls = model, lengths, unrolls
-        self._stacked = model.layers, *model.per_layer(), *prompt
-        self.head = model
-        if unrolls:
-            layers = [
-                jax.tree.map(lambda x, i=i: x[i], self._stacked) for i in range(model.config.layers)
-            ]
-            self._each = [(_with_merged_weights(layer), *rest) for layer, *rest in layers]
-            self.head = nnx.clone(model)
-            self.head.lm_head = _with_merged_weights(model.lm_head)
-
-    def empty_caches(self, n: int, length: int) -> Any:
-        config, dtype = self._model.config, self._model.dtype
-        shape = len(self._lengths), config.kv_heads, n, length, config.head_dim
-        if self._unrolls:
-            return [(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype)) for _ in self._each]
-        return tuple(jnp.zeros((config.layers, *shape), dtype) for _ in range(2))
-
-    def __call__(self, tokens: Array, place: Array, caches: Any) -> tuple[Array, Any]:
-        x = self._model.embed(tokens)
-        if self._unrolls:
-            filled = []
-            for inputs, cache in zip(self._each, caches, strict=True):
-                x, cache = self._layer(x, inputs, place, cache, ())
-                filled.append(cache)
-            return x, filled
-
-        # The caches are carried and written in place. As a scan's outputs, they would be copied.
-        def body(carry: Any, inputs: Any) -> tuple[Any, None]:
-            return self._layer(carry[0], inputs[0], place, carry[1], (inputs[1],)), None
-
-        numbers = jnp.arange(self._model.config.layers)
-        return jax.lax.scan(body, (x, caches), (self._stacked, numbers))[0]
-
-    def _layer(
-        self, x: Array, inputs: Any, place: Array, cache: Any, number: tuple[Array, ...]
-    ) -> tuple[Array, Any]:
-        layer, window, frequencies, *prompt = inputs
-
-        def attend(query: Array, *new: Array) -> tuple[Array, Any]:
-            start: Any = *number, 0, 0, 0, place, 0
-            entries = [y.swapaxes(1, 2)[(None,) * len(number)][..., None, :] for y in new]
-            filled = tuple(map(jax.lax.dynamic_update_slice, cache, entries, [start, start]))
-            own = filled[0][number], filled[1][number]
-            shared, scale = Prompt(*prompt, self._lengths), self._model.config.attention_scale  # type: ignore[call-arg]
-            return _attend_from_one(shared, query, own, place, window, scale), filled
-
-        return layer(x, (self._lengths + place)[:, None, None] * frequencies, attend)
-
-
-def _attend_from_one(
-    prompt: Prompt,
-    query: Array,
-    cache: tuple[Array, Array],
-    place: Array,
-    window: Array,
-    scale: float,
-) -> Array:
-    """Attends from each answer's token at `place`, whose key and value the cache holds.
-
-    It never copies the prompt's keys for each answer, which would take longer than the rest.
+    So there the layers are taken apart once, with their adapters added in, and called in turn.
 
     Args:
-      query: [G, n, heads, features].
-      cache: The answers' keys and values, as [G, kv heads, n, A, features].
+      prompts: On the devices, padded with negative ids.
+      n: The slots for each prompt.
+      capacity: The tokens in a slot.
     """
-    groups, n, _, features = query.shape
-    kv_heads, length = prompt.key.shape[1:3]
-    grouped = query.reshape(groups, n, kv_heads, -1, features).swapaxes(1, 2)
-    wide: dict[str, Any] = {"preferred_element_type": jnp.float32}
-    shared = jnp.einsum("gknhf,gkpf->gknhp", grouped, prompt.key, **wide)
-    own = jnp.einsum("gknhf,gknaf->gknha", grouped, cache[0], **wide)
-    before, places = jnp.arange(length), jnp.arange(own.shape[-1])
-    ends = prompt.lengths[:, None]
-    sees_shared = (before < ends) & (ends + place - before < window)
-    shared = jnp.where(sees_shared[:, None, None, None], shared, -jnp.inf)
-    own = jnp.where((places <= place) & (place - places < window), own, -jnp.inf)
-    weights = jax.nn.softmax(scale * jnp.concatenate([shared, own], axis=-1)).astype(query.dtype)
-    result = jnp.einsum("gknhp,gkpf->gknhf", weights[..., :length], prompt.value, **wide)
-    result += jnp.einsum("gknha,gknaf->gknhf", weights[..., length:], cache[1], **wide)
-    return result.swapaxes(1, 2).reshape(query.shape).astype(query.dtype)
+
+    def __init__(
+        self, model: Decoder, shards: Shards, prompts: Array, n: int, capacity: int
+    ) -> None:
+        self._shards, self._scale = shards, model.config.attention_scale
+        self._model = self._head = Flat.of(model)
+        size = sum(math.prod(x.weight.shape) for name, x in model.linear_layers() if "{}" in name)
+        self._is_apart = shards.mesh is None and device.is_cpu() and size <= _LARGEST_COPY
+        self._prompts, self._answers = _start(self._model, prompts, n, capacity, self._is_apart)
+        if self._is_apart:
+            numbers = range(model.config.layers)
+            self._layers = [_taken_apart(self._model, number) for number in numbers]
+            if model.dtype != jnp.float32 or model.lm_head.lora_A is not None:
+                head = nnx.clone(model)
+                head.lm_head = _with_merged_weights(model.lm_head)
+                self._head = Flat.of(head)
+
+    def read(self, tokens: np.ndarray, rows: Rows) -> tuple[Array, Rows]:
+        """Adds tokens to their answers' slots. Returns the last layer's output, and the rows."""
+        x, rows = _embed(self._model, *self._shards.place((tokens, rows)))
+        if not self._is_apart:
+            x, self._answers = _all_layers(self._model, x, rows, self._prompts, self._answers)
+            return x, rows
+        for number, layer in enumerate(self._layers):
+            caches = self._prompts[number], self._answers[number]
+            x, self._answers[number] = _one_layer(layer, x, rows, *caches, self._scale)
+        return x, rows
+
+    def sample(
+        self, tokens: np.ndarray, rows: Rows, slots: int, picking: Picking
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Reads one token of each row. Returns the next, and its log-probability."""
+        picked, logprobs = _pick(self._head, *self.read(tokens, rows), slots, picking)
+        return to_host(picked), to_host(logprobs)
 
 
-def _with_merged_weights(module: Layer | Linear) -> Any:
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Structure:
+    tree: Any
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Flat:
+    """A module that is flattened once. Doing that for each token would keep the device waiting."""
+
+    leaves: list[Array]
+    structure: _Structure = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(cls, module: Any) -> "Flat":
+        leaves, tree = jax.tree.flatten(module)
+        return cls(leaves, _shared_structure(tree))
+
+    def module(self) -> Any:
+        return self.structure.tree.unflatten(self.leaves)
+
+
+# Equal structures become one object, which jit then compares by identity.
+_shared_structure = functools.lru_cache(64)(_Structure)
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3, 4))
+def _start(flat: Flat, prompts: Array, n: int, capacity: int, is_apart: bool) -> tuple[Any, Any]:
+    """Returns the prompts' keys and values, and empty caches for their answers."""
+    model: Decoder = flat.module()
+    config, shards = model.config, device.shards_along(device.row_axis())
+
+    def by_shard(x: Array) -> Array:
+        return x.reshape(len(x), shards, -1, *x.shape[2:]).swapaxes(3, 4)
+
+    def empty(layers: int) -> Cache:
+        shape = shards, layers, len(prompts) // shards * n, capacity
+        zeros = jnp.zeros((*shape, config.kv_heads, config.head_dim), model.dtype)
+        return _in_place(Cache(zeros, zeros))
+
+    shared = Cache(*map(by_shard, model.run_rows(prompts, None, None)[1]))
+    if not is_apart:
+        return shared, empty(config.layers)
+    return [Cache(*each) for each in zip(*shared, strict=True)], [empty(1) for _ in shared.key]
+
+
+def _in_place(answers: Cache) -> Cache:
+    """Gives the cache the same sharding in every program, so that it is never copied."""
+    if jax.sharding.get_abstract_mesh().empty:
+        return answers
+    ways = device.shards_along("model")
+    heads = "model" if ways > 1 and answers.key.shape[4] % ways == 0 else None
+    spec = jax.P(device.row_axis(), None, None, None, heads)
+    return jax.lax.with_sharding_constraint(answers, spec)
+
+
+@jax.jit
+def _taken_apart(flat: Flat, number: Array) -> Flat:
+    stacked = (model := flat.module()).layers, *model.per_layer()
+    layer, *settings = jax.tree.map(lambda x: jnp.asarray(x)[number], stacked)
+    return Flat.of((_with_merged_weights(layer), *settings))
+
+
+def _with_merged_weights(module: nnx.Module) -> Any:
     module = nnx.clone(module)
     for _, layer in list(nnx.iter_modules(module)):
         if isinstance(layer, Linear):
             layer.weight = nnx.Param(layer.merged())
             layer.lora_A = layer.lora_B = None
     return module
+
+
+@jax.jit
+def _embed(flat: Flat, tokens: Array, rows: Rows) -> tuple[Array, Rows]:
+    return flat.module().embed(tokens), rows
+
+
+def _through(
+    parts: Any, x: Array, rows: Rows, prompts: Cache, answers: Cache, number: Any, scale: float
+) -> tuple[Array, Cache]:
+    layer, window, frequencies = parts
+
+    def attend(query: Array, key: Array, value: Array) -> tuple[Array, Cache]:
+        new = Cache(key, value)
+        return attend_and_store(query, new, prompts, answers, number, rows, window, scale)
+
+    positions = rows.starts[..., None] + rows.places
+    return layer(x, positions[..., None] * frequencies, attend)
+
+
+@functools.partial(jax.jit, static_argnums=5, donate_argnums=4)
+def _one_layer(
+    flat: Flat, x: Array, rows: Rows, prompts: Cache, answers: Cache, scale: float
+) -> tuple[Array, Cache]:
+    return _through(flat.module(), x, rows, prompts, answers, 0, scale)
+
+
+@functools.partial(jax.jit, donate_argnums=4)
+def _all_layers(
+    flat: Flat, x: Array, rows: Rows, prompts: Cache, answers: Cache
+) -> tuple[Array, Cache]:
+    model: Decoder = flat.module()
+
+    # The cache is carried and written in place. As a scan's output, it would be copied.
+    def body(carry: tuple[Array, Cache], inputs: Any) -> tuple[Any, None]:
+        (x, answers), (parts, prompts, number) = carry, inputs
+        scale = model.config.attention_scale
+        x, answers = _through(parts, x, rows, prompts, answers, number, scale)
+        return (x, _in_place(answers)), None
+
+    inputs = (model.layers, *model.per_layer()), prompts, jnp.arange(model.config.layers)
+    return jax.lax.scan(body, (x, answers), inputs)[0]
+
+
+@jax.jit
+def _pick(flat: Flat, x: Array, rows: Rows, slots: Array, picking: Picking) -> tuple[Array, Array]:
+    model: Decoder = flat.module()
+
+    # A token's key depends on its answer and its place alone, and not on which others are left.
+    def key_at(answer: Array, place: Array) -> Array:
+        key = jax.random.wrap_key_data(picking.key_data)
+        return jax.random.fold_in(jax.random.fold_in(key, answer), place)
+
+    answers = slots * jnp.arange(len(x))[:, None] + rows.slots
+    keys = jax.vmap(jax.vmap(key_at))(answers, rows.places[..., 0])
+    logits = model.project(model.norm(x[:, :, 0]))
+    results = jax.vmap(jax.vmap(lambda row, key: pick(row, key, picking)))(logits, keys)
+    if jax.sharding.get_abstract_mesh().empty:
+        return results
+    return jax.lax.with_sharding_constraint(results, jax.P(device.row_axis()))

@@ -1,5 +1,7 @@
 """Draws tokens from logits, in float32."""
 
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -7,43 +9,55 @@ from jax import Array
 _BLOCK = 256
 
 
-def pick(
-    logits: Array, key: Array, temperature: Array, top_p: Array | None, known: Array
-) -> tuple[Array, Array]:
-    """Returns a token for each row, and its log-probability at this temperature.
+class Picking(NamedTuple):
+    """The settings of `generate`, as NumPy values, so that changing one compiles nothing.
 
-    That is of the whole distribution, as training has it, whatever `top_p` leaves out.
-
-    Args:
+    Attributes:
       known: How many ids have a text. No other is drawn.
     """
+
+    key_data: Any
+    known: Any
+    temperature: Any
+    top_k: Any
+    top_p: Any
+
+
+def pick(logits: Array, key: Array, picking: Picking) -> tuple[Array, Array]:
+    """Returns a token for each row, and its log-probability at this temperature.
+
+    That is of the whole distribution, as training has it, whatever `top_k` and `top_p` leave out.
+    """
+    _, known, temperature, top_k, top_p = picking
     is_greedy = temperature == 0
     logits = logits.astype(jnp.float32) / jnp.where(is_greedy, 1, temperature)
     allowed = jnp.where(jnp.arange(logits.shape[-1]) < known, logits, -jnp.inf)
     weights = jnp.exp(allowed - allowed.max(axis=-1, keepdims=True))
-    total = weights.sum(axis=-1, keepdims=True)
+    if top_k is not None:
+        weights = _largest(weights, jnp.ones_like(weights), top_k)
+    if top_p is not None:
+        weights = _largest(weights, weights, top_p * weights.sum(axis=-1, keepdims=True))
     # At temperature 0 only the most likely are left, and `_draw` takes the first of them.
-    floor = jnp.float32(0) if top_p is None else _least_kept(weights, top_p * total)
-    kept = jnp.where(weights >= jnp.where(is_greedy, 1, floor), weights, 0)
+    kept = jnp.where(is_greedy & (weights < 1), 0, weights)
     tokens = _draw(kept, key, is_greedy)
     chosen = jnp.take_along_axis(logits, tokens[..., None], axis=-1)[..., 0]
     return tokens, chosen - jax.nn.logsumexp(logits, axis=-1)
 
 
-def _least_kept(weights: Array, mass: Array) -> Array:
-    """Returns the largest weight such that those from there up have `mass`.
+def _largest(weights: Array, sizes: Array, enough: Array) -> Array:
+    """Keeps the fewest largest weights whose `sizes` add up to `enough`, and zeroes the others.
 
-    It settles one bit of the float at a time, which is far quicker than sorting a vocabulary.
+    It settles the threshold one bit at a time, which is far quicker than sorting a vocabulary.
     """
 
     def refine(index: Array, bits: Array) -> Array:
         trial = bits | (1 << (29 - index))
         floor = jax.lax.bitcast_convert_type(trial, jnp.float32)
-        above = jnp.where(weights >= floor, weights, 0).sum(axis=-1, keepdims=True)
-        return jnp.where(above >= mass, trial, bits)
+        above = jnp.where(weights >= floor, sizes, 0).sum(axis=-1, keepdims=True)
+        return jnp.where(above >= enough, trial, bits)
 
-    bits = jax.lax.fori_loop(0, 30, refine, jnp.zeros(mass.shape, jnp.int32))
-    return jax.lax.bitcast_convert_type(bits, jnp.float32)
+    bits = jax.lax.fori_loop(0, 30, refine, jnp.zeros_like(weights[..., :1], jnp.int32))
+    return jnp.where(weights >= jax.lax.bitcast_convert_type(bits, jnp.float32), weights, 0)
 
 
 def _draw(weights: Array, key: Array, is_greedy: Array) -> Array:

@@ -1,0 +1,68 @@
+"""Turns sampled answers and their rewards into the arrays that an engine trains on."""
+
+from typing import TypeAlias
+
+import jax
+import numpy as np
+
+from maxengine._numerics.metrics import to_host
+from maxengine._sharding.processes import gather
+from maxengine.post_training import GRPOEngine, group_advantages
+from maxengine.post_training._groups import PADDING
+from maxengine.pretrained.rl.prompts import Prompt
+from maxengine.pretrained.sampling.placing import power_of_two
+from maxengine.pretrained.sampling.sampler import Drafts
+
+Batch: TypeAlias = dict[str, np.ndarray]
+
+_NARROWEST = 16
+_LARGEST_IMPORTANCE_WEIGHT = 2.0  # Truncated, so that one rare token cannot swamp the step.
+
+
+def grouped(
+    prompts: list[Prompt], drafts: Drafts, by_answer: Batch, shape: tuple[int, int, int]
+) -> Batch:
+    """Returns a batch that is as wide as its longest answer, rounded up to a power of two.
+
+    Args:
+      by_answer: More fields, with a number for each answer.
+      shape: The batch's groups, the answers in each, and the width of its prompts.
+    """
+    rows, n, prompt_width = shape
+    longest = max(gather(int(drafts.lengths.max(initial=_NARROWEST))))
+    answers = np.s_[:, : power_of_two(longest)]
+    fields = {
+        "tokens": drafts.tokens[answers],
+        "loss_mask": drafts.is_sampled[answers],
+        "sampler_logprobs": drafts.logprobs[answers],
+        "finished": drafts.finished,
+        **{name: x.astype(np.float32) for name, x in by_answer.items()},
+    }
+    batch = {"prompt": np.full((rows, prompt_width), PADDING, np.int32)}
+    for row, prompt in enumerate(prompts):
+        batch["prompt"][row, : len(prompt.ids)] = prompt.ids
+    for name, x in fields.items():  # An evaluation's last batch is filled up with empty groups.
+        filler = PADDING if name == "tokens" else np.nan if name.startswith("rewards") else 0
+        batch[name] = np.full((rows, n, *x.shape[1:]), filler, x.dtype)
+        batch[name][: len(prompts)] = x.reshape(len(prompts), n, *x.shape[1:])
+    return batch
+
+
+def with_advantages(batch: Batch, normalize: bool) -> Batch:
+    """Also masks the answers that have no reward, and the groups whose rewards are all equal."""
+    with jax.set_mesh(None):
+        advantages = np.asarray(group_advantages(batch["rewards"], normalize=normalize))
+    teaches = np.isfinite(batch["rewards"]) & advantages.any(axis=1, keepdims=True)
+    return batch | {"advantages": advantages, "loss_mask": batch["loss_mask"] & teaches[..., None]}
+
+
+def with_old_logprobs(batch: Batch, engine: GRPOEngine, is_off_policy: bool) -> Batch:
+    """Adds the trainer's own log-probabilities, against which later steps are clipped."""
+    old = to_host(engine.logprobs(batch))
+    sampled_at = np.full(len(old), engine._current_step(), np.int32)
+    batch = batch | {"old_logprobs": old, "sampled_at": sampled_at}
+    if is_off_policy:
+        gaps = np.where(batch["loss_mask"], old - batch["sampler_logprobs"], 0)
+        largest = np.log(np.float32(_LARGEST_IMPORTANCE_WEIGHT))
+        batch["importance_weights"] = np.exp(np.minimum(gaps, largest))
+    return batch

@@ -1,0 +1,101 @@
+"""Calls the user's rewards and environment: `async` ones together, and in step across processes."""
+
+import asyncio
+import functools
+import inspect
+import os
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+
+from maxengine._sharding.processes import gather
+
+Json = TypeVar("Json")
+
+
+def call_all(calls: Sequence[Callable[[], Any]]) -> list[Any]:
+    """Returns the result of each call. Plain functions run here, in turn, as signals need."""
+    results: list[Any] = []
+    try:
+        for call in calls:
+            results.append(call())
+    except BaseException as error:
+        for each in filter(inspect.iscoroutine, results):
+            each.close()  # Or Python would warn that it was never awaited.
+        if isinstance(error, StopIteration):  # It would pass for the end of the data.
+            raise RuntimeError("A reward or the environment raised StopIteration.") from error
+        raise
+    waiting = {index: x for index, x in enumerate(results) if inspect.isawaitable(x)}
+    if waiting:
+        together = _await_all(list(waiting.values()))
+        future = asyncio.run_coroutine_threadsafe(together, _event_loop(os.getpid()))
+        try:
+            awaited = future.result()
+        finally:
+            future.cancel()  # After Ctrl-C, nothing goes on in the background.
+        for index, result in zip(waiting, awaited, strict=True):
+            results[index] = result
+    return results
+
+
+@functools.cache
+def _event_loop(process: int) -> asyncio.AbstractEventLoop:
+    """Returns this process's one loop, to which clients and semaphores can stay bound.
+
+    It has a thread of its own, because in a notebook this thread already runs a loop.
+    """
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="maxengine-rollouts", daemon=True).start()
+    return loop
+
+
+async def _await_all(awaitables: list[Awaitable[Any]]) -> list[Any]:
+    async def without_exit(awaitable: Awaitable[Any]) -> Any:
+        try:
+            return await awaitable
+        except (SystemExit, KeyboardInterrupt) as error:  # These would end the loop for good.
+            raise RuntimeError(f"A reward or the environment raised {error!r}.") from error
+
+    tasks = [asyncio.ensure_future(without_exit(each)) for each in awaitables]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+class Processes:
+    """Keeps the processes in step around code that may fail in only one of them.
+
+    Attributes:
+      leaders: The first process of each part of the data.
+      have_failed: Whether an error has been raised in all of them.
+    """
+
+    def __init__(self, part: int) -> None:
+        parts = gather(part)
+        self.leaders, self._leader = sorted(map(parts.index, set(parts))), parts.index(part)
+        self.have_failed = False
+
+    def run(self, fn: Callable[[], Json]) -> Json:
+        """Returns `fn()`, or raises in all processes if it raises in any.
+
+        Processes that hold the same rows must agree on them, so only the first of those calls it.
+        """
+        if jax.process_count() == 1:
+            return fn()
+        result: Any = None
+        error: Exception | None = None
+        try:
+            result = fn() if jax.process_index() == self._leader else None
+        except Exception as raised:
+            error = raised
+        is_shared = len(self.leaders) < jax.process_count()
+        outcomes = gather([None if error is None else repr(error), result if is_shared else None])
+        for process, (failure, _) in enumerate(outcomes):
+            if failure is not None:
+                self.have_failed = True
+                raise error or RuntimeError(f"Process {process} has failed: {failure}")
+        return outcomes[self._leader][1] if is_shared else result

@@ -1,0 +1,100 @@
+"""Reads the examples that rollouts answer."""
+
+import collections
+import dataclasses
+import datetime
+import hashlib
+import numbers
+import os
+from collections.abc import Mapping, Set
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from maxengine._numerics.checks import whole_number
+from maxengine._sharding.processes import warn
+from maxengine.pretrained.data.forms import Example, prompt_in
+from maxengine.pretrained.data.records import Source, read_records
+from maxengine.pretrained.data.template import Template
+from maxengine.pretrained.data.tokenizing import Convert, converted, naming, to_rows
+from maxengine.pretrained.model.decoder import Decoder
+from maxengine.pretrained.sampling.settings import check_positions
+
+_DEEPEST = 32  # Below this depth an example is not compared. It may even contain itself.
+
+
+class Prompt(NamedTuple):
+    """An example: as the user's functions get it, as it was read, and as token ids."""
+
+    record: Any
+    example: Example
+    ids: np.ndarray
+
+
+class Prompts(NamedTuple):
+    """The examples that are short enough.
+
+    Attributes:
+      of_prompts: A digest of their conversations, since a template may write today's date.
+      of_records: A digest of all their columns, on which the rewards depend.
+    """
+
+    kept: list[Prompt]
+    of_prompts: str
+    of_records: str
+
+
+def read_prompts(
+    source: Source, template: Template, convert: Convert, limit: int | None, model: object
+) -> Prompts:
+    places, records, examples, texts = [], [], [], []
+    for place, record in converted(read_records(source), convert, collections.Counter()):
+        with naming(place):
+            examples.append(prompt_in(record))
+            texts.append(template.prompt(examples[-1]))
+        places.append(place)
+        records.append(record)
+    if not records:
+        raise ValueError("There are no examples. Pass some, each with a prompt.")
+    kept, rows = [], to_rows(template.encoder, texts)
+    for place, record, example, (ids, _) in zip(places, records, examples, rows, strict=True):
+        if limit is not None and len(ids) > whole_number("max_prompt_tokens", limit):
+            continue
+        with naming(place):
+            if not len(ids):
+                raise ValueError("The tokenizer has no ids for its text. Remove it.")
+            if isinstance(model, Decoder):
+                check_positions(model, len(ids), "Drop such prompts with max_prompt_tokens=.")
+        kept.append(Prompt(record, example, ids))
+    if not kept:
+        raise ValueError(f"No prompt fits max_prompt_tokens={limit}. Raise it.")
+    lengths = [len(prompt.ids) for prompt in kept]
+    warn(
+        f"Read {len(kept):,} prompts of {np.mean(lengths):,.0f} tokens on average, padded to "
+        f"{max(lengths):,}; {len(records) - len(kept):,} dropped by max_prompt_tokens."
+    )
+    of_prompts = hashlib.sha256(repr([x.conversations[0] for x in examples]).encode())
+    of_records = hashlib.sha256()
+    for prompt in kept:
+        of_records.update(repr(_comparable(prompt.record, _DEEPEST)).encode())
+    return Prompts(kept, of_prompts.hexdigest(), of_records.hexdigest())
+
+
+def _comparable(x: Any, depth: int) -> Any:
+    """Returns what is the same of a value in every process. Of an unknown object, that is its type."""
+    if not depth:
+        return None
+    if isinstance(x, str | bytes | None):
+        return x
+    if isinstance(x, np.ndarray | np.generic):
+        return _comparable(x.tolist(), depth - 1)
+    if isinstance(x, numbers.Number | datetime.date | os.PathLike):
+        return str(x)
+    if dataclasses.is_dataclass(x) and not isinstance(x, type):
+        x = {field.name: getattr(x, field.name) for field in dataclasses.fields(x)}
+    if isinstance(x, Mapping | Set):
+        entries = x.items() if isinstance(x, Mapping) else x
+        return sorted(repr(_comparable(entry, depth - 1)) for entry in entries)
+    if isinstance(x, list | tuple):
+        return [_comparable(each, depth - 1) for each in x]
+    return type(x).__name__

@@ -1,0 +1,74 @@
+"""Puts rows on the devices of a model's mesh, for programs that run outside an engine."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding
+
+from maxengine._sharding.mesh import with_auto_axes
+from maxengine._sharding.processes import gather_arrays
+from maxengine.post_training._groups import PADDING
+from maxengine.pretrained.model import device
+from maxengine.pretrained.model.decoder import Decoder
+
+_SHORTEST = 32
+
+
+def power_of_two(size: int) -> int:
+    """Returns the least one that is at least `size`."""
+    return 1 << max(int(size) - 1, 0).bit_length()
+
+
+class Shards(NamedTuple):
+    """How rows are split.
+
+    Attributes:
+      axis: That of the mesh which splits them, if any does.
+      count: Into how many parts this process's rows are split.
+    """
+
+    mesh: Mesh | None
+    axis: str | None = None
+    count: int = 1
+
+    @property
+    def spans_processes(self) -> bool:
+        return self.mesh is not None and self.mesh.is_multi_process
+
+    def largest(self, size: int) -> int:
+        """Returns the largest of the processes' sizes, since all must run the same programs."""
+        return int(gather_arrays(np.int32(size)).max() if self.spans_processes else size)  # type: ignore[arg-type]
+
+    def place(self, tree: Any) -> Any:
+        """Puts this process's rows on its devices."""
+        if self.mesh is None:
+            return tree
+        sharding = NamedSharding(self.mesh, jax.P(self.axis))
+        return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), tree)
+
+    def padded(self, rows: Sequence[np.ndarray]) -> np.ndarray:
+        """Pads rows of ids to a power of two, in length and in number, so that few shapes occur."""
+        height = self.count * power_of_two(self.largest(-(-len(rows) // self.count)))
+        width = power_of_two(self.largest(max([_SHORTEST, *map(len, rows)])))
+        padded = np.full((height, width), PADDING, np.int32)
+        for index, row in enumerate(rows):
+            padded[index, : len(row)] = row
+        return padded
+
+
+def on_auto_axes(model: Decoder) -> tuple[Decoder, Shards]:
+    """An engine may have put the weights on a mesh of its own. Renaming its axes copies nothing."""
+    sharding = model.embed_tokens[...].sharding
+    if not (isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)):
+        return model, Shards(None)
+    mesh = with_auto_axes(sharding.mesh)
+    if mesh != sharding.mesh:
+        with jax.set_mesh(None):
+            model = jax.tree.map(
+                lambda x: jax.device_put(x, NamedSharding(mesh, x.sharding.spec)), model
+            )
+    with jax.set_mesh(mesh):
+        axis = device.row_axis()
+    return model, Shards(mesh, axis, mesh.local_mesh.shape.get(axis, 1))
