@@ -108,7 +108,7 @@ bench-%: $(VENV)/installed-examples
 	$(RUN) $(wildcard benchmarks/*/$*.py) $(ARGS)
 
 bench-trl: $(TORCH)/bin/trl
-	$(WITH_TORCH) $(MAKE) bench-tuning bench-groups bench-lengths bench-pretrained
+	$(WITH_TORCH) $(MAKE) bench-tuning bench-groups bench-lengths bench-uneven_answers bench-pretrained
 
 # Tunix pins jax, so it gets another environment.
 bench-tunix:

@@ -29,7 +29,7 @@ def interleave(
         return timed(lambda: runners[name](steps)) / steps
 
     names = list(runners)
-    for name in names:
+    for name in names if warm_up else ():
         runners[name](min(warm_up, 3))  # Compiles.
     steps = dict.fromkeys(names, 1)
     for name in names if burst else ():

@@ -8,7 +8,7 @@ import re
 import optax
 
 from maxengine.post_training import GRPOEngine, SFTEngine
-from maxengine.pretrained import LoRA, chat_batches, load, rollouts
+from maxengine.pretrained import Answer, LoRA, chat_batches, load, rollouts
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or a folder")
@@ -35,14 +35,14 @@ def question(sign: str) -> dict:
 def calculator(example: dict, messages: list[dict]) -> list[dict] | None:
     """Parses one operation on two numbers. What the model writes is never run as code."""
     call = re.search(r"calc\((\d{1,9}) *([-+*]) *(\d{1,9})\)", messages[-1]["content"])
-    return call and [said("tool", OPERATIONS[call[2]](int(call[1]), int(call[3])))]
+    return [said("tool", OPERATIONS[call[2]](int(call[1]), int(call[3])))] if call else None
 
 
-def is_right(example: dict, answer) -> bool:
+def is_right(example: dict, answer: Answer) -> bool:
     return answer.messages[-1]["content"].strip() == example["result"]
 
 
-def asked_well(example: dict, answer) -> bool:
+def asked_well(example: dict, answer: Answer) -> bool:
     return said("tool", example["result"]) in answer.messages
 
 
@@ -54,12 +54,12 @@ def demonstration(x: dict) -> dict:
 # A few demonstrations, all of addition, show what a call looks like. GRPO has to teach the rest.
 model = load(args.model, lora=LoRA(8), dtype="float32")
 shown = [demonstration(question("+")) for _ in range(32)]
-batches = chat_batches(shown, model.tokenizer, length=64, rows=4)
-SFTEngine(model, optax.adamw(2e-3), clip_norm=1.0).fit(batches)
+warm_up = chat_batches(shown, model.tokenizer, length=64, rows=4)
+SFTEngine(model, optax.adamw(2e-3), clip_norm=1.0).fit(warm_up)
 
 engine = GRPOEngine(model, optax.adamw(5e-4), clip_norm=1.0, reference=False)
 questions = [question(sign) for sign in "+-*" * 48]
-task = {
+task: dict = {
     "tokenizer": model.tokenizer,
     "reward": {"right": is_right, "asked": asked_well},
     "weights": {"asked": 0.5},

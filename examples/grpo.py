@@ -49,10 +49,11 @@ sampling = {"n": 4, "max_tokens": 10, "cut_off_reward": 0, "seed": args.seed}
 
 
 def report(when: str) -> None:
-    rewards = next(rollouts(engine, held_out, tokenizer, reward, rows=count, **sampling))["rewards"]
-    print(f"Held-out {when}: {rewards.sum():.0f} of {rewards.size} samples are right and stop")
+    share = engine.evaluate(tests)["reward"]
+    print(f"Held-out {when}: {4 * count * share:.0f} of {4 * count} samples are right and stop")
 
 
+tests = rollouts(engine, held_out, tokenizer, reward, rows=count, **sampling)
 report("before")
 batches = rollouts(engine, training, tokenizer, reward, rows=2, **sampling)
 history = engine.fit(batches, until_step=args.steps)

@@ -127,17 +127,24 @@ def faults(directory, index):
 def post_training(directory, index):
     from maxengine.post_training import GRPOEngine
     from maxengine.pretrained import export, load, rollouts
+    from scripted import echo
     from tiny import logits_of, make_tokenizer, tuned
 
     def reward(example, text):
-        asked.add(example)
-        return len(text)
+        asked.append(example)
+        return len(text) + 0 / (index == 0 or len(asked) != 20)
 
-    asked, engine = set(), GRPOEngine(tuned(mesh=mesh_of([0, 0, 1, 1])), optax.sgd(0.0))
-    batches = rollouts(
-        engine, list("abcdefgh"), make_tokenizer(), reward, n=8, rows=2, max_tokens=9
-    )
-    history = engine.fit(batches, until_step=2)
+    asked, engine = [], GRPOEngine(tuned(mesh=mesh_of([0, 0, 1, 1])), optax.sgd(0.0))
+    task = {"tokenizer": make_tokenizer(), "n": 8, "rows": 2, "max_tokens": 16}
+    task |= {"environment": echo, "stop": list(range(2, 12)), "log": f"{directory}/log.jsonl"}
+    batches = rollouts(engine, list("abcdefgh"), reward={"a": reward, "b": lambda *_: 1}, **task)
+    options = {"checkpoints": Checkpoints(f"{directory}/run", every=9), "until_step": 2}
+    with pytest.raises((ZeroDivisionError, RuntimeError), match="division by zero"):
+        engine.fit(batches, **options)
+    saved = sorted(int(x) for x in os.listdir(f"{directory}/run") if x.isdigit())
+    # Of the last batch, the second host has no example at all.
+    held_out = rollouts(engine, list("vwxyz"), reward=lambda _, text: len(text), **task)
+    history = engine.fit(batches, eval_batches=held_out, **options)
     # The hosts' groups differ in length, and must still be packed in rows of one size.
     prompt = np.where(np.arange(300) < [[9], [9 + 150 * index]], 5, -100)
     ragged = {"prompt": prompt, "tokens": np.full((2, 1, 1), 6), "advantages": np.ones((2, 1))}
@@ -147,7 +154,9 @@ def post_training(directory, index):
         logits_of(load(f"{directory}/export")), logits_of(tuned()), atol=1e-5
     )
     return {
-        "asked": list(asked),
+        "asked": list(set(asked)),
+        "saved": saved,
+        "held_out": history["eval/reward"][-1],
         "reward": history["reward"].tolist(),
         "gap": history["sampler_gap"].max(),
     }

@@ -10,6 +10,7 @@ import pytest
 import maxengine
 from helpers import TESTS, run_python
 from maxengine import callbacks, post_training, pretrained
+from tiny import SMOLLM2, shallow_smollm2
 
 ROOT = TESTS.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -23,7 +24,10 @@ def code_of(page):
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES[1:])), ids=lambda page: page.stem)
 def test_the_code_of_a_page_runs_as_one_script(tmp_path, page):
     """`.ci/run` runs the README's, with an installed wheel."""
-    (script := tmp_path / "page.py").write_text(f"{code_of(page)}\nprint('The end.')\n")
+    code = code_of(page)
+    if SMOLLM2 in code:
+        code = code.replace(SMOLLM2, str(shallow_smollm2(tmp_path / "smollm2")))
+    (script := tmp_path / "page.py").write_text(f"{code}\nprint('The end.')\n")
     assert run_python(script, cwd=tmp_path).endswith("The end.\n")
 
 

@@ -6,6 +6,7 @@ import re
 import pytest
 
 from helpers import TESTS, run_python
+from tiny import shallow_smollm2
 
 EXAMPLES = TESTS.parent / "examples"
 
@@ -47,6 +48,7 @@ def test_sft_on_a_users_file(tmp_path):
     data = write_lines(tmp_path / "data.jsonl", records)
     command = (
         EXAMPLES / "sft.py",
+        f"--model={shallow_smollm2(tmp_path / 'smollm2')}",
         f"--data={data}",
         "--steps=3",
         "--rows=2",
@@ -65,8 +67,9 @@ def test_sft_on_a_users_file(tmp_path):
 def test_dpo_on_a_users_file(tmp_path):
     records = [{"prompt": f"Is {n} a number?", "chosen": "Yes.", "rejected": "No."} for n in "1234"]
     options = f"--data={write_lines(tmp_path / 'data.jsonl', records)}", "--steps=2", "--rows=1"
+    model = f"--model={shallow_smollm2(tmp_path / 'smollm2')}"
     before, after = figures(
-        r"loss ([\d.]+)", run_python(EXAMPLES / "dpo.py", *options, cwd=tmp_path)
+        r"loss ([\d.]+)", run_python(EXAMPLES / "dpo.py", model, *options, cwd=tmp_path)
     )
     assert before == 0.693 and after < before
 
@@ -76,3 +79,15 @@ def test_grpo_raises_the_held_out_reward():
     output = run_python(EXAMPLES / "grpo.py", "--steps=10", "--learning-rate=1e-3")
     before, after = figures(r"Held-out \w+: (\d+) of 32", output)
     assert after >= before + 4
+
+
+@pytest.mark.slow
+def test_calculator_logs_its_training_and_both_evaluations(tmp_path):
+    """What it learns takes minutes to show, and is in docs/benchmarks.md."""
+    options = f"--model={shallow_smollm2(tmp_path / 'smollm2')}", "--steps=1", "--log=log.jsonl"
+    output = run_python(EXAMPLES / "calculator.py", *options, cwd=tmp_path)
+    lines = list(map(json.loads, (tmp_path / "log.jsonl").read_text().splitlines()))
+    assert [x["kind"] for x in lines] == ["evaluation"] * 48 + ["training"] * 16 + [
+        "evaluation"
+    ] * 48
+    assert "Answer 4, reward" in output and len(figures(r"([\d.]+) after", output)) == 2

@@ -1,13 +1,16 @@
 """Tiny pretrained models, which transformers wrote, and tokenizers of characters."""
 
 import json
+import re
 import shutil
 import string
+from pathlib import Path
 
 import jax
 import numpy as np
 import tokenizers
 from flax import nnx
+from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file, save_file
 
 from helpers import DATA
@@ -61,6 +64,20 @@ def make_tokenizer(template=PLAIN, alphabet=string.ascii_lowercase + "01234567 \
 def with_tokenizer(folder, name="llama", template=PLAIN, **changes):
     """Copies a fixture, and gives it a tokenizer."""
     make_tokenizer(template).save_pretrained(folder := edited(folder, name, **changes))
+    return folder
+
+
+def shallow_smollm2(folder):
+    """Writes SmolLM2's first two layers, for tests of scripts that need no good answers."""
+    source = Path(snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.safetensors"]))
+    folder.mkdir()
+    for name in "tokenizer.json", "tokenizer_config.json", "generation_config.json":
+        shutil.copyfile(source / name, folder / name)
+    config = json.loads((source / "config.json").read_text()) | {"num_hidden_layers": 2}
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = load_file(source / "model.safetensors")
+    kept = {name: x for name, x in tensors.items() if not re.search(r"\.([2-9]|\d\d)\.", name)}
+    save_file(kept, folder / "model.safetensors")
     return folder
 
 

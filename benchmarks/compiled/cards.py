@@ -24,7 +24,8 @@ from maxengine._host import flops
 from maxengine.post_training import GRPOEngine, SFTEngine
 from maxengine.pretrained import LoRA, load
 from maxengine.pretrained.model.attention import fused
-from maxengine.pretrained.sampling.generate import _sample
+from maxengine.pretrained.sampling import decoding
+from maxengine.pretrained.sampling.cache import Rows
 from timing import print_row
 from topology import devices_of
 
@@ -104,15 +105,23 @@ def traced_step(engine: Any, batch: Any) -> Jaxpr:
 
 def sampling(engine: GRPOEngine) -> list[str]:
     """The optimizer's state and the reference's adapters stay on the card meanwhile."""
-    mesh = engine.model.mesh
-    arguments = np.zeros((1, 4096), "i4"), np.zeros(2, "u4"), np.zeros(1, "i4"), np.int32(1)
-    with jax.set_mesh(mesh):
-        lowered = _sample.lower(engine.model, *arguments, np.float32(1), None, 8, 1024, False)
-    stats: Any = lowered.compile().memory_analysis()
-    beside = jax.tree.leaves((engine.optimizer, nnx.state(engine.reference, nnx.LoRAParam)))
-    total = stats.argument_size_in_bytes + stats.temp_size_in_bytes + stats.output_size_in_bytes
-    total += sum(math.prod(x.shape) * x.dtype.itemsize for x in beside)
-    return [gib(total), gib(stats.host_temp_size_in_bytes)]
+    model, ids = decoding.Flat.of(engine.model), lambda *shape: np.zeros(shape, np.int32)
+    with jax.set_mesh(engine.model.mesh):
+        start = decoding._start.lower(model, ids(1, 4096), 8, 1024, False)
+        programs = [start]
+        for tokens in 1, 16:  # A step of sampling, and the reading of replies.
+            x = np.zeros((1, 8, tokens, engine.model.config.hidden_size), engine.model.dtype)
+            rows = Rows(ids(1, 8), ids(1, 8), ids(1, 8, tokens))
+            programs.append(decoding._all_layers.lower(model, x, rows, *start.out_info))
+    weights = bytes_of(model.leaves)
+    beside = bytes_of((engine.optimizer, nnx.state(engine.reference, nnx.LoRAParam)))
+    stats: list[Any] = [program.compile().memory_analysis() for program in programs]
+    largest = max(x.temp_size_in_bytes for x in stats)
+    return [gib(weights + beside + bytes_of(start.out_info) + largest), gib(0)]
+
+
+def bytes_of(tree: Any) -> int:
+    return sum(math.prod(x.shape) * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
 def gib(size: int) -> str:

@@ -3,14 +3,10 @@
 If $BASELINE is the path of another checkout, that release takes the same steps in turn.
 """
 
-import contextlib
-import json
-import os
 import resource
 import statistics
 import sys
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -62,28 +58,6 @@ JOBS: dict[str, Callable[[], Runner]] = {
 }
 
 
-@contextlib.contextmanager
-def with_baseline(job: str) -> Iterator[dict[str, Runner]]:
-    """Each runs in a process of its own, so that neither has the better heap."""
-    checkouts = {"maxengine": Path(__file__).parents[2], "The baseline": os.environ.get("BASELINE")}
-    with contextlib.ExitStack() as stack:
-        runners = {}
-        for name, checkout in checkouts.items():
-            if checkout:
-                path = f"PYTHONPATH={checkout}:{os.environ['PYTHONPATH']}"
-                command = ["env", path, sys.executable, __file__, "serve"]
-                runners[name] = stack.enter_context(peers.in_process(command, job))
-        yield runners
-
-
-def serve() -> None:
-    run = JOBS[json.loads(input())]()
-    print("ready", flush=True)
-    for line in sys.stdin:
-        run(int(line))
-        print("ready", flush=True)
-
-
 def report(what: str, seconds: dict[str, list[float]]) -> None:
     ours = seconds.pop("maxengine")
     print(f"{what} takes {statistics.median(ours):.1f} s.")
@@ -113,21 +87,21 @@ def long() -> None:
 
 
 def short() -> None:
-    with with_baseline("short") as runners:
+    with peers.with_baseline(__file__, "short") as runners:
         report("A step on 4 rows of 128", interleave(runners, 3 * ROUNDS, burst=0, warm_up=1))
 
 
 def dpo() -> None:
     ids = np.concatenate([x.ravel() for x in jax.tree.leaves(pair_batches()) if x.dtype != bool])
     data = {"rows": pairs(), "settings": {"per_device_train_batch_size": ROWS}}
-    with with_baseline("dpo") as runners, peers.in_torch("DPO", data) as trl:
+    with peers.with_baseline(__file__, "dpo") as runners, peers.in_torch("DPO", data) as trl:
         runners |= {"TRL": in_epochs(trl["PyTorch"])} if trl else {}
         seconds = interleave(runners, ROUNDS, burst=0, warm_up=1)
     report(f"An epoch of pairs, of whose padded tokens {np.mean(ids >= 0):.0%} are real,", seconds)
 
 
 if __name__ == "__main__" and sys.argv[1:] == ["serve"]:
-    serve()
+    peers.serve(lambda job: JOBS[job]())
 elif __name__ == "__main__":
     ROUNDS, parts = rounds_and_parts(__doc__, long, short, dpo)
     print(f"On {machine()}. Ratios are medians, with quartiles.\n")

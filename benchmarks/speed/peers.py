@@ -6,6 +6,7 @@ import importlib.util
 import json
 import os
 import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,32 @@ def in_process(command: list[str], data: Any) -> Iterator[Runner]:
 
         run(data)
         yield run
+
+
+@contextlib.contextmanager
+def with_baseline(script: str, job: Any) -> Iterator[dict[str, Runner]]:
+    """Has `script` serve a job with this checkout, and with that of $BASELINE if there is one.
+
+    Each runs in a process of its own, so that neither has the better heap.
+    """
+    checkouts = {"maxengine": Path(__file__).parents[2], "The baseline": os.environ.get("BASELINE")}
+    with contextlib.ExitStack() as stack:
+        runners = {}
+        for name, checkout in checkouts.items():
+            if checkout:
+                path = f"PYTHONPATH={checkout}:{os.environ['PYTHONPATH']}"
+                command = ["env", path, sys.executable, script, "serve"]
+                runners[name] = stack.enter_context(in_process(command, job))
+        yield runners
+
+
+def serve(start: Callable[[Any], Runner]) -> None:
+    """The other end of `in_process`."""
+    run = start(json.loads(input()))
+    print("ready", flush=True)
+    for line in sys.stdin:
+        run(int(line))
+        print("ready", flush=True)
 
 
 def token_logprobs(model: llama.Llama, batch: dict[str, Any]) -> jax.Array:

@@ -34,14 +34,15 @@ def train(task: str, data: dict[str, Any], model: Any, folder: str) -> None:
     lora = peft.LoraConfig(r=8, lora_alpha=8, target_modules="all-linear", task_type="CAUSAL_LM")
     parts = {"peft_config": lora if data.get("lora", True) else None, "callbacks": [Turns()]}
     if task == "GRPO":
-        parts["reward_funcs"] = lambda completions, **_: [float(len(x)) for x in completions]
+        parts["reward_funcs"] = lambda completions, **_: [len(str(x)) for x in completions]
     config = getattr(trl, f"{task}Config")(folder, **settings)
     dataset = Dataset.from_list(data["rows"])
     getattr(trl, f"{task}Trainer")(model, args=config, train_dataset=dataset, **parts).train()
 
 
 def main(task: str, data: Any) -> None:
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    name = data.get("model", MODEL) if isinstance(data, dict) else MODEL
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     if task in ("SFT", "DPO", "GRPO"):
         with tempfile.TemporaryDirectory() as folder:
             train(task, data, model, folder)

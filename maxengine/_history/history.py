@@ -10,7 +10,7 @@ import numpy as np
 from maxengine._checkpoint.errors import CheckpointError
 from maxengine._checkpoint.reading import latest_manifest
 from maxengine._checkpoint.store import PathLike, Store
-from maxengine._history.record import Event, Record, read_record
+from maxengine._history.record import Event, Record, counts_when_skipped, read_record
 from maxengine._numerics.checks import whole_number
 from maxengine._numerics.metrics import SkipReason, StepMetrics, html_table, to_host
 
@@ -243,7 +243,7 @@ def _column(record: Record, name: str) -> np.ndarray:
 def _first_and_last(record: Record, name: str) -> str:
     values = record.column(name)
     counts = np.isfinite(values)
-    if not name.startswith("eval/"):
+    if not counts_when_skipped(name):
         counts &= record.column("skipped") == 0
     if not counts.any():
         return "none"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from maxengine._history.record import Event
+from maxengine._history.record import Event, counts_when_skipped, main_metric
 from maxengine._numerics.metrics import SkipReason
 from maxengine._numerics.norm import PyTree
 
@@ -54,8 +54,9 @@ def plot_run(
     given: Sequence[Axes] | None,
     style: Style,
 ) -> Figure:
-    """Draws each key on axes of its own. With no keys, the loss and the gradient norm."""
-    is_overview, keys = not keys, keys or ["loss", "grad_norm"]
+    """Draws each key on axes of its own. With no keys, the loss or reward and the gradient norm."""
+    main = main_metric(runs[0])
+    is_overview, keys = not keys, keys or [main, "grad_norm"]
     if given is None:
         size = 9, 1 + 2.25 * len(keys)
         figure = plt.figure(figsize=size, layout="constrained", FigureClass=_ShownOnce)
@@ -76,10 +77,10 @@ def plot_run(
             if label:
                 name = f"{label}: {name}" if shares_axes else label
             color = _line(axes, columns, key, name, style.smooth)
-            if is_overview and key == "loss":
-                _held_out_lines(axes, columns, label, color)
+            if is_overview and key == main:
+                _held_out_lines(axes, columns, main, label, color)
             if is_overview and not label:
-                _mark_skips(axes, columns, labelled=key == "loss")
+                _mark_skips(axes, columns, labelled=key == main)
         if key == "grad_norm" and not shares_axes:
             _scale_norms(axes, runs[0], style.clip_norm, draws_limit=not style.label)
         elif style.log:
@@ -98,7 +99,7 @@ def _line(
     """Draws a curve, and returns its colour. Skipped steps are NaN or spikes, and are left out."""
     is_evaluation = key.startswith("eval/")
     shown = np.isfinite(columns[key])
-    if not (is_evaluation or key in ("skipped", "skip_reason")):
+    if not counts_when_skipped(key):
         shown &= ~columns["skipped"]
     x, y = columns["step"][shown].astype(float), columns[key][shown].astype(float)
     rollbacks = np.flatnonzero(np.diff(x) <= 0) + 1  # The line breaks where the run went back.
@@ -120,10 +121,12 @@ def _running_mean(values: np.ndarray, window: int) -> np.ndarray:
     return sums / np.minimum(np.arange(1, len(values) + 1), window)
 
 
-def _held_out_lines(axes: Axes, columns: Columns, label: str | None, color: PyTree) -> None:
-    keys = [key for key in columns if key.startswith("eval/") and key.endswith("/loss")]
+def _held_out_lines(
+    axes: Axes, columns: Columns, main: str, label: str | None, color: PyTree
+) -> None:
+    keys = [key for key in columns if key.startswith("eval/") and key.endswith(f"/{main}")]
     for key, own_color in zip(keys, itertools.cycle(_HELD_OUT_COLORS)):
-        name = " ".join(["held-out loss", *(f"({part})" for part in key.split("/")[1:-1])])
+        name = " ".join([f"held-out {main}", *(f"({part})" for part in key.split("/")[1:-1])])
         if label:
             _line(axes, columns, key, f"{label}: {name}", color=color)
         else:

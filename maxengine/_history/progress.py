@@ -8,7 +8,7 @@ import time
 
 import jax
 
-from maxengine._history.record import Row
+from maxengine._history.record import Row, main_metric
 from maxengine._sharding.processes import logger
 
 # Shorter than tqdm's own, so that the numbers fit in 80 columns.
@@ -23,7 +23,7 @@ class Progress:
     def __init__(self, shown: bool, start: int, total: int | None) -> None:
         self._bar = None
         self._latest: dict[str, float] = {}
-        self._weight = 0.0
+        self._weight, self._main = 0.0, "loss"
         self._skips, self._printed = 0, time.monotonic()
         self._is_log = not (sys.stderr.isatty() or "ipykernel.kernelapp" in sys.modules)
         if shown and jax.process_index() == 0:
@@ -54,8 +54,11 @@ class Progress:
         if self._bar is None:
             return
         self._skips += row["skipped"]
+        self._main = main_metric(row)
+        if self._main == "reward" or not row["skipped"]:
+            self._latest[self._main] = row[self._main]
         if not row["skipped"]:
-            self._latest.update(loss=row["loss"], norm=row["grad_norm"])
+            self._latest["norm"] = row["grad_norm"]
             if "learning_rate" in row and isinstance(row["learning_rate"], float):
                 self._latest["lr"] = row["learning_rate"]
             self._weight = row["weight"]
@@ -65,8 +68,9 @@ class Progress:
             self._describe(time.monotonic() - self._printed >= _SECONDS_BETWEEN_LINES)
 
     def show_evaluation(self, results: Row) -> None:
-        losses = [value for name, value in results.items() if name.endswith("/loss")]
-        self._latest["eval"] = results.get("eval/averaged/loss", losses[0])
+        names = [x for main in (self._main, "loss") for x in results if x.endswith(f"/{main}")]
+        averaged = f"eval/averaged/{self._main}"
+        self._latest["eval"] = results[averaged if averaged in results else names[0]]
 
     def _describe(self, print_line: bool) -> None:
         assert self._bar is not None
@@ -75,7 +79,7 @@ class Progress:
         self._latest["items/s"] = rate * self._weight
         shown = (
             name
-            for name in ("loss", "eval", "norm", "lr", "items/s", "mfu")
+            for name in (self._main, "eval", "norm", "lr", "items/s", "mfu")
             if name in self._latest
         )
         numbers = [f"{name}={self._latest[name]:.3g}" for name in shown]

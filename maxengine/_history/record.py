@@ -4,6 +4,7 @@ import collections
 import io
 import json
 import zipfile
+from collections.abc import Container
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeAlias
 
@@ -162,3 +163,14 @@ def read_record(store: Store, files: int) -> Record:
             record.add(columns.shape[1] if by_name else 0, by_name, decode(header["arrays"]))
             record.events += [Event(*event) for event in header["events"]]
     return record
+
+
+def main_metric(names: Container[str]) -> str:
+    """Returns the one that shows progress. On rollouts the loss stays near 0, and says nothing."""
+    return "reward" if "reward" in names and "idle_groups" in names else "loss"
+
+
+def counts_when_skipped(name: str) -> bool:
+    """Returns whether a column means something at a skipped step, as a batch's rewards do."""
+    of_answers = "reward", "answer_length", "cut_off", "turns", "idle_groups"
+    return name.partition("/")[0] in ("eval", "skipped", "skip_reason", *of_answers)

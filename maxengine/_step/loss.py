@@ -134,7 +134,7 @@ def check_rows_of_aux(structure: Structure, values: Values, batch: Batch, aux: A
 def _as_mean(name: str, x: object, rows: int) -> Mean:
     if isinstance(x, Mean):
         weight = jax.lax.stop_gradient(_as_scalar(f"{name}'s weight", x.weight))
-        return Mean(_as_scalar(f"{name}'s total", x.total), weight)
+        return type(x)(_as_scalar(f"{name}'s total", x.total), weight)
     return Mean(_as_scalar(name, x) * rows, _as_scalar(name, rows))
 
 

@@ -50,8 +50,8 @@ def group_advantages(
 
     A group is the last axis of `rewards`, or each run of `group_size` consecutive rewards. The
     standard deviation is the sample's. Rewards that are equal but for rounding get exactly 0, and
-    so does one that is not finite, which is left out of its group. Without `normalize` the result is
-    `reward - mean`, as in Dr. GRPO.
+    so does one that is not finite, which is left out of its group. Without `normalize` the result
+    is `reward - mean`, as in Dr. GRPO.
 
     >>> group_advantages(jnp.array([[0.0, jnp.nan, 1.0, 2.0], [0.1, 0.1, 0.1, 0.1]])).tolist()
     [[-1.0, 0.0, 0.0, 1.0], [0.0, 0.0, 0.0, 0.0]]

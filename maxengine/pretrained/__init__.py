@@ -14,12 +14,14 @@ from maxengine.pretrained.model.decoder import Decoder
 from maxengine.pretrained.model.export import export
 from maxengine.pretrained.model.load import load
 from maxengine.pretrained.model.lora import LoRA
+from maxengine.pretrained.rl.answers import Answer
 from maxengine.pretrained.rl.rewards import Batched
 from maxengine.pretrained.rl.rollouts import rollouts
 from maxengine.pretrained.sampling.chat import chat, score
 from maxengine.pretrained.sampling.generate import Samples, generate
 
 __all__ = [
+    "Answer",
     "Batched",
     "Decoder",
     "LoRA",

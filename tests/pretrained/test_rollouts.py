@@ -7,11 +7,13 @@ import numpy as np
 import optax
 import pytest
 
-from helpers import DATA, assert_same_bits, run_isolated, snapshot
+from helpers import DATA, assert_same_bits, run_isolated, saving, snapshot
 from maxengine import CheckpointError, Checkpoints
-from maxengine.post_training import GRPOEngine
+from maxengine.callbacks import EarlyStopping, KeepBest
+from maxengine.post_training import DistillEngine, GRPOEngine
 from maxengine.pretrained import LoRA, Samples, generate, load, rollouts
-from tiny import MODELS, make_tokenizer, tuned
+from scripted import drawn, says, scripted
+from tiny import MODELS, exchange, make_tokenizer, tuned
 
 EXAMPLES = [{"prompt": "ab" * size, "answer": "e"} for size in (1, 2, 3)]
 
@@ -65,13 +67,17 @@ def test_another_sampler_and_a_reward_of_nan_that_costs_only_its_answer():
     def sample(model, prompts, *, n, max_tokens, **options):
         tokens = np.full((len(prompts), n, max_tokens), -100)
         tokens[..., 0], tokens[..., 1] = 4 + np.arange(n), 2
-        return Samples(tokens, np.where(tokens < 0, 0, -3.0), np.arange(n) < [[7], [7]])
+        return Samples(tokens, np.where(tokens < 0, 0, -4.5), np.arange(n) < [[7], [7]])
 
     rewards = {"a": np.nan, "b": 1.0}
     engine, batches = make_run(lambda _, x: rewards.get(x, 0), sample=sample, cut_off_reward=-1)
     batch = next(batches)
     np.testing.assert_array_equal(batch["rewards"][0], [np.nan, 1, 0, 0, 0, 0, 0, -1])
     assert batch["loss_mask"][0].sum(axis=1).tolist() == [0] + [2] * 7
+    ratios = np.exp(engine.logprobs(batch) + 4.5)[batch["loss_mask"]]
+    assert ratios.min() < 2 < ratios.max()
+    weights = batch["importance_weights"][batch["loss_mask"]]
+    np.testing.assert_allclose(weights, np.minimum(ratios, 2), rtol=1e-5)
     metrics = engine.train_step(batch)
     assert not metrics.skipped and metrics.aux["reward"] == 0 and metrics.aux["cut_off"] == 1 / 8
 
@@ -81,11 +87,20 @@ def test_two_hosts_take_their_shares_and_export_together(tmp_path):
     (first, second), _ = run_isolated(tmp_path, "pod.py", "post_training", processes=2)
     assert sorted(first["asked"] + second["asked"]) == list("abcdefgh")
     assert first["reward"] == second["reward"] and first["gap"] < 1e-4
+    assert (
+        first["saved"] == second["saved"] == [0, 1]
+    )  # One of them had failed, in its second batch.
+    lines = list(map(json.loads, (tmp_path / "log.jsonl").read_text().splitlines()))
+    held_out = [x for x in lines if x["kind"] == "evaluation"]
+    assert len(lines) - len(held_out) == 2 * 4 * 8 and max(len(x["messages"]) for x in lines) > 1
+    assert [x["prompt"][0]["content"] for x in held_out[::8]] == list("vwxyz")
+    assert first["held_out"] == pytest.approx(np.mean([x["reward"] for x in held_out]))
 
 
 def test_long_prompts_are_dropped_and_counted(warnings_of):
-    _, batches = make_run(examples=[*EXAMPLES, {"prompt": "a" * 99}], max_prompt_tokens=20)
-    assert next(batches)["prompt"].shape == (2, 14)
+    examples = [*EXAMPLES, {"prompt": "a" * 99}]
+    batches = scripted(share_of_answer, "ab", examples=examples, max_prompt_tokens=20)
+    assert drawn(batches)["prompt"].shape == (1, 14)
     assert "padded to 14; 1 dropped" in warnings_of()[0]
 
 
@@ -107,15 +122,131 @@ def test_a_run_of_format_3_resumes_at_its_batch(tmp_path):
 
 
 def test_convert_gives_the_prompt_and_the_rewards_example():
-    def sample(model, prompts, *, n, max_tokens, **options):
-        tokens = np.full((len(prompts), n, max_tokens), 4)
-        return Samples(tokens, 0.0 * tokens, tokens[..., 0] < 0)
-
     def convert(record):
         return {"prompt": record["story"] + record["question"], "worth": 3} if record else None
 
     records = [{"story": "ab", "question": "c"}, {}]
     with pytest.raises(ValueError, match="convert="):
         make_run(examples=records)
-    batch = next(make_run(lambda x, _: x["worth"], records, convert=convert, sample=sample)[1])
-    assert "abc" in make_tokenizer().decode(batch["prompt"][1]) and (batch["rewards"] == 3).all()
+    batch = drawn(scripted(lambda x, _: x["worth"], "ab", examples=records, convert=convert))
+    assert "abc" in make_tokenizer().decode(batch["prompt"][0]) and (batch["rewards"] == 3).all()
+
+
+@pytest.mark.parametrize(
+    ("example", "prompt", "whole"),
+    [
+        ({"prompt": exchange("q", "step 1")}, "<s>u q<end>\n<s>a step 1", "step 1 go"),
+        ({"messages": exchange("q", "a reference")}, "<s>u q<end>\n<s>a ", " go"),
+    ],
+)
+def test_a_prompts_answer_is_continued_and_a_conversations_is_held_back(example, prompt, whole):
+    sample, seen = says(make_tokenizer(), [" go<end>"]), []
+    drawn(scripted(lambda _, x: seen.append(x), "ab", examples=[example], sample=sample))
+    assert sample.prompts == [[prompt]] and seen[0] == " go"
+    assert seen[0].messages == exchange("q", whole)
+
+
+@pytest.mark.parametrize(("longest", "width"), [(3, 16), (17, 32), (50, 40)])
+def test_a_batch_is_as_wide_as_its_answers(longest, width):
+    batch = drawn(scripted(lambda *_: 0, ["a", "b" * longest], max_tokens=40))
+    assert batch["tokens"].shape == batch["loss_mask"].shape == (1, 2, width)
+
+
+def test_the_fingerprint_has_every_column_and_nothing_that_differs_between_processes():
+    def fingerprint(**columns):
+        return scripted(lambda *_: 0, "ab", examples=[{"prompt": "q", **columns}]).fingerprint
+
+    first = fingerprint(answer=1, tags={"a", "b"}, checker=object())
+    assert first == fingerprint(checker=object(), tags={"b", "a"}, answer=np.int64(1))
+    assert first != fingerprint(answer=2, tags={"a", "b"}, checker=object())
+
+
+def test_print_shows_the_latest_group_as_text():
+    prompt = {"prompt": "q\x1b[2J"}
+    batches = scripted({"size": lambda _, x: len(x)}, ["a\nb<end>", "c"], examples=[prompt])
+    assert "1 prompts" in str(batches)
+    drawn(batches)
+    assert str(batches).splitlines()[2:] == [
+        "  user: 'q\\x1b[2J'",
+        "Answer 1, reward 3, reward/size 3",
+        "  assistant: 'a\\nb'",
+        "Answer 2, reward 1, reward/size 1, cut off",
+        "  assistant: 'c'",
+    ]
+
+
+def test_a_log_keeps_other_lines_and_sets_aside_those_that_it_replaces(tmp_path):
+    (log := tmp_path / "log.jsonl").write_text("my notes\n")
+    for reward in 1, None:
+        drawn(scripted(lambda *_, x=reward: x, "ab", log=log))
+    notes, *lines = log.read_text().splitlines()
+    assert notes == "my notes"
+    assert [(x["answer"], x["reward"]) for x in map(json.loads, lines)] == [
+        ("a", None),
+        ("b", None),
+    ]
+    assert (tmp_path / "log.jsonl.replaced").read_text().count('"reward": 1.0') == 2
+
+
+@pytest.mark.slow
+def test_epochs_are_passes_and_other_answers_are_other_data(tmp_path):
+    def reward(example, answer):
+        asked.append(example["prompt"])
+        return len(answer)
+
+    def run(epochs, answer=1):
+        engine = GRPOEngine(tuned(), optax.sgd(0.1), reference=False)
+        examples = [{"prompt": x, "answer": answer} for x in "abcde"]
+        batches = scripted(reward, ["a", "bb"], examples=examples, engine=engine, rows=2)
+        return engine.fit(batches, epochs=epochs, **saving(tmp_path))
+
+    asked = []
+    assert len(run(epochs=1)) == 3 and set(asked[:10]) == set("abcde")
+    with pytest.raises(CheckpointError, match="not those of the run"):
+        run(epochs=2, answer=2)
+    assert run(epochs=2)["epoch"].tolist() == [0, 0, 0, 1, 1]
+    assert sorted(asked) == sorted("abcde" * 4)
+
+
+@pytest.mark.slow
+def test_held_out_rollouts_are_sampled_afresh_and_callbacks_follow_their_reward(tmp_path):
+    engine = GRPOEngine(tuned(), optax.adam(0.03), reference=False, average_weights=0.99)
+    task = {"tokenizer": make_tokenizer(), "reward": share_of_answer, "rows": 2, "max_tokens": 6}
+    batches, held_out = (rollouts(engine, EXAMPLES, n=8, seed=seed, **task) for seed in (0, 1))
+    options = {"until_step": 60, "eval_batches": held_out, "eval_every": 20}
+    with pytest.raises(ValueError, match="metric='eval/reward' and mode='max'"):
+        engine.fit(batches, callbacks=[EarlyStopping(patience=1)], **options)
+    before, best = engine.evaluate(held_out), KeepBest(tmp_path, "eval/reward", mode="max")
+    assert before["reward"] == engine.evaluate(held_out)["reward"] and held_out.get_state() == 0
+    history = engine.fit(batches, callbacks=[best], **options)
+    assert best.best == np.nanmax(history["eval/reward"]) > before["reward"] + 0.15
+    assert history["eval/averaged/reward"][-1] < history["eval/reward"][-1] - 0.05
+
+
+@pytest.mark.slow
+def test_rounding_is_never_clipped_and_a_changed_policy_is():
+    tight = {"ratio": "sequence", "clip_low": 3e-4, "clip_high": 4e-4, "reference": False}
+    engine = GRPOEngine(tuned(dtype="bfloat16"), optax.adam(0.01), **tight)
+    sizes = {"n": 8, "rows": 2, "max_tokens": 6}
+    batches = rollouts(engine, EXAMPLES, make_tokenizer(), lambda _, x: sum(x.tokens), **sizes)
+    batch = next(batches)
+    np.testing.assert_array_equal(batch["old_logprobs"], engine.logprobs(batch))
+    batch["old_logprobs"] = batch["old_logprobs"] + 1e-3  # As another program may round.
+    first, second = (engine.train_step(batch).aux for _ in range(2))
+    assert first["clip_fraction"] == 0 < 0.2 < second["clip_fraction"]
+    assert first["sampler_gap"] > 1e-3
+    assert not engine.fit(batches, until_step=4)["clip_fraction"].any()
+
+
+@pytest.mark.slow
+def test_distillation_on_a_base_models_own_answers_needs_no_reward_and_resumes(tmp_path):
+    def run(folder, steps):
+        engine = DistillEngine(tuned(), optax.adam(0.02), teacher=tuned("qwen2"), reverse=True)
+        batches = rollouts(engine, EXAMPLES, make_tokenizer(None), n=4, rows=2, max_tokens=6)
+        return engine, engine.fit(batches, until_step=steps, **saving(tmp_path / folder))
+
+    engine, history = run("whole", 30)
+    assert history["loss"][-5:].mean() < 0.8 * history["loss"][:5].mean()
+    assert history["answer_length"].min() > 1 and "reward" not in history
+    run("cut", 7)
+    assert_same_bits(snapshot(run("cut", 30)[0]), snapshot(engine))

@@ -109,7 +109,7 @@ class Encoder:
         return [token.id for token in first], [token.id for token in second]
 
     def decode(self, ids: np.ndarray, *, goes_on: bool = False) -> str:
-        """Some tokenizers drop a text's first space, which one that `goes_on` from another needs."""
+        """A text that `goes_on` from another keeps its first space, which some tokenizers drop."""
         letter = self._backend.encode("a").ids if goes_on else []
         text = self._backend.decode([*letter, *ids.tolist()], skip_special_tokens=False)
         return text.removeprefix(self._backend.decode(letter))

@@ -131,7 +131,7 @@ class Answering:
         return replies
 
 
-def _is_stop_token(token: int, model: Any, settings: Settings) -> bool:
+def _is_stop_token(token: np.integer, model: Any, settings: Settings) -> bool:
     """Returns whether the last token of a finished turn is a stop token, and no string's end."""
     ids, strings = ids_and_strings(settings.stop, getattr(model, "stop_tokens", ()))
     return token in ids or not strings

@@ -93,7 +93,9 @@ class Processes:
         except Exception as raised:
             error = raised
         is_shared = len(self.leaders) < jax.process_count()
-        outcomes = gather([None if error is None else repr(error), result if is_shared else None])
+        outcomes: list[Any] = gather(
+            [None if error is None else repr(error), result if is_shared else None]
+        )
         for process, (failure, _) in enumerate(outcomes):
             if failure is not None:
                 self.have_failed = True

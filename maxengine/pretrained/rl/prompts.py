@@ -81,7 +81,7 @@ def read_prompts(
 
 
 def _comparable(x: Any, depth: int) -> Any:
-    """Returns what is the same of a value in every process. Of an unknown object, that is its type."""
+    """Returns what is the same of a value in every process: of an unknown object, its type."""
     if not depth:
         return None
     if isinstance(x, str | bytes | None):

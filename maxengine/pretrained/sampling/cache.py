@@ -8,7 +8,7 @@ k the keys' heads, q the queries that share one, s keys and f features.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -39,9 +39,9 @@ class Rows(NamedTuple):
       places: Where in its slot each token goes, as [shards, rows, tokens]. Padding is negative.
     """
 
-    slots: Array
-    starts: Array
-    places: Array
+    slots: Any  # They are made on the host, and then moved to the devices.
+    starts: Any
+    places: Any
 
 
 class _Part(NamedTuple):

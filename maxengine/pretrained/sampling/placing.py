@@ -26,12 +26,12 @@ class Shards(NamedTuple):
 
     Attributes:
       axis: That of the mesh which splits them, if any does.
-      count: Into how many parts this process's rows are split.
+      local: Into how many parts this process's rows are split.
     """
 
     mesh: Mesh | None
     axis: str | None = None
-    count: int = 1
+    local: int = 1
 
     @property
     def spans_processes(self) -> bool:
@@ -50,7 +50,7 @@ class Shards(NamedTuple):
 
     def padded(self, rows: Sequence[np.ndarray]) -> np.ndarray:
         """Pads rows of ids to a power of two, in length and in number, so that few shapes occur."""
-        height = self.count * power_of_two(self.largest(-(-len(rows) // self.count)))
+        height = self.local * power_of_two(self.largest(-(-len(rows) // self.local)))
         width = power_of_two(self.largest(max([_SHORTEST, *map(len, rows)])))
         padded = np.full((height, width), PADDING, np.int32)
         for index, row in enumerate(rows):

@@ -86,7 +86,7 @@ class Sampler:
         self._cached = np.zeros_like(self._starts)  # How many places of each slot are filled.
 
         padded = self._shards.padded([ids[:-1] for ids in prompts])
-        self._slots = len(padded) // self._shards.count * settings.n  # On each shard.
+        self._slots = len(padded) // self._shards.local * settings.n  # On each shard.
         capacity = _capacity_for(min(settings.max_tokens, model.config.positions))
         with self._on_the_devices():
             placed = self._shards.place(padded)
@@ -134,12 +134,12 @@ class Sampler:
         self._cached[answers] += counts
 
         def laid_out(x: np.ndarray, filler: int) -> np.ndarray:
-            result = np.full((self._shards.count, shape[0], *x.shape[1:]), filler, np.int32)
+            result = np.full((self._shards.local, shape[0], *x.shape[1:]), filler, np.int32)
             result[at] = x
             return result
 
         slots = laid_out(answers % self._slots, self._slots)
-        rows = Rows(slots, laid_out(self._starts[answers], 0), laid_out(places, -1))  # type: ignore[arg-type]
+        rows = Rows(slots, laid_out(self._starts[answers], 0), laid_out(places, -1))
         return laid_out(np.where(places == 0, self._openers[answers, None], tokens), 0), rows
 
     def _rank_in_shard(self, answers: np.ndarray) -> np.ndarray:
@@ -149,7 +149,7 @@ class Sampler:
 
     def _busiest_shard(self, answers: np.ndarray) -> int:
         """Returns the most of these answers that any shard has, in any process."""
-        return self._shards.largest(np.bincount(answers // self._slots, minlength=1).max())
+        return self._shards.largest(int(np.bincount(answers // self._slots, minlength=1).max()))
 
     @contextlib.contextmanager
     def _on_the_devices(self) -> Iterator[None]:
