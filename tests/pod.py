@@ -1,5 +1,6 @@
 """One host of a simulated pod. It runs only where there is no network but loopback."""
 
+import faulthandler
 import json
 import os
 import signal
@@ -163,6 +164,7 @@ def post_training(directory, index):
 
 
 if __name__ == "__main__":
+    faulthandler.dump_traceback_later(300, exit=True)  # So that a deadlock says where it is.
     role, directory, index = sys.argv[1:]
     count, address = 4 if role == "v5e" else 2, "127.0.0.1:29500"
     configure_jax(devices=count)

@@ -71,6 +71,7 @@ def run_with_a_tool(folder, before_each_reward=lambda: None, **options):
         "log": f"{folder}/log.jsonl",
     }
     batches, held_out = (rollouts(engine, list(x), n=4, **task) for x in ("abcde", "xyzwv"))
+    engine.evaluate(held_out)  # A baseline, which every restart takes again.
     evaluating = {"eval_batches": held_out, "eval_every": 3}
     return engine, engine.fit(batches, until_step=7, **evaluating, **saving(f"{folder}/run", 4))
 

@@ -127,13 +127,13 @@ def test_the_trainer_scores_several_turns_as_the_sampler_did(
 
 @pytest.mark.slow
 def test_a_run_that_is_killed_or_fails_ends_with_the_same_weights_and_log(tmp_path):
-    def fail_once(left=iter(range(-12, 99))):  # noqa: B008
+    def fail_once(left=iter(range(-32, 199))):  # noqa: B008
         return 1 / next(left)
 
     whole, cut = tmp_path / "whole", tmp_path / "cut"
     expected, history = run_with_a_tool(whole)
     # It dies in the seventh batch, two steps and an evaluation after its checkpoint.
-    killed = subprocess.run([sys.executable, TESTS / "scripted.py", cut, "90"], check=False)
+    killed = subprocess.run([sys.executable, TESTS / "scripted.py", cut, "110"], check=False)
     assert killed.returncode == -signal.SIGKILL
     with (cut / "log.jsonl").open("a") as log:
         log.write('{"source": "half a li')
@@ -143,8 +143,9 @@ def test_a_run_that_is_killed_or_fails_ends_with_the_same_weights_and_log(tmp_pa
     engine, resumed = run_with_a_tool(cut)
     assert_same_bits(snapshot(engine), snapshot(expected))
     np.testing.assert_array_equal(resumed["eval/reward/short"], history["eval/reward/short"])
+    assert not (cut / "log.jsonl.replaced").exists()
     assert (cut / "log.jsonl").read_text() == (whole / "log.jsonl").read_text()
     lines = [json.loads(line) for line in (whole / "log.jsonl").read_text().splitlines()]
-    assert len(lines) == 7 * 8 + 3 * 20 and history["turns"].max() > 1
-    first = np.mean([line["reward/short"] for line in lines[:8]])
+    assert len(lines) == 7 * 8 + 4 * 20 and history["turns"].max() > 1
+    first = np.mean([line["reward/short"] for line in lines[20:28]])
     assert history["reward/short"][0] == pytest.approx(first)

@@ -152,3 +152,10 @@ def test_finished_answers_and_the_empty_cache_cost_nothing(tmp_path, monkeypatch
         {"prompt": prompt, "tokens": samples.tokens[..., :64]}
     )
     np.testing.assert_allclose(samples.logprobs[..., :64], scored, atol=1e-4)
+
+
+def test_logits_that_are_not_finite_are_refused():
+    model = tuned()
+    model.norm.weight[...] *= np.nan
+    with pytest.raises(FloatingPointError, match="not finite"):
+        generate(model, PROMPTS, max_tokens=6, key=KEY)

@@ -127,7 +127,8 @@ def test_a_reward_model_scores_any_answer_as_score_does(tmp_path):
     judge = RewardEngine(load(with_tokenizer(tmp_path, "qwen2")), optax.sgd(0.0)).model
     judge.score.weight[...] += np.linspace(-1, 1, judge.config.hidden_size)
     answers = ["a<end>", "b<s>u c<end>", "<end>", "dddd"]
-    [rewards] = drawn(scripted({"judge": judge}, answers, cut_off_reward=-9))["rewards"]
+    batch = drawn(scripted({"judge": judge}, answers, cut_off_reward=-9))
+    [rewards], [own] = batch["rewards"], batch["rewards/judge"]
     expected = score(judge, [exchange("q", "a"), exchange("q", "b<s>u c")])
     np.testing.assert_allclose(rewards[:2], expected, atol=1e-5)
-    assert len(set(rewards)) == 4 and np.isfinite(rewards[2]) and rewards[3] == -9
+    assert len(set(own)) == 4 and np.isfinite(own).all() and rewards[3] == -9

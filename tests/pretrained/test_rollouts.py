@@ -9,6 +9,8 @@ import pytest
 
 from helpers import DATA, assert_same_bits, run_isolated, saving, snapshot
 from maxengine import CheckpointError, Checkpoints
+from maxengine._checkpoint.encoding import encode
+from maxengine._fit.cursor import Cursor
 from maxengine.callbacks import EarlyStopping, KeepBest
 from maxengine.post_training import DistillEngine, GRPOEngine
 from maxengine.pretrained import LoRA, Samples, generate, load, rollouts
@@ -175,17 +177,29 @@ def test_print_shows_the_latest_group_as_text():
     ]
 
 
-def test_a_log_keeps_other_lines_and_sets_aside_those_that_it_replaces(tmp_path):
-    (log := tmp_path / "log.jsonl").write_text("my notes\n")
-    for reward in 1, None:
-        drawn(scripted(lambda *_, x=reward: x, "ab", log=log))
-    notes, *lines = log.read_text().splitlines()
-    assert notes == "my notes"
-    assert [(x["answer"], x["reward"]) for x in map(json.loads, lines)] == [
-        ("a", None),
-        ("b", None),
-    ]
-    assert (tmp_path / "log.jsonl.replaced").read_text().count('"reward": 1.0') == 2
+def test_a_log_has_each_batch_once_and_sets_aside_what_a_new_one_makes_obsolete(tmp_path):
+    def logged(reward, batches):
+        engine = DistillEngine(tuned(), optax.sgd(0), teacher=tuned())
+        source = scripted(lambda *_: reward, "a", engine=engine, log=log)
+        for _ in range(batches):
+            next(source)
+        notes, *lines = log.read_text().splitlines()
+        assert notes == "my notes"
+        return [(x["batch"], x["reward"]) for x in map(json.loads, lines)]
+
+    (log := tmp_path / "log.jsonl").write_text("my notes")
+    assert logged(1, batches=3) == logged(1, batches=2) == [(0, 1), (1, 1), (2, 1)]
+    assert logged(None, batches=1) == [(0, None), (1, 1), (2, 1)]
+    assert logged(None, batches=2) == [(0, None), (1, None)]
+    assert (tmp_path / "log.jsonl.replaced").read_text().count('"reward": 1.0') == 3
+
+
+def test_a_resume_with_another_number_of_processes_goes_on_at_its_batch():
+    batches = scripted(lambda *_: 1 / 0, "ab", examples="abcd")
+    saved = {"state": [[encode(10)], 2], "fingerprint": "of other rows"}
+    position = {"epoch": 2, "index": 2, "ended": False, "loaders": [saved, saved]}
+    assert Cursor(batches, 2, is_saved=True).set_state(position, verify=True)
+    assert batches.get_state() == 10
 
 
 @pytest.mark.slow

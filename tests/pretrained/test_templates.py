@@ -1,6 +1,7 @@
 """The chat templates of real models, as TRL ships them."""
 
 import collections
+import itertools
 import os
 import re
 from pathlib import Path
@@ -9,6 +10,8 @@ import pytest
 import tokenizers
 
 from maxengine.pretrained import chat_batches
+from maxengine.pretrained.data.forms import prompt_in
+from maxengine.pretrained.data.template import Template
 
 TOOL = {"name": "add", "description": "Adds numbers."}
 TOOL["parameters"] = {
@@ -102,11 +105,15 @@ def with_the_remedy(record, error, tokenizer):
     return "another template", record
 
 
-@pytest.mark.torch
-def test_every_template_gives_the_context_of_inference_or_a_remedy_that_works(capsys):
+def trls_templates():
     prefix = Path(os.environ["TORCH_PYTHON"]).parents[1]
     [folder] = {x.resolve() for x in prefix.glob("lib/python*/site-packages/trl/chat_templates")}
-    paths = [path for path in sorted(folder.glob("*.jinja")) if "_training" not in path.name]
+    return [path for path in sorted(folder.glob("*.jinja")) if "_training" not in path.name]
+
+
+@pytest.mark.torch
+def test_every_template_gives_the_context_of_inference_or_a_remedy_that_works(capsys):
+    paths = trls_templates()
     outcomes, wrong = collections.defaultdict(list), {}
     for path in paths:
         tokenizer, remedies = tokenizer_for(path.read_text()), []
@@ -127,3 +134,23 @@ def test_every_template_gives_the_context_of_inference_or_a_remedy_that_works(ca
         for remedies, names in outcomes.items():
             print(f"\n{len(names)} of {len(paths)} templates need the remedies: {remedies}")
     assert len(outcomes["none"]) > len(paths) / 3 and wrong == {}
+
+
+@pytest.mark.torch
+def test_a_reply_is_written_as_at_inference_or_refused_under_each_of_trls_templates():
+    outcomes = collections.Counter()
+    for path, role in itertools.product(trls_templates(), ("tool", "user")):
+        tokenizer = tokenizer_for(path.read_text())
+        template, reply = Template(tokenizer), {"role": role, "content": "It makes 7"}
+        prompt = prompt_in("One and six?").conversations[0]
+        try:
+            ids = template.between_turns(prompt, [reply], stop="")
+        except ValueError:
+            outcomes[role, "refused"] += 1
+            continue
+        messages = [*prompt.messages, {"role": "assistant", "content": "Call"}, reply]
+        given = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        assert given[-len(ids) :] == ids and tokenizer.decode(given[: -len(ids)]).endswith("Call")
+        assert "It makes 7" in tokenizer.decode(ids)
+        outcomes[role, "right"] += 1
+    assert outcomes["tool", "right"] > 50 and outcomes["user", "refused"] < 10

@@ -76,7 +76,9 @@ class Answering:
         for turn in range(self.max_turns):
             starts, stops = drafts.lengths.copy(), {}
             drafts.finished[going_on] = False
-            sampler.take_turn(np.array(going_on, int))
+            with self.processes.failing_together():
+                sampler.take_turn(np.array(going_on, int))
+                drafts.check_is_finite()
             for index in going_on:
                 prefill = "" if turn else owners[index].example.prefill
                 tokens = drafts.tokens[index, starts[index] : drafts.lengths[index]]

@@ -1,11 +1,12 @@
 """Calls the user's rewards and environment: `async` ones together, and in step across processes."""
 
 import asyncio
+import contextlib
 import functools
 import inspect
 import os
 import threading
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -79,25 +80,22 @@ class Processes:
         self.leaders, self._leader = sorted(map(parts.index, set(parts))), parts.index(part)
         self.have_failed = False
 
-    def run(self, fn: Callable[[], Json]) -> Json:
-        """Returns `fn()`, or raises in all processes if it raises in any.
-
-        Processes that hold the same rows must agree on them, so only the first of those calls it.
-        """
-        if jax.process_count() == 1:
-            return fn()
-        result: Any = None
-        error: Exception | None = None
+    @contextlib.contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Raises in all processes if its block raises in any, so that none waits for ever."""
         try:
-            result = fn() if jax.process_index() == self._leader else None
-        except Exception as raised:
-            error = raised
-        is_shared = len(self.leaders) < jax.process_count()
-        outcomes: list[Any] = gather(
-            [None if error is None else repr(error), result if is_shared else None]
-        )
-        for process, (failure, _) in enumerate(outcomes):
-            if failure is not None:
+            yield
+        except Exception as error:
+            gather(repr(error))
+            self.have_failed = True
+            raise
+        for process, failure in enumerate(gather("")):
+            if failure:
                 self.have_failed = True
-                raise error or RuntimeError(f"Process {process} has failed: {failure}")
-        return outcomes[self._leader][1] if is_shared else result
+                raise RuntimeError(f"Process {process} has failed: {failure}")
+
+    def run(self, fn: Callable[[], Json]) -> Json:
+        """Returns `fn()`. Processes with the same rows must agree, so only their first calls it."""
+        with self.failing_together():
+            result: Any = fn() if jax.process_index() == self._leader else None
+        return gather(result)[self._leader] if len(self.leaders) < jax.process_count() else result

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from flax import nnx
 
 from maxengine.pretrained.data.encoder import as_text
 from maxengine.pretrained.data.forms import Conversation
@@ -58,7 +57,7 @@ class Rewards:
             if isinstance(each, Decoder):
                 template_of(each)
                 check_reward_head(each)
-            elif isinstance(each, nnx.Pytree) or not (callable(each) or isinstance(each, Batched)):
+            elif not (callable(each) or isinstance(each, Batched)):
                 raise TypeError(
                     f"{_called(name)} is a {type(each).__name__}. Pass a function of (example, "
                     "answer), a Batched, a reward model that load made, or a dict of those."
@@ -86,12 +85,14 @@ class Rewards:
         self, prompts: list[Prompt], answers: list[Answer], processes: Processes
     ) -> Scores:
         """Returns each answer's total as "rewards", and its parts as "rewards/<name>"."""
-        is_scored = np.array([self._cut_off is None or x.finished for x in answers], bool)
+        is_cut_off = np.array([self._cut_off is not None and not x.finished for x in answers], bool)
+        # A named reward scores those too, or its column would flatter a model that seldom finishes.
+        is_scored = ~is_cut_off | ("" not in self._by_name)
         pairs = [(prompts[index], answers[index]) for index in np.flatnonzero(is_scored)]
         results: dict[str, Any] = processes.run(functools.partial(self._call_functions, pairs))
         for name, model in self._by_name.items():
             if isinstance(model, Decoder):
-                results[name] = _by_model(name, model, pairs)
+                results[name] = _by_model(name, model, pairs, processes)
 
         parts = {name: np.full(len(answers), np.nan) for name in self._by_name}
         for name, part in parts.items():
@@ -99,7 +100,7 @@ class Rewards:
         # A reward with a weight of 0 is only watched, so it cannot keep an answer in its group.
         weighted = np.array([x * parts[name] for name, x in self._weights.items() if x])
         total = np.where(np.isnan(weighted).all(axis=0), np.nan, np.nansum(weighted, axis=0))
-        total[~is_scored] = self._cut_off
+        total[is_cut_off] = self._cut_off
         return {"rewards": total} | {f"rewards/{name}": x for name, x in parts.items() if name}
 
     def _call_functions(self, pairs: list[tuple[Prompt, Answer]]) -> dict[str, list[float]]:
@@ -120,17 +121,19 @@ class Rewards:
         return results
 
 
-def _by_model(name: str, model: Decoder, pairs: list[tuple[Prompt, Answer]]) -> np.ndarray:
+def _by_model(
+    name: str, model: Decoder, pairs: list[tuple[Prompt, Answer]], processes: Processes
+) -> np.ndarray:
     template, texts = template_of(model), []
-    for prompt, answer in pairs:
-        messages = [x | {"content": as_text(x["content"])} for x in answer.messages]
-        is_last = [False] * (len(messages) - 1) + [True]
-        whole = Conversation(messages, is_last, prompt.example.conversations[0].options)
-        texts.append(template.scored(prompt.example._replace(conversations=[whole])))
-    if not np.isfinite(scores := score_texts(model, texts)).all():
-        raise FloatingPointError(
-            f"{_called(name)} gives scores that are not finite. Load it again."
-        )
+    with processes.failing_together():
+        for prompt, answer in pairs:
+            messages = [x | {"content": as_text(x["content"])} for x in answer.messages]
+            is_last = [False] * (len(messages) - 1) + [True]
+            whole = Conversation(messages, is_last, prompt.example.conversations[0].options)
+            texts.append(template.scored(prompt.example._replace(conversations=[whole])))
+    with processes.failing_together():
+        if not np.isfinite(scores := score_texts(model, texts)).all():
+            raise FloatingPointError(f"{_called(name)} gives NaN or Inf. Check its weights.")
     return scores
 
 

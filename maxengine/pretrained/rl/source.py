@@ -6,7 +6,8 @@ import hashlib
 import itertools
 import math
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -50,10 +51,12 @@ class Rollouts(Sampled):
         # Format 3 recorded only the first part, which knows nothing of the rewards' columns.
         self._first_part = f"{prompts.of_prompts} {len(prompts.kept), settings.n, rows, seed}"
         self.fingerprint = f"{self._first_part} {prompts.of_records}"
-        source = hashlib.sha256(self.fingerprint.encode()).hexdigest()[:8]
+        # One log may hold the same examples twice, as with a tool and without.
+        task = self.fingerprint, settings, getattr(answering.environment, "__qualname__", None)
+        source = hashlib.sha256(repr(task).encode()).hexdigest()[:8]
         self._log = None if log is None else Log(log, source)
         if self._log is not None:
-            self._in_first_process(self._log.check_is_writable)
+            self._in_first_process(self._log.create)
 
     def get_state(self) -> int:
         return self._next
@@ -75,7 +78,7 @@ class Rollouts(Sampled):
         return math.ceil((epoch + 1) * examples / size) - math.ceil(epoch * examples / size)
 
     def check_can_be_followed(self, metric: str) -> None:
-        if isinstance(self._engine, GRPOEngine) and metric.endswith("/loss"):
+        if isinstance(self._engine, GRPOEngine) and re.fullmatch("(?!.*reward/).*/loss", metric):
             raise ValueError(
                 f"{metric} is near 0 on fresh rollouts, however good the model is. Pass "
                 f"metric={metric.removesuffix('loss') + 'reward'!r} and mode='max'."
@@ -152,8 +155,10 @@ class Rollouts(Sampled):
             lines = [x for process in self._processes.leaders for x in everyones[process]]
             self._in_first_process(functools.partial(self._log.write, kind, step, number, lines))
 
-    def _in_first_process(self, fn: Any) -> None:
-        self._processes.run(lambda: fn() if jax.process_index() == 0 else None)
+    def _in_first_process(self, fn: Callable[[], None]) -> None:
+        with self._processes.failing_together():
+            if jax.process_index() == 0:
+                fn()
 
     def __repr__(self) -> str:
         """Quotes all text, so that a model's control characters cannot act on a terminal."""

@@ -42,6 +42,7 @@ class Decoding:
         size = sum(math.prod(x.weight.shape) for name, x in model.linear_layers() if "{}" in name)
         self._is_apart = shards.mesh is None and device.is_cpu() and size <= _LARGEST_COPY
         self._prompts, self._answers = _start(self._model, prompts, n, capacity, self._is_apart)
+        shards.wait_for((self._prompts, self._answers))
         if self._is_apart:
             numbers = range(model.config.layers)
             self._layers = [_taken_apart(self._model, number) for number in numbers]
@@ -55,6 +56,7 @@ class Decoding:
         x, rows = _embed(self._model, *self._shards.place((tokens, rows)))
         if not self._is_apart:
             x, self._answers = _all_layers(self._model, x, rows, self._prompts, self._answers)
+            self._shards.wait_for((x, self._answers))
             return x, rows
         for number, layer in enumerate(self._layers):
             caches = self._prompts[number], self._answers[number]

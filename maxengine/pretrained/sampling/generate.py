@@ -62,6 +62,7 @@ def generate(
         raise ValueError("There are no prompts. Pass a list of lists of token ids.")
     sampler = Sampler(model, rows, settings, key)
     sampler.take_turn(np.arange(len(rows) * n))
+    sampler.drafts.check_is_finite()
     results = sampler.drafts.tokens, sampler.drafts.logprobs, sampler.drafts.finished
     return Samples(*(x.reshape(len(rows), n, *x.shape[1:]) for x in results))
 

@@ -41,6 +41,11 @@ class Shards(NamedTuple):
         """Returns the largest of the processes' sizes, since all must run the same programs."""
         return int(gather_arrays(np.int32(size)).max() if self.spans_processes else size)  # type: ignore[arg-type]
 
+    def wait_for(self, tree: Any) -> None:
+        """Lets a program end before the processes compare sizes, so that no collectives overlap."""
+        if self.spans_processes:
+            jax.block_until_ready(tree)
+
     def place(self, tree: Any) -> Any:
         """Puts this process's rows on its devices."""
         if self.mesh is None:

@@ -52,11 +52,12 @@ class Drafts:
         at = rows, self.lengths[rows] + np.arange(tokens.shape[-1])
         self.tokens[at] = tokens
         self.lengths[answers] += tokens.shape[-1]
-        if logprobs is None:
-            return
-        if not np.isfinite(logprobs).all():
+        if logprobs is not None:
+            self.logprobs[at], self.is_sampled[at] = logprobs, True
+
+    def check_is_finite(self) -> None:
+        if not np.isfinite(self.logprobs).all():
             raise FloatingPointError("The model's logits are not finite. Restore a checkpoint.")
-        self.logprobs[at], self.is_sampled[at] = logprobs, True
 
 
 class Sampler:
@@ -72,6 +73,7 @@ class Sampler:
         self._stops = Stops.of(model, settings.stop)
         self.drafts = Drafts(prompts, settings, model.config.positions)
         model, self._shards = on_auto_axes(model)
+        self._shards.wait_for(model)
         with jax.set_mesh(None):
             key_data = np.asarray(jax.random.key_data(key))
         self._picking = Picking(
@@ -119,7 +121,7 @@ class Sampler:
         results = self._decoding.sample(*inputs, self._slots, self._picking)
         tokens, logprobs = (x[at] for x in results)
         drafts.add(answers, tokens[:, None], logprobs[:, None])
-        drafts.finished[answers] = np.isin(tokens, stops.ids)
+        drafts.finished[answers] = np.isin(tokens, stops.ids) | ~np.isfinite(logprobs)
         for answer in answers if stops.strings else ():
             turn = drafts.tokens[answer, turn_starts[answer] : drafts.lengths[answer]]
             drafts.finished[answer] |= stops.has_string(turn)
