@@ -76,8 +76,13 @@ class Digest(NamedTuple):
 
 def digests(arrays: list[Array], version: int = FORMAT_VERSION) -> list[Digest]:
     """Returns the checksum of each array's stored form, and whether it holds NaN or Inf."""
+    launched = []
     with jax.set_mesh(None):
-        launched = [_digest_of_array(x, version) for x in arrays]
+        for x in arrays:
+            launched.append(digest := _digest_of_array(x, version))
+            # With many collectives under way at once, JAX's CPU runtime can deadlock.
+            if len(digest.sharding.device_set) > 1:
+                digest.block_until_ready()
     pairs = (x.tolist() for x in jax.device_get(launched))
     return [Digest(total, bool(flags & _NAN), bool(flags & _INF)) for total, flags in pairs]
 

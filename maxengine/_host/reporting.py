@@ -192,7 +192,10 @@ class Reporter:
 def _differ_by_powers_of_two(
     first: Sequence[Sequence[int]], second: Sequence[Sequence[int]]
 ) -> bool:
+    """Small sizes do not count, since they are powers of two by chance."""
     if list(map(len, first)) != list(map(len, second)):
         return False
     pairs = zip(itertools.chain(*first), itertools.chain(*second), strict=True)
-    return all(x == y or x.bit_count() == y.bit_count() == 1 for x, y in pairs)
+    return all(
+        x == y or (min(x, y) >= 16 and x.bit_count() == y.bit_count() == 1) for x, y in pairs
+    )

@@ -103,6 +103,12 @@ def test_a_stall_keeps_the_pending_gradients():
     assert not engine.update().skipped
 
 
+def test_widths_that_are_padded_to_powers_of_two_are_not_warned_of(warnings_of):
+    engine = counter()
+    train(engine, [dictated() | {"extra": np.zeros((1, 16 << power))} for power in range(4)])
+    assert engine.step[...] == 4 and warnings_of() == []
+
+
 def test_changing_shapes_warn_once_and_name_the_field(warnings_of):
     engine = make_engine()
     train(engine, [make_batch() | {"extra": np.ones((16, n))} for n in range(1, 7)])
