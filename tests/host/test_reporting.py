@@ -16,6 +16,7 @@ from helpers import (
     Weights,
     assert_same_bits,
     compilations,
+    counter,
     dictated,
     dot,
     learned,
