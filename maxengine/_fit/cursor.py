@@ -112,9 +112,8 @@ class Cursor:
         # With another number of processes each has other rows, so only the index counts.
         saved = loaders[jax.process_index()] if len(loaders) == jax.process_count() else {}
         if isinstance(epoch.source, Sampled) and loaders and not saved:
-            saved = {
-                "state": loaders[0].get("state")
-            }  # It is the same in all, and is never replayed.
+            # Its state is the same in every process, and its batches must not be sampled again.
+            saved = {"state": loaders[0].get("state")}
         checksums = dict(saved.get("checksums", ())) if verify else {}
         self._first, self.has_ended = saved.get("first"), state["ended"]
         if verify and not epoch.has_fingerprint(saved.get("fingerprint")):
