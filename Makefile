@@ -108,7 +108,8 @@ bench-%: $(VENV)/installed-examples
 	$(RUN) $(wildcard benchmarks/*/$*.py) $(ARGS)
 
 bench-trl: $(TORCH)/bin/trl
-	$(WITH_TORCH) $(MAKE) bench-tuning bench-groups bench-lengths bench-uneven_answers bench-pretrained
+	$(WITH_TORCH) $(MAKE) bench-tuning bench-groups bench-lengths bench-uneven_answers bench-pretrained \
+		bench-families
 
 # Tunix pins jax, so it gets another environment.
 bench-tunix:

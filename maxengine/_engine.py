@@ -727,6 +727,10 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
         """
         return batch
 
+    def _with_own_loss(self, compute: Callable[[], Any]) -> Any:
+        """Lets a subclass add to the loss and the aux, which `compute` returns."""
+        return compute()
+
     def _minimises_its_loss(self) -> bool:
         """Returns whether a loss that rises far is certainly unwanted. In a GAN it is not."""
         return False

@@ -1,4 +1,4 @@
-"""The memory of LoRA steps on Llama 3.1, compiled for a GPU that is not here, and not run."""
+"""The memory of LoRA steps on real models, compiled for a GPU that is not here, and not run."""
 
 import argparse
 import contextlib
@@ -23,7 +23,9 @@ import sizes
 from maxengine._host import flops
 from maxengine.post_training import GRPOEngine, SFTEngine
 from maxengine.pretrained import LoRA, load
+from maxengine.pretrained.model import remat
 from maxengine.pretrained.model.attention import fused
+from maxengine.pretrained.model.experts import Experts, Router
 from maxengine.pretrained.sampling import decoding
 from maxengine.pretrained.sampling.cache import Rows
 from timing import print_row
@@ -38,6 +40,7 @@ STEPS: dict[str, tuple[str, Any, int, int]] = {
     "sampling": ("8B", "nf4", 1, 4096 + 8 * 1024),
     "70b_nf4": ("70B", "nf4", 1, 8192),
     "70b_bfloat16": ("70B", None, 8, 8192),
+    **{name: (name, "nf4", 1, 8192) for name in sizes.OTHERS},
 }
 
 
@@ -79,7 +82,7 @@ def cells(name: str, gpu_config: Path) -> list[str]:
         lambda: build(GRPOEngine if name in ("grpo", "sampling") else SFTEngine)
     )
     if name == "sampling":
-        return [*sampling(engine), "", "", f"{time.perf_counter() - start:.0f} s"]
+        return [*sampling(engine), "", "", "", f"{time.perf_counter() - start:.0f} s"]
     batch = dict.fromkeys(["tokens", "loss_mask", "segment_ids", "positions"], ids(cards, length))
     if name == "grpo":
         batch = dict.fromkeys(["tokens", "loss_mask"], ids(1, 8, 1024))
@@ -89,7 +92,30 @@ def cells(name: str, gpu_config: Path) -> list[str]:
     totals = products(jaxpr := traced_step(engine, batch))
     attention = "cuDNN" if "dot_product_attention_fwd" in str(jaxpr) else "Portable"
     memory = gib(report["total"]), gib(report.get("host", 0))
-    return [*memory, f"{totals[True] / totals.total():.2%}", attention, f"{seconds:.0f} s"]
+    wide, experts = f"{totals[True] / totals.total():.2%}", cost_of_experts(engine.model, length)
+    return [*memory, wide, experts, attention, f"{seconds:.0f} s"]
+
+
+def cost_of_experts(model: Any, length: int) -> str:
+    """Returns their most FLOPs in a layer's two passes, over those of the chosen experts alone."""
+    layer = model.stacks()[-1].layer
+    found = [x for _, x in nnx.iter_modules(layer) if isinstance(x, Experts | Router)]
+    if not found:
+        return ""
+    [experts], [router] = ([x for x in found if isinstance(x, kind)] for kind in (Experts, Router))
+    tiles = remat.tiling(layer.mlp_width, 1)
+
+    def both_passes(stack: Experts, x: Any, chosen: Any) -> Any:
+        one = jax.tree.map(lambda x: x[0], stack)
+        result, pull_back = jax.vjp(lambda x: tiles(one, x, chosen, jnp.ones(chosen.shape)), x)
+        return result, pull_back(result)
+
+    x = jax.ShapeDtypeStruct((1, length, model.config.hidden_size), model.dtype)
+    chosen = jax.ShapeDtypeStruct((1, length, router.chosen), jnp.int32)
+    with jax.set_mesh(model.mesh):
+        counted = flops.count_flops(jax.make_jaxpr(both_passes)(experts, x, chosen).jaxpr)
+    weights = sum(math.prod(x.weight.shape[2:]) for x in (experts.gate_up_proj, experts.down_proj))
+    return f"{counted / (2 * 2 * length * router.chosen * weights):.2f}"
 
 
 def traced_step(engine: Any, batch: Any) -> Jaxpr:
@@ -112,7 +138,7 @@ def sampling(engine: GRPOEngine) -> list[str]:
         for tokens in 1, 16:  # A step of sampling, and the reading of replies.
             x = np.zeros((1, 8, tokens, engine.model.config.hidden_size), engine.model.dtype)
             rows = Rows(ids(1, 8), ids(1, 8), ids(1, 8, tokens))
-            programs.append(decoding._all_layers.lower(model, x, rows, *start.out_info))
+            programs.append(decoding._all_layers.lower(model, x, None, rows, *start.out_info))
     weights = bytes_of(model.leaves)
     beside = bytes_of((engine.optimizer, nnx.state(engine.reference, nnx.LoRAParam)))
     stats: list[Any] = [program.compile().memory_analysis() for program in programs]
@@ -136,7 +162,14 @@ def main() -> None:
     args = parser.parse_args()
     print(f"LoRA of rank 32 and AdamW, compiled by jax {jax.__version__} and not run.")
     print("With no card to ask, remat and the attention are chosen as for 18 GiB.\n")
-    columns = "GiB on a card", "On the host", "Float32 products", "Attention", "Compiling"
+    columns = (
+        "GiB on a card",
+        "On the host",
+        "Float32 products",
+        "Experts",
+        "Attention",
+        "Compiling",
+    )
     print_row("Step", *columns, header=True)
     with with_cudnn() if args.cudnn else contextlib.nullcontext():
         for name in args.only:

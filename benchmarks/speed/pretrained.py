@@ -21,7 +21,7 @@ from transformers import AutoTokenizer
 import llama
 import peers
 from maxengine.pretrained import Decoder, LoRA, chat_batches, generate, load, text_batches
-from maxengine.pretrained.model.config import read_config
+from maxengine.pretrained.model.families import read_config
 from timing import Runner, interleave, machine, ratio, rounds_and_parts, timed
 
 # Prints by how many bytes the peak of memory rises while the statement in argv[1] runs.
@@ -54,7 +54,7 @@ def decoding() -> None:
     """A step's time is that of 64 tokens less that of 2, so that the prompt's is left out."""
     model, plain = load(llama.SMOLLM2, dtype="float32", lora=LoRA(8)), llama.load(8)
     prompt, key = np.random.default_rng(0).integers(3, 49152, (1, 256)), jax.random.key(0)
-    stacks = [layer.weight[...] for _, layer in model.linear_layers()]
+    stacks = [layer.node.weight[...] for layer in model.linear_layers()]
     weights = [x for stack in stacks for x in (stack if stack.ndim == 3 else [stack])]
     inputs = [jnp.ones((8, x.shape[1])) for x in weights]
     products = jax.jit(lambda xs, ws: [x @ w.T for x, w in zip(xs, ws, strict=True)])
@@ -91,8 +91,8 @@ def loading() -> None:
     config |= {"num_attention_heads": 32, "num_key_value_heads": 8}
     tensors = {}
 
-    def make(name: str, shape: tuple[int, ...]) -> Any:
-        tensors.update(dict.fromkeys(map(name.format, range(16)), np.ones(shape, jnp.bfloat16)))
+    def make(tensor: Any) -> Any:
+        tensors.update(dict.fromkeys(tensor.names, np.ones(tensor.shape, jnp.bfloat16)))
         return np.zeros(())
 
     with tempfile.TemporaryDirectory() as folder:

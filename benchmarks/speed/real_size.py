@@ -41,8 +41,8 @@ def random_model(size: str) -> Decoder:
 
 def bare_products(model: Decoder, tokens: int) -> Runner:
     """One product of an MLP's size, repeated until it has the FLOPs of all."""
-    shape = model.config.hidden_size, model.config.intermediate_size
-    weights = sum(np.prod(layer.weight.shape) for _, layer in model.linear_layers())
+    shape = model.config.hidden_size, model.layers.mlp.width
+    weights = sum(np.prod(layer.node.weight.shape) for layer in model.linear_layers())
     inputs = jnp.ones((tokens, shape[0]), jnp.bfloat16), jnp.ones(shape, jnp.bfloat16)
     product = jax.jit(jnp.matmul)
 

@@ -40,12 +40,30 @@ def train(task: str, data: dict[str, Any], model: Any, folder: str) -> None:
     getattr(trl, f"{task}Trainer")(model, args=config, train_dataset=dataset, **parts).train()
 
 
+def take_steps(data: dict[str, Any], model: Any) -> None:
+    """A bare loop, with the same adapters, clipping and optimizer as the engine's."""
+    model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules=data["targets"])).train()
+    trained, tokens = (
+        [x for x in model.parameters() if x.requires_grad],
+        torch.tensor(data["tokens"]),
+    )
+    optimizer = torch.optim.AdamW(trained, lr=1e-7)
+    while True:
+        for _ in range(next_turn()):
+            model(tokens, labels=tokens, use_cache=False).loss.backward()
+            torch.nn.utils.clip_grad_norm_(trained, 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+
+
 def main(task: str, data: Any) -> None:
     name = data.get("model", MODEL) if isinstance(data, dict) else MODEL
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     if task in ("SFT", "DPO", "GRPO"):
         with tempfile.TemporaryDirectory() as folder:
             train(task, data, model, folder)
+    if task == "step":
+        take_steps(data, model)
     operands = [torch.ones(shape) for shape in data] if task == "products" else []
     while True:
         for _ in range(next_turn()):

@@ -48,8 +48,10 @@ def _count(jaxpr: Jaxpr) -> float:
     for equation in jaxpr.eqns:
         scope = str(equation.source_info.name_stack)
         if not _NOT_THE_MODELS.search(scope):
+            # JAX removes no dead code from the body of a while loop.
+            count_inside = count_flops if equation.primitive.name == "while" else _count
             # Of a conditional's branches, the costliest counts.
-            inside = max(map(_count, jaxprs_in_params(equation.params)), default=0)
+            inside = max(map(count_inside, jaxprs_in_params(equation.params)), default=0)
             total += _own_flops(equation) + inside * _repeats(equation, scope)
     return total
 

@@ -66,6 +66,10 @@ def in_eval_mode(engine: Node) -> Node:
 
 def call_loss(engine: PyTree, batch: Batch) -> tuple[Mean, Aux]:
     """Returns an engine's loss as a Mean, and its aux. A scalar is a mean over the rows."""
+    return engine._with_own_loss(lambda: _users_loss(engine, batch))
+
+
+def _users_loss(engine: PyTree, batch: Batch) -> tuple[Mean, Aux]:
     try:
         result = engine.loss(engine.model, batch.unpack())
     except (TypeError, ValueError) as error:

@@ -9,6 +9,7 @@ import jax
 from flax import nnx
 from jax import Array
 
+from maxengine import Mean
 from maxengine.post_training._room import Room
 from maxengine.post_training._tokens import Batch, nan_if_packed
 
@@ -16,7 +17,7 @@ from maxengine.post_training._tokens import Batch, nan_if_packed
 class LanguageModel(Protocol):
     """What the engines use of an NNX model. Only `__call__` is required.
 
-    A method gets `segment_ids`, `positions` and `room` only if it names them.
+    A method gets `segment_ids`, `positions`, `is_padding` and `room` only if it names them.
 
     Attributes:
       trainable: An NNX filter for the variables to train, unless the engine is given `wrt`.
@@ -31,7 +32,9 @@ class LanguageModel(Protocol):
     def __call__(self, tokens: Array, segment_ids: Array, positions: Array) -> Array:
         """Returns logits, as [rows, length, vocabulary]. Those at `t` predict token `t + 1`."""
 
-    def hidden_states(self, tokens: Array, segment_ids: Array, positions: Array) -> Array:
+    def hidden_states(
+        self, tokens: Array, segment_ids: Array, positions: Array, is_padding: Array
+    ) -> Array:
         """Runs the model up to its head. With `project`, all logits are never held at once."""
 
     def project(self, hidden: Array) -> Array:
@@ -52,6 +55,11 @@ class LanguageModel(Protocol):
 
     def score(self, hidden: Array) -> Array:
         """A reward model's head, from [..., width] to [..., 1]. `RewardEngine` can add one."""
+
+    def with_own_loss(
+        self, compute: Callable[[], tuple[Mean, dict[str, Any]]], wrt: nnx.filterlib.Filter
+    ) -> tuple[Mean, dict[str, Any]]:
+        """Calls `compute` for the engine's loss and its aux, and may add to both."""
 
     def check_tokenizer(self, tokenizer: Any) -> None:
         """Raises unless this tokenizer's ids are the model's. It needs `tokenizer`."""
@@ -135,6 +143,8 @@ def _takes(method: Callable[..., Array], argument: str) -> bool:
 def call_on(method: Callable[..., Array], batch: Batch) -> Array:
     """Calls a model's method on the tokens, and on the fields that it names."""
     extras = {x: batch[x] for x in ("segment_ids", "positions") if x in batch and _takes(method, x)}
+    if "padding" in batch and _takes(method, "is_padding"):
+        extras["is_padding"] = batch["padding"] != 0
     result = method(batch["tokens"], **extras)
     if "segment_ids" in extras or batch.get("segment_ids") is None:
         return result

@@ -229,6 +229,11 @@ class TokenEngine(Engine[M]):
             return with_room(batch, self._placement, self.num_microbatches)
         return batch
 
+    def _with_own_loss(self, compute: Callable[[], Any]) -> Any:
+        if not hasattr(self.model, "with_own_loss"):
+            return compute()
+        return self.model.with_own_loss(compute, self.optimizer.wrt)
+
     def _accept_data(self, training: object, held_out: Iterable[object]) -> None:
         for batches in held_out:
             self._check_tokenizer(getattr(batches, "tokenizer", None))

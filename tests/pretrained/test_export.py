@@ -18,6 +18,7 @@ from maxengine.pretrained import LoRA, chat, chat_batches, export, load, score
 from tiny import (
     MODELS,
     NAMES,
+    RECENT,
     TOKENS,
     edited,
     exchange,
@@ -198,7 +199,11 @@ def with_a_new_token(folder, name):
 
 @pytest.mark.torch
 def test_transformers_and_peft_load_the_exports(tmp_path):
-    models = {name: tuned(name) for name in NAMES} | {"head": tuned("llama3", ["lm_head"])}
+    models = {name: tuned(name) for name in NAMES + RECENT}
+    models["head"] = tuned("llama3", ["lm_head"])
+    models["experts"] = tuned("qwen3_moe", ["all-linear", "experts", "gate"])
+    models["experts-of-qwen3_5"] = tuned("qwen3_5_moe", ["experts.gate_up_proj"])
+    models["experts-of-gemma4"] = tuned("gemma4_moe", ["q_proj", "experts", "router.proj"])
     models |= {f"new-{x}": with_a_new_token(tmp_path, x) for x in ("llama", "llama3", "gemma3")}
     outputs, expected = {name: logits_of(model) for name, model in models.items()}, {}
     for name in "llama3", "llama":

@@ -15,13 +15,13 @@ from safetensors.numpy import load_file, save_file
 from helpers import assert_close, make_mesh, snapshot, train
 from maxengine.post_training import SFTEngine
 from maxengine.pretrained import LoRA, generate, load
-from tiny import EXPECTED, MODELS, NAMES, SMOLLM2, TOKENS, edited, logits_of, tuned
+from tiny import EXPECTED, MODELS, NAMES, RECENT, SMOLLM2, TOKENS, edited, logits_of, tuned
 
 TABLE = load_file(MODELS / "llama" / "model.safetensors")["model.embed_tokens.weight"]
 UP = "model.layers.1.mlp.up_proj.weight"
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", NAMES + RECENT)
 def test_logits_are_those_of_transformers(name):
     np.testing.assert_allclose(logits_of(load(MODELS / name)), EXPECTED[name], atol=1e-4)
 

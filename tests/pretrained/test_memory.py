@@ -22,8 +22,8 @@ from maxengine._state.batch import Batch
 from maxengine.post_training import DPOEngine, GRPOEngine, Room, SFTEngine
 from maxengine.pretrained import Decoder, LoRA, chat_batches, load
 from maxengine.pretrained.model import attention, device, remat
-from maxengine.pretrained.model.config import read_config
-from maxengine.pretrained.model.layers import Linear
+from maxengine.pretrained.model.families import read_config
+from maxengine.pretrained.model.linear import Linear
 from maxengine.pretrained.model.lora import attach
 from sizes import written
 from tiny import MODELS, TOKENS, edited, make_tokenizer, tuned
@@ -64,7 +64,7 @@ def test_remat_fits_the_card_and_is_announced_once(
     monkeypatch.setattr(device, "is_cpu", lambda: False)
     monkeypatch.setattr(device, "memory", lambda: card << 30)
     config = read_config(Path(written("8B", tmp_path)))
-    assert remat.choose(config, (1, tokens), 2, weights << 30) == expected
+    assert remat.choose(config, 32 * (14_336 + 4096), (1, tokens), 2, weights << 30) == expected
     announced = functools.partial(remat.announced, config, expected)
     jax.eval_shape(announced, 1.0)
     assert not warnings_of()  # With no backward pass, it is no news.

@@ -8,9 +8,11 @@ It needs PyTorch, so `make fixtures` and `make test-torch` run it in an environm
     with_torch.py adapters FOLDER      # Writes PEFT's adapters of several kinds there.
 """
 
+import copy
 import json
 import shutil
 import sys
+import tempfile
 import warnings
 from pathlib import Path
 
@@ -18,10 +20,14 @@ import numpy as np
 import peft
 import torch
 import transformers
+from safetensors.numpy import load_file, save_file
 
 DATA = Path(__file__).parents[1] / "data" / "pretrained"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = np.random.default_rng(0).integers(1, 40, (2, 12))
+LONG_TOKENS = np.random.default_rng(1).integers(
+    1, 40, (2, 150)
+)  # Over two of a delta rule's chunks.
 SHAPE = {
     **{"vocab_size": 40, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2},
     **{"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 64},
@@ -48,6 +54,76 @@ MODELS = {
         {"head_dim": 8, "query_pre_attn_scalar": 5, "final_logit_softcapping": 2.0}
         | {"rope_parameters": ROPES, **MIXED},
     ),
+}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+YARN |= {"rope_theta": 300.0, "beta_fast": 4}
+EXPERTS = {"num_experts": 6, "moe_intermediate_size": 8}
+QWEN_EXPERTS = EXPERTS | {"num_experts_per_tok": 2, "router_aux_loss_coef": 0.5}
+QWEN3_5 = {"head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+QWEN3_5 |= {"linear_key_head_dim": 8, "linear_value_head_dim": 4}
+QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2}
+QWEN_VISION |= {"out_hidden_size": 16, "patch_size": 2, "num_position_embeddings": 4}
+VISION = {"num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8, "patch_size": 2}
+VISION |= {"num_attention_heads": 2}
+GEMMA4 = {
+    "head_dim": 8,
+    "global_head_dim": 16,
+    "sliding_window": 5,
+    "vocab_size_per_layer_input": 40,
+}
+RECURRENT, SLIDING, FULL = "linear_attention", "sliding_attention", "full_attention"
+# For each: the family, the switches of its language model, and those of a model around that.
+RECENT_MODELS = {
+    "qwen3_moe": (
+        "qwen3_moe",
+        QWEN_EXPERTS | {"num_hidden_layers": 3, "mlp_only_layers": [0], "rope_parameters": YARN},
+        None,
+    ),
+    "qwen3_5": (
+        "qwen3_5",
+        QWEN3_5
+        | {"num_hidden_layers": 4, "layer_types": [RECURRENT, FULL] * 2}
+        | {"rope_parameters": YARN | {"partial_rotary_factor": 0.5}},
+        {"vision_config": QWEN_VISION, "tie_word_embeddings": True},
+    ),
+    "qwen3_5_moe": (
+        "qwen3_5_moe",
+        QWEN3_5
+        | QWEN_EXPERTS
+        | {"layer_types": [RECURRENT, FULL], "shared_expert_intermediate_size": 12},
+        {"vision_config": QWEN_VISION},
+    ),
+    "gemma3_with_vision": (
+        "gemma3",
+        {"head_dim": 8, "query_pre_attn_scalar": 5, **MIXED}
+        | {"rope_parameters": ROPES | {FULL: YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}},
+        {"vision_config": VISION | {"image_size": 4}, "mm_tokens_per_image": 4},
+    ),
+    "gemma4": (
+        "gemma4",
+        GEMMA4
+        | {"num_hidden_layers": 6, "layer_types": [SLIDING, FULL] * 3, "num_kv_shared_layers": 2}
+        | {"hidden_size_per_layer_input": 8, "use_double_wide_mlp": True}
+        | {"final_logit_softcapping": 3.0, "use_bidirectional_attention": "vision"},
+        {
+            "vision_config": VISION
+            | {"num_key_value_heads": 2, "head_dim": 4, "position_embedding_size": 4}
+        },
+    ),
+    "gemma4_moe": (
+        "gemma4_text",
+        GEMMA4
+        | EXPERTS
+        | {"enable_moe_block": True, "top_k_experts": 2, "hidden_size_per_layer_input": 0}
+        | {"layer_types": [SLIDING, FULL], "attention_k_eq_v": True}
+        | {"num_global_key_value_heads": 1},
+        None,
+    ),
+}
+# Real folders hold tensors like these, which transformers does not load.
+UNUSED = {
+    "qwen3_5": "mtp.fc.weight",
+    "gemma4": "model.language_model.layers.4.self_attn.k_proj.weight",
 }
 
 
@@ -90,7 +166,47 @@ def write_fixtures():
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM2)
     ids = tokenizer.apply_chat_template([question], add_generation_prompt=True)["input_ids"]
     expected |= {"smollm2_tokens": np.array(ids), "smollm2": outputs(model, ids)[..., ::256]}
+
+    for name in RECENT_MODELS:
+        expected[name] = outputs(write_recent_model(name))
     np.savez(DATA / "logits.npz", **expected)
+    for name in MODELS | RECENT_MODELS:
+        write_step(name)
+
+
+def write_recent_model(name):
+    family, switches, outer = RECENT_MODELS[name]
+    text = copy.deepcopy(SHAPE | {"max_position_embeddings": 256} | switches)
+    settings = text if outer is None else {"text_config": text, **outer}
+    config = transformers.AutoConfig.for_model(family, **settings)
+    kind = "AutoModelForCausalLM" if outer is None else "AutoModelForImageTextToText"
+    model = getattr(transformers, kind).from_config(config, attn_implementation="eager")
+    randomize(model.parameters())
+    randomize(x for key, x in model.named_buffers() if key.endswith("layer_scalar"))
+    for key, x in model.named_parameters():
+        if key.endswith("A_log"):  # Slow fading, so that a chunk's state matters to the next.
+            x.data = torch.linspace(-6, 0, len(x))
+        if key.endswith("q_norm.weight") and "gemma4" in name:
+            x.data *= 0.3  # Gemma 4 does not scale its scores, and sharp ones magnify rounding.
+    model.save_pretrained(DATA / name)
+    if name in UNUSED:
+        path = DATA / name / "model.safetensors"
+        save_file(load_file(path) | {UNUSED[name]: np.ones((8, 16), "f4")}, path, {"format": "pt"})
+    return model
+
+
+def write_step(name):
+    """Saves the logits of long rows, and the tensors after a step of SGD on them at a rate of 1."""
+    model, tokens = load(DATA / name).eval(), torch.tensor(LONG_TOKENS)
+    balancing = {"output_router_logits": True} if name.startswith("qwen") and "moe" in name else {}
+    result = model(tokens, labels=tokens, **balancing)
+    result.loss.backward()
+    torch.optim.SGD(model.parameters(), lr=1).step()
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        tensors = load_file(Path(folder, "model.safetensors"))
+    results = {"logits": result.logits[:, ::7].detach(), "loss": result.loss.detach()}
+    np.savez_compressed(DATA / name / "stepped.npz", tokens=LONG_TOKENS, **results, **tensors)
 
 
 def write_adapters(parent):
@@ -117,6 +233,9 @@ def load(folder, **options):
     if (folder / "adapter_config.json").exists():
         if options:
             return peft.AutoPeftModelForSequenceClassification.from_pretrained(folder, **options)
+        base = Path(peft.PeftConfig.from_pretrained(folder).base_model_name_or_path)
+        if base.name in RECENT_MODELS:  # In the class that the folder names.
+            return peft.PeftModel.from_pretrained(load(base), folder)
         return peft.AutoPeftModelForCausalLM.from_pretrained(folder)
     [name] = transformers.AutoConfig.from_pretrained(folder).architectures
     model, report = getattr(transformers, name).from_pretrained(folder, output_loading_info=True)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,9 @@ from jax import Array
 from maxengine._numerics.checks import whole_number
 from maxengine._sharding.placing import place as place_like
 from maxengine._sharding.processes import warn
-from maxengine.pretrained.model.config import read_json
-from maxengine.pretrained.model.decoder import Decoder
-from maxengine.pretrained.model.files import TensorFiles
+from maxengine.pretrained.model.decoder import Decoder, Named
+from maxengine.pretrained.model.experts import ExpertMatrices
+from maxengine.pretrained.model.files import TensorFiles, plain_name, read_json
 from maxengine.pretrained.model.lora import attach
 from maxengine.pretrained.model.quantized import Kind
 
@@ -28,6 +28,7 @@ _UNDERSTOOD = {
     *("base_model_name_or_path", "r", "lora_alpha", "use_rslora", "lora_dropout", "bias"),
     *("target_modules", "exclude_modules", "modules_to_save", "init_lora_weights"),
     *("megatron_core", "qalora_group_size", "runtime_config", "trainable_token_indices"),
+    "target_parameters",
 }
 
 
@@ -103,11 +104,17 @@ class Adapter:
         files, rank = self.files, whole_number("r", self.settings.get("r"))
         divisor = math.sqrt(rank) if self.settings.get("use_rslora") else rank
 
-        def read(name: str, stack: list[int], shape: tuple[int, int]) -> Array:
-            names = [PREFIX + name.format(index) for index in range(math.prod(stack))]
-            for each in names:
-                files.claim(each, shape)
-            return place(np.reshape([files.read(each) for each in names], (*stack, *shape)))
+        def read(layer: Named, matrix: str, shape: tuple[int, ...]) -> Array:
+            is_of_experts, arrays = isinstance(layer.node, ExpertMatrices), []
+            for name in layer.names:
+                name = f"{PREFIX}{name}.{matrix}.weight"
+                if is_of_experts:
+                    files.claim(name, joined_experts(matrix, np.empty(shape[-3:], bool)).shape)
+                    arrays.append(_split_experts(matrix, files.read(name), rank))
+                else:
+                    files.claim(name, shape[-2:])
+                    arrays.append(files.read(name))
+            return place(np.reshape(arrays, shape))
 
         def trained(table: str, old: nnx.Param) -> nnx.Param:
             if table not in self.saved_tables:
@@ -115,12 +122,13 @@ class Adapter:
             files.claim(name := f"{PREFIX}{table}.weight", old.shape)
             return nnx.LoRAParam(place_like(np.float32(files.read(name)), old[...].sharding))
 
-        for name, layer in model.linear_layers():
-            *stack, outputs, inputs = layer.weight.shape
-            if f"{PREFIX}{name.format(0)}.lora_A.weight" in files:
-                down = read(f"{name}.lora_A.weight", stack, (rank, inputs))
-                up = read(f"{name}.lora_B.weight", stack, (outputs, rank))
-                attach(layer, down, up, self.settings.get("lora_alpha", 8) / divisor)
+        wrapped = self.settings.get("target_parameters") or ()
+        for layer in with_peft_names(model, lambda x: _is_among(x, wrapped)):
+            *stack, outputs, inputs = layer.node.weight.shape
+            if f"{PREFIX}{layer.names[0]}.lora_A.weight" in files:
+                down = read(layer, "lora_A", (*stack, rank, inputs))
+                up = read(layer, "lora_B", (*stack, outputs, rank))
+                attach(layer.node, down, up, self.settings.get("lora_alpha", 8) / divisor)
         # As in PEFT, a table that is trained is no longer tied to the other.
         model.embed_tokens = trained(EMBEDDING, model.embed_tokens)
         model.lm_head.weight = trained(HEAD, model.lm_head.weight)
@@ -142,6 +150,40 @@ class Adapter:
             files.claim(name, (len(ids), base([0]).shape[1]))
             rows |= dict(zip(ids, files.read(name), strict=True))
         return rows
+
+
+def with_peft_names(model: Decoder, is_adapted: Callable[[Named], bool]) -> list[Named]:
+    """Returns the linear layers, with the names under which PEFT saves their adapters.
+
+    PEFT wraps the module of the experts once for each matrix that `is_adapted`, with `down_proj`
+    outermost, and the names say only how deep each wrapper is.
+    """
+    layers = list(model.linear_layers())
+    named = [x for x in layers if not isinstance(x.node, ExpertMatrices)]
+    adapted = [x for x in layers if isinstance(x.node, ExpertMatrices) and is_adapted(x)]
+    places = {(x.name, x.layers) for x in adapted}
+    for layer in adapted:
+        path, _, matrix = layer.name.rpartition(".")
+        is_inner = matrix != "down_proj" and (f"{path}.down_proj", layer.layers) in places
+        named.append(layer._replace(name=f"{path}.base_layer" if is_inner else path))
+    return named
+
+
+def _is_among(layer: Named, targets: Sequence[str]) -> bool:
+    return any(f".{layer.names[0]}".endswith(f".{plain_name(target)}") for target in targets)
+
+
+def joined_experts(matrix: str, x: np.ndarray) -> np.ndarray:
+    """Lays the experts' "lora_A" or "lora_B" out as PEFT does, in one matrix."""
+    if matrix == "lora_A":
+        return x.reshape(-1, x.shape[-1])
+    return np.ascontiguousarray(np.moveaxis(x, 0, -1).reshape(x.shape[1], -1))
+
+
+def _split_experts(matrix: str, x: np.ndarray, rank: int) -> np.ndarray:
+    if matrix == "lora_A":
+        return x.reshape(-1, rank, x.shape[-1])
+    return np.moveaxis(x.reshape(len(x), rank, -1), -1, 0)
 
 
 def _is_implemented(name: str, value: Any) -> bool:

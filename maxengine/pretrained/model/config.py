@@ -1,194 +1,212 @@
-"""What a model's config.json says, for the families that `Decoder` reproduces."""
+"""What a model's config.json says, and how a family turns that into layers."""
 
 import dataclasses
+import functools
 import json
-from pathlib import Path
-from typing import Any
+from collections.abc import Hashable, Iterator
+from typing import Any, ClassVar, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from flax import nnx
+from jax import Array
 
-FAMILIES = {
-    "llama": "Llama",
-    "mistral": "Mistral",
-    "qwen2": "Qwen2",
-    "qwen3": "Qwen3",
-    "smollm3": "SmolLM3",
-    "gemma3_text": "Gemma3",
-}
-ACTIVATIONS = "silu", "relu", "gelu", "gelu_new", "gelu_pytorch_tanh"
+from maxengine.pretrained.model import rotary
+from maxengine.pretrained.model.layers import ACTIVATIONS, MLP, Attention, Heads, Layer
+from maxengine.pretrained.model.parts import Parts
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+ATTENTION = "q_proj", "k_proj", "v_proj", "o_proj"
 NO_WINDOW = 2**30
-# Each of these changes what the model computes, if it is set.
-_NOT_IMPLEMENTED = (
-    "quantization_config",
-    "auto_map",
-    "attention_dropout",
-    "attn_logit_softcapping",
-    "use_bidirectional_attention",
-    "rope_interleaved",
-)
-_ATTENTION = "q_proj", "k_proj", "v_proj", "o_proj"
+_parsed = functools.lru_cache(64)(json.loads)
+
+
+class Unsupported(NamedTuple):
+    """A setting whose value is not implemented, and the values that are, if there is a list."""
+
+    name: str
+    value: object
+    supported: object = None
+
+
+class Constants(NamedTuple):
+    """What may differ between the layers of a stack besides weights, with an entry for each.
+
+    Attributes:
+      window: How many positions back a layer sees, its own included.
+      frequencies, gain: Those of its rotary embedding.
+    """
+
+    number: Any
+    window: Any
+    frequencies: Any
+    gain: Any
+
+    def rotation(self, positions: Array) -> rotary.Rotation:
+        """Returns one layer's rotation at these positions."""
+        angles = positions[..., None] * self.frequencies
+        return rotary.Rotation(self.gain * jnp.cos(angles), self.gain * jnp.sin(angles))
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """A decoder's shape and switches. Those that differ between layers have an entry for each.
+    """A decoder's shape and switches. Each family is a subclass, which overrides what it changes.
 
     Attributes:
-      biased: The names of the linear layers that have a bias.
-      windows: How many positions back each layer sees, its own included.
-      frequencies: Of each layer's rotary embedding. Zeros leave its queries and keys unturned.
-      positions: The length of the longest text that it was made for.
-      soft_cap: The bound on the logits, if any.
+      family: The folder's `model_type`.
+      settings: The language model's config, as JSON, with transformers' defaults filled in.
+      is_multimodal: Whether the language model is only one part of the folder's model.
       end_tokens: The ids at which the folder says that an answer ends.
       dtype: The one that the folder says its weights have.
+      architecture: How the names of transformers' classes start.
+      norm_offset: What is added to the weights of the norms.
+      has_head_norms: Whether each head's queries and keys are normalised.
+      layer_types: The entries that the config's list of this name may have.
+      other_parts: The modules for images, sound or drafts, which are only carried into exports.
     """
 
     family: str
+    settings: str = dataclasses.field(repr=False)
+    is_multimodal: bool
     vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    activation: str
-    norm_eps: float
-    attention_scale: float
-    biased: tuple[str, ...]
-    windows: tuple[int, ...]
-    frequencies: tuple[tuple[float, ...], ...] = dataclasses.field(repr=False)
-    positions: int
-    soft_cap: float | None
     is_tied: bool
     end_tokens: tuple[int, ...]
     dtype: str
 
+    architecture: ClassVar[str]
+    activation_key: ClassVar[str] = "hidden_act"
+    norm_offset: ClassVar[float] = 0.0
+    has_head_norms: ClassVar[bool] = False
+    layer_types: ClassVar[tuple[str, ...]] = FULL, SLIDING
+    other_parts: ClassVar[tuple[str, ...]] = ()
+
     @property
-    def is_gemma(self) -> bool:
-        return self.family == "gemma3_text"
+    def given(self) -> dict[str, Any]:
+        return _parsed(self.settings)
 
+    @property
+    def hidden_size(self) -> int:
+        return self.given["hidden_size"]
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        raise FileNotFoundError(
-            f"{path.parent} has no {path.name}. Pass a folder that transformers or PEFT saved."
-        ) from None
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not JSON ({error}). Download or save it again.") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} holds no JSON object. Download or save it again.")
-    return content
+    @property
+    def layers(self) -> int:
+        return self.given["num_hidden_layers"]
 
+    @property
+    def activation(self) -> str:
+        return self.given[self.activation_key]
 
-def _refuse(folder: Path, name: str, value: object, supported: object = None) -> ValueError:
-    remedy = f"Only {supported} can be loaded." if supported else "Use a model without it."
-    return ValueError(f"{folder} has {name}={value!r}, which is not implemented. {remedy}")
+    @property
+    def positions(self) -> int:
+        """The length of the longest text that it was made for."""
+        named = self.given["max_position_embeddings"]
+        ropes = [self.rope(number) for number in range(self.layers)]
+        # A window's layer never sees far, so the layers without one set the limit.
+        unbounded = [x for number, x in enumerate(ropes) if self.layer_type(number) == FULL]
+        return min(rotary.longest(rope, named) for rope in unbounded or ropes)
 
+    @property
+    def embedding_scale(self) -> float:
+        return 1.0
 
-def read_config(folder: Path) -> Config:
-    """Reads a config as transformers does, and raises on whatever `Decoder` would get wrong."""
-    from transformers import AutoConfig
+    @property
+    def soft_cap(self) -> float | None:
+        """The bound on the logits, if any."""
+        return None
 
-    raw = read_json(folder / "config.json")
-    if raw.get("model_type") not in FAMILIES:
-        raise _refuse(folder, "model_type", raw.get("model_type"), list(FAMILIES))
-    for name in _NOT_IMPLEMENTED:
-        if raw.get(name):
-            raise _refuse(folder, name, raw[name])
-    given = AutoConfig.for_model(**raw).to_dict()  # It fills in defaults, and runs no model's code.
-    family, layers = given["model_type"], given["num_hidden_layers"]
-    key = "hidden_activation" if family == "gemma3_text" else "hidden_act"
-    if given[key] not in ACTIVATIONS:
-        raise _refuse(folder, key, given[key], ACTIVATIONS)
-    head_dim = given.get("head_dim") or given["hidden_size"] // given["num_attention_heads"]
-    kinds = _layer_kinds(folder, given)
-    frequencies = [_frequencies(folder, given, kind, head_dim) for kind in kinds]
-    if family == "smollm3":  # In no_rope_layers, 1 means that the layer does use it.
-        frequencies = [x * given["no_rope_layers"][i] for i, x in enumerate(frequencies)]
-    is_gemma = family == "gemma3_text"
-    return Config(
-        family=family,
-        vocab_size=given["vocab_size"],
-        hidden_size=given["hidden_size"],
-        intermediate_size=given["intermediate_size"],
-        layers=layers,
-        heads=given["num_attention_heads"],
-        kv_heads=given["num_key_value_heads"],
-        head_dim=head_dim,
-        activation=given[key],
-        norm_eps=given["rms_norm_eps"],
-        attention_scale=(given["query_pre_attn_scalar"] if is_gemma else head_dim) ** -0.5,
-        biased=_biased(given),
-        windows=tuple(
-            given["sliding_window"] if kind == "sliding_attention" else NO_WINDOW for kind in kinds
-        ),
-        frequencies=tuple(tuple(x.tolist()) for x in frequencies),
-        positions=_positions(given),
-        soft_cap=given["final_logit_softcapping"] if is_gemma else None,
-        is_tied=given["tie_word_embeddings"],
-        end_tokens=_end_tokens(folder, given),
-        dtype=raw.get("dtype") or raw.get("torch_dtype") or "float32",
-    )
+    @property
+    def balancing_weight(self) -> float:
+        """The factor on the loss that balances the experts."""
+        return self.given.get("router_aux_loss_coef") or 0.0
 
+    @property
+    def biased(self) -> tuple[str, ...]:
+        """The names of the linear layers that have a bias."""
+        return ATTENTION if self.given["attention_bias"] else ()
 
-def _layer_kinds(folder: Path, given: dict[str, Any]) -> list[str]:
-    family, layers = given["model_type"], given["num_hidden_layers"]
-    if family in ("llama", "mistral"):
-        if family == "mistral" and given.get("layer_types"):  # That is another model, Ministral.
-            raise _refuse(folder, "layer_types", given["layer_types"])
-        is_sliding = family == "mistral" and given["sliding_window"] is not None
-        return ["sliding_attention" if is_sliding else "full_attention"] * layers
-    for kind in given["layer_types"]:
-        lacks_window = kind == "sliding_attention" and not given["sliding_window"]
-        if lacks_window or kind not in ("sliding_attention", "full_attention"):
-            raise _refuse(folder, "layer_types", kind)
-    return given["layer_types"]
+    def is_unused(self, tensor: str) -> bool:
+        """Returns whether the language model has no use for a tensor that its folder may hold."""
+        return tensor.removeprefix("model.").partition(".")[0] in self.other_parts
 
+    def layer_type(self, number: int) -> str:
+        return self.given["layer_types"][number]
 
-def _biased(given: dict[str, Any]) -> tuple[str, ...]:
-    family = given["model_type"]
-    if family == "qwen2":
-        return _ATTENTION[:3]
-    names: tuple[str, ...] = ()
-    if family != "mistral" and given["attention_bias"]:
-        names += _ATTENTION
-    if family in ("llama", "smollm3") and given["mlp_bias"]:
-        names += "gate_proj", "up_proj", "down_proj"
-    return names
+    def kind(self, number: int) -> Hashable:
+        """Returns what decides a layer's tensors and code. Layers of one kind can be stacked."""
+        return None
 
+    def layer(self, parts: Parts, number: int) -> Layer:
+        """Makes a stack of layers of the same kind as this one."""
+        # The largest first, while there is most room for a tensor on its way to the device.
+        mlp = self.mlp(parts.under("mlp"), number)
+        attention = self.attention(parts.under("self_attn"), number)
+        return Layer(parts, self.hidden_size, mlp=mlp, self_attn=attention)
 
-def _frequencies(folder: Path, given: dict[str, Any], kind: str, head_dim: int) -> np.ndarray:
-    rope = given["rope_parameters"].get(kind, given["rope_parameters"])
-    share = rope.get("partial_rotary_factor", given.get("partial_rotary_factor", 1))
-    if share != 1:
-        raise _refuse(folder, "partial_rotary_factor", share)
-    # In float32, as the models were trained: far along, the rounding of these shows in the angles.
-    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
-    plain = 1 / np.float32(rope["rope_theta"]) ** exponents
-    if rope["rope_type"] == "default":
-        return plain
-    if rope["rope_type"] == "linear":
-        return plain / rope["factor"]
-    if rope["rope_type"] != "llama3":
-        raise _refuse(folder, "rope_type", rope["rope_type"], ["default", "linear", "llama3"])
-    # Those that turn often within the original context stay, and the slow ones are stretched.
-    turns = rope["original_max_position_embeddings"] * plain / (2 * np.pi)
-    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
-    kept = np.clip((turns - low) / (high - low), 0, 1)
-    return plain * (kept + (1 - kept) / rope["factor"])
+    def mlp(self, parts: Parts, number: int) -> nnx.Module:
+        return MLP(parts, self.hidden_size, self.given["intermediate_size"], self.activation)
 
+    def attention(self, parts: Parts, number: int) -> Attention:
+        return Attention(parts, self.hidden_size, self.heads(number), self.has_head_norms)
 
-def _positions(given: dict[str, Any]) -> int:
-    """A linear scaling stretches the positions that the config names."""
-    rope = given["rope_parameters"]
-    stretch = rope["factor"] if rope.get("rope_type") == "linear" else 1
-    return int(given["max_position_embeddings"] * stretch)
+    def layer_inputs(self, parts: Parts) -> nnx.Module | None:
+        """Makes the module that gives each layer an input of its own, if the family has one."""
+        return None
 
+    def heads(self, number: int) -> Heads:
+        queries = self.given["num_attention_heads"]
+        features = self.given.get("head_dim") or self.hidden_size // queries
+        return Heads(queries, self.given["num_key_value_heads"], features, features**-0.5)
 
-def _end_tokens(folder: Path, given: dict[str, Any]) -> tuple[int, ...]:
-    found = given.get("eos_token_id")
-    if (folder / "generation_config.json").exists():
-        found = read_json(folder / "generation_config.json").get("eos_token_id", found)
-    return () if found is None else tuple(np.ravel(found).tolist())
+    def rope(self, number: int) -> rotary.Rope:
+        ropes = self.given["rope_parameters"]
+        rope = {"partial_rotary_factor": self.given.get("partial_rotary_factor") or 1}
+        rope |= ropes.get(self.layer_type(number), ropes)
+        rope["truncate"] = ropes.get("truncate", True)  # transformers reads it only there.
+        if rope["rope_type"] == "yarn" and rope.get("factor") is None:
+            original = rope["original_max_position_embeddings"]
+            rope["factor"] = self.given["max_position_embeddings"] / original
+        return rope
+
+    def turned_features(self, number: int) -> int:
+        """Returns how many of a head's features the rotary embedding spans."""
+        return self.heads(number).features
+
+    def turning(self, number: int) -> tuple[np.ndarray, float]:
+        """Returns a layer's frequencies and its gain."""
+        rope = self.rope(number)
+        return rotary.frequencies(rope, self.turned_features(number)), rotary.gain(rope)
+
+    def constants(self, numbers: range) -> Constants:
+        frequencies, gains = zip(*map(self.turning, numbers), strict=True)
+        is_sliding = [self.layer_type(number) == SLIDING for number in numbers]
+        windows = [self.given["sliding_window"] if x else NO_WINDOW for x in is_sliding]
+        integers = (np.array(x, np.int32) for x in (numbers, windows))
+        return Constants(*integers, np.array(frequencies, "f4"), np.array(gains, "f4"))  # type: ignore[call-arg]
+
+    def unsupported(self) -> Iterator[Unsupported]:
+        """Yields the settings with which transformers would compute something else."""
+        given = self.given
+        for name in "attention_dropout", "attn_logit_softcapping", "rope_interleaved":
+            if given.get(name):
+                yield Unsupported(name, given[name])
+        if given.get("use_bidirectional_attention") not in (None, False, "vision"):
+            yield Unsupported("use_bidirectional_attention", given["use_bidirectional_attention"])
+        if self.activation not in ACTIVATIONS:
+            yield Unsupported(self.activation_key, self.activation, list(ACTIVATIONS))
+        if overrides := self.unsupported_overrides():
+            yield Unsupported("per_layer_config", overrides)
+        for number in range(self.layers):
+            type_ = self.layer_type(number)
+            if type_ not in self.layer_types or (type_ == SLIDING and not given["sliding_window"]):
+                yield Unsupported("layer_types", type_)
+            rope, features = self.rope(number), self.heads(number).features
+            if rope["rope_type"] not in rotary.SCALINGS:
+                yield Unsupported("rope_type", rope["rope_type"], list(rotary.SCALINGS))
+            share = 1 if rope["rope_type"] == "proportional" else rope["partial_rotary_factor"]
+            if int(share * features) != self.turned_features(number):
+                yield Unsupported("partial_rotary_factor", rope["partial_rotary_factor"])
+
+    def unsupported_overrides(self) -> list[str]:
+        """Returns the names of the settings that single layers change, and cannot."""
+        overrides = self.given.get("per_layer_config") or {}
+        return sorted({name for each in overrides.values() for name in each})

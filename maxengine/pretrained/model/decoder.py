@@ -1,27 +1,32 @@
 """One causal decoder, scanned over its layers, for all the families that `load` reads."""
 
 import dataclasses
-import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
 from maxengine._checkpoint.arrays import digests
+from maxengine._numerics.metrics import Mean
 from maxengine.post_training import Room
+from maxengine.post_training._groups import PADDING, take
+from maxengine.pretrained.model import balancing
 from maxengine.pretrained.model import remat as rematting
-from maxengine.pretrained.model.attention import Layout, attend
+from maxengine.pretrained.model.attention import Layout
+from maxengine.pretrained.model.blocks import Stack, blocks_of, run_blocks
 from maxengine.pretrained.model.config import Config
 from maxengine.pretrained.model.device import by_rows
+from maxengine.pretrained.model.experts import Router
 from maxengine.pretrained.model.groups import PackedGroups
-from maxengine.pretrained.model.layers import Layer, Linear, Norm, Tensors, TokenRows
+from maxengine.pretrained.model.linear import Linear, TokenRows
+from maxengine.pretrained.model.parts import Parts, Tensor, names_in
+from maxengine.pretrained.model.recurrence import Order
 from maxengine.pretrained.model.remat import Remat
 from maxengine.pretrained.model.vocabulary import Vocabulary
 
@@ -45,32 +50,53 @@ class Origin:
     checksum: int
 
 
+class Named(NamedTuple):
+    """A module or a variable of a model. `name` and `layers` are as for `Tensor`."""
+
+    name: str
+    layers: range | None
+    node: Any
+
+    @property
+    def names(self) -> list[str]:
+        return names_in(self.name, self.layers)
+
+
 class Decoder(nnx.Module):
     """A pretrained language model, which `load` makes.
 
-    The layers' weights are stacked along a first axis, so that one layer is compiled and not all.
-    A negative id is padding, which nothing else attends to.
+    The layers' weights are stacked along a first axis, so that few layers are compiled and not all.
+    A negative id is padding, which changes no other token's result.
 
     Attributes:
       config: Its shape and switches.
+      layers: One stack of all layers, or a list of stacks if they are not all alike.
       mesh: The mesh that it was loaded onto, on which an engine then trains it.
       remat: As it was given to `load`.
+      balancing_weight: The factor on the experts' balancing loss, by default the config's.
     """
 
     score: Any  # A reward model's head, if it has one.
 
-    def __init__(self, config: Config, tensors: Tensors, *, remat: Remat | None = None) -> None:
-        self.config, self.remat = config, remat
+    def __init__(
+        self, config: Config, read: Callable[[Tensor], Any], *, remat: Remat | None = None
+    ) -> None:
+        self.config, self.remat, self.balancing_weight = config, remat, config.balancing_weight
         self.mesh: jax.sharding.Mesh | None = None
         self.origin: Origin | None = None
         self.vocabulary = Vocabulary(None, config.vocab_size, config.end_tokens)
         self.token_rows: TokenRows | None = nnx.data(None)
+        parts = Parts(read, config.given["rms_norm_eps"], config.norm_offset, config.biased)
         table = config.vocab_size, config.hidden_size
-        self.embed_tokens = nnx.Param(tensors("model.embed_tokens.weight", table))
-        head = self.embed_tokens if config.is_tied else nnx.Param(tensors("lm_head.weight", table))
+        self.embed_tokens = head = parts.param("embed_tokens.weight", *table)
+        if not config.is_tied:
+            head = nnx.Param(read(Tensor("lm_head.weight", table)))
         self.lm_head = Linear(head)
-        self.layers = Layer(config, tensors)
-        self.norm = Norm(config, tensors("model.norm.weight", (config.hidden_size,)))
+        self.layer_inputs: Any = nnx.data(config.layer_inputs(parts))
+        numbers = [each for block in blocks_of(config) for each in block]
+        stacks = [config.layer(parts.of_layers(each), each.start) for each in numbers]
+        self.layers: Any = stacks[0] if len(stacks) == 1 else nnx.List(stacks)
+        self.norm = parts.norm("norm", config.hidden_size)
 
     @property
     def tokenizer(self) -> Any:
@@ -102,20 +128,34 @@ class Decoder(nnx.Module):
     @property
     def quantize(self) -> str | None:
         """How the layers' matrices are stored: "nf4", "int8", or None for `dtype`."""
-        return getattr(self.layers.mlp.down_proj.weight, "kind", None)
+        kinds = (getattr(x.node.weight, "kind", None) for x in self.linear_layers())
+        return next(filter(None, kinds), None)
 
     @property
     def trainable(self) -> type[nnx.Param]:
         """What an engine trains unless it is given `wrt`: the adapters, if there are any."""
-        has_adapters = any(layer.lora_A is not None for _, layer in self.linear_layers())
+        has_adapters = any(x.node.lora_A is not None for x in self.linear_layers())
         return nnx.LoRAParam if has_adapters else nnx.Param
 
-    def linear_layers(self) -> Iterator[tuple[str, Linear]]:
-        """Yields each with its name in a file, where "{}" stands for the number of a layer."""
-        for path, module in nnx.iter_modules(self.layers):
-            if isinstance(module, Linear):
-                yield ".".join(["model.layers.{}", *map(str, path)]), module
-        yield "lm_head", self.lm_head
+    def blocks(self) -> list[list[Stack]]:
+        """Returns the stacks of layers, grouped into the blocks that a scan repeats."""
+        layers = iter(self.layers if isinstance(self.layers, nnx.List) else [self.layers])
+        return [[Stack(x, next(layers)) for x in block] for block in blocks_of(self.config)]
+
+    def stacks(self) -> list[Stack]:
+        return [stack for block in self.blocks() for stack in block]
+
+    def inner_nodes(self) -> Iterator[Named]:
+        """Yields the modules and the variables between the embedding and the last norm."""
+        roots = [Named("model.layers.{}", *stack) for stack in self.stacks()]
+        for name, layers, root in [Named("model", None, self.layer_inputs), *roots]:
+            for path, node in nnx.iter_graph(root) if root is not None else ():
+                if isinstance(node, nnx.Module | nnx.Variable):
+                    yield Named(".".join([name, *map(str, path)]), layers, node)
+
+    def linear_layers(self) -> Iterator[Named]:
+        yield from (x for x in self.inner_nodes() if isinstance(x.node, Linear))
+        yield Named("lm_head", None, self.lm_head)
 
     def __call__(
         self,
@@ -131,15 +171,20 @@ class Decoder(nnx.Module):
         tokens: ArrayLike,
         segment_ids: ArrayLike | None = None,
         positions: ArrayLike | None = None,
+        is_padding: ArrayLike | None = None,
     ) -> Array:
         """Runs the model up to its head.
 
         Args:
           tokens: Ids, as [rows, length].
-          segment_ids: Tokens attend only to those with the same one.
+          segment_ids: Tokens depend only on those with the same one.
           positions: By default each token's place in its row.
+          is_padding: Marks more tokens as padding.
         """
-        return self.norm(self.run_rows(jnp.asarray(tokens), segment_ids, positions)[0])
+        tokens = jnp.asarray(tokens)
+        if is_padding is not None:
+            tokens = jnp.where(is_padding, PADDING, tokens.astype(jnp.int32))
+        return self.norm(self.run_rows(tokens, segment_ids, positions)[0])
 
     def project(self, hidden: Array) -> Array:
         """Runs the head."""
@@ -151,51 +196,78 @@ class Decoder(nnx.Module):
     def answer_states(self, prompt: Array, answers: Array, room: Room | None = None) -> Array:
         """Runs each prompt once for all of its answers. `LanguageModel` has the arguments."""
         groups = PackedGroups.of(prompt, answers, room)
-        return groups.by_answer(self.norm(self._run(groups.tokens, groups.layout)[0]))
+        order = Order(groups.layout.segments, groups.layout.parents)
+        states, _ = self._run(groups.tokens, groups.layout, order, groups.tokens >= 0)
+        return groups.by_answer(self.norm(states))
 
-    def embed(self, tokens: Array) -> Array:
+    def with_own_loss(
+        self, compute: Callable[[], tuple[Mean, dict[str, Any]]], wrt: nnx.filterlib.Filter
+    ) -> tuple[Mean, dict[str, Any]]:
+        """Returns `compute()`. If routers are trained, adds their balancing loss and their load."""
+        is_trained = nnx.filterlib.to_predicate(wrt)
+        routers = ((path, x) for path, x in nnx.iter_modules(self) if isinstance(x, Router))
+        variables = ((*at, *path, x) for at, r in routers for path, x in nnx.state(r).flat_state())
+        if not any(is_trained(tuple(path), x) for *path, x in variables):
+            return compute()
+        with balancing.recording(self, is_needed=self.balancing_weight != 0) as passes:
+            loss, aux = compute()
+        if not passes:
+            return loss, aux
+        term, described = balancing.balancing_loss(passes)
+        return loss + self.balancing_weight * term, described | aux
+
+    def embed(self, tokens: Array) -> tuple[Array, Array | None]:
+        """Returns the first layer's input, and those that each layer has for itself, if any."""
+        ids = jnp.maximum(tokens, 0)
         # An id beyond the vocabulary gives NaN, where indexing would quietly take the last row.
-        x = jnp.take(self.embed_tokens[...], jnp.maximum(tokens, 0), axis=0, mode="fill")
+        x = jnp.take(self.embed_tokens[...], ids, axis=0, mode="fill")
         if self.token_rows is not None:
             x = self.token_rows.add_to_embeddings(x, tokens)
-        x = x.astype(self.dtype)
-        if self.config.is_gemma:
-            x *= jnp.asarray(self.config.hidden_size**0.5, x.dtype)
-        return by_rows(x)
+        x = by_rows(x.astype(self.dtype) * self.config.embedding_scale)
+        return x, None if self.layer_inputs is None else self.layer_inputs(ids, x)
 
     def run_rows(
         self, tokens: Array, segment_ids: ArrayLike | None, positions: ArrayLike | None
-    ) -> tuple[Array, tuple[Array, Array]]:
-        """Returns the last layer's output, and the keys and the values of every layer."""
+    ) -> tuple[Array, dict[int, Any]]:
+        """Returns the last layer's output, and what `run_blocks` keeps of each stack."""
         if tokens.ndim != 2:
             raise ValueError(f"tokens has shape {tokens.shape}. Pass ids as [rows, length].")
         places = jnp.arange(tokens.shape[1]) if positions is None else jnp.asarray(positions)
         segments = jnp.int32(0 if segment_ids is None else segment_ids)
-        return self._run(tokens, Layout.of(tokens < 0, segments, segments, places))
+        places, segments = (jnp.broadcast_to(x, tokens.shape) for x in (places, segments))
+        # Beside numbered documents, 0 is how `pack` and `pad` mark their padding.
+        counts = (tokens >= 0) & ((segments != 0) | ~segments.any())
+        if not any(stack.layer.is_recurrent for stack in self.stacks()):
+            return self._run(
+                tokens, Layout.of(tokens < 0, segments, segments, places), None, counts
+            )
+        # A recurrence needs each document in one piece. Attention is the same in any such order.
+        moved = jnp.lexsort((segments, tokens < 0))
+        tokens, segments, places, counts = (
+            take(x, moved) for x in (tokens, segments, places, counts)
+        )
+        segments = jnp.cumsum(segments != jnp.roll(segments, 1, axis=1), axis=1)
+        layout = Layout.of(tokens < 0, segments, segments, places)
+        states, kept = self._run(tokens, layout, Order(layout.segments, None), counts)
+        return by_rows(take(states, jnp.argsort(moved))), kept
 
-    def per_layer(self) -> tuple[np.ndarray, np.ndarray]:
-        """Returns each layer's window and its frequencies."""
-        return np.array(self.config.windows, np.int32), np.array(self.config.frequencies, "f4")
-
-    def _run(self, tokens: Array, layout: Layout) -> tuple[Array, tuple[Array, Array]]:
-        config, remat = self.config, self.remat
+    def _run(
+        self, tokens: Array, layout: Layout, order: Order | None, counts: Array
+    ) -> tuple[Array, dict[int, Any]]:
+        """`counts` says which tokens count towards the load of the experts."""
+        config, remat, passes = self.config, self.remat, balancing.passes_of(self)
         rematting.check(remat)
         if remat is None:
-            remat = rematting.choose(config, tokens.shape, self.dtype.itemsize, self._state_bytes())
-        run = rematting.tiling(config, len(tokens)) if remat else operator.call
-
-        def apply(x: Array, inputs: tuple[Layer, Array, Array]) -> tuple[Array, Any]:
-            layer, window, frequencies = inputs
-
-            def attend_and_keep(query: Array, key: Array, value: Array) -> tuple[Array, Any]:
-                attended = attend(query, key, value, layout, window, config.attention_scale)
-                return attended, (key, value)
-
-            x, angles = checkpoint_name(x, rematting.LAYER_INPUT), layout.positions[..., None]
-            return layer(x, angles * frequencies, attend_and_keep, run)
-
-        step = rematting.rematerialised(apply, remat)
-        states, kept = jax.lax.scan(step, self.embed(tokens), (self.layers, *self.per_layer()))
+            sizes = tokens.shape, self.dtype.itemsize, self._state_bytes()
+            widths = [
+                (x.layer.mlp_width + x.layer.mixer.width) * len(x.numbers) for x in self.stacks()
+            ]
+            remat = rematting.choose(config, sum(widths), *sizes)
+        counted = None if passes is None else counts
+        inputs = *self.embed(tokens), layout, order, counted
+        states, kept, usage = run_blocks(config, self.blocks(), remat, *inputs)
+        if passes is not None and usage is not None:
+            passes.append(usage)
         return rematting.announced(config, remat, states) if self.remat is None else states, kept
 
     def _state_bytes(self) -> int:

@@ -57,3 +57,12 @@ def by_rows(x: Array) -> Array:
     if (axis := row_axis()) is None or len(x) % shards_along(axis):
         return x
     return jax.lax.with_sharding_constraint(x, jax.P(axis, *[jax.P.UNCONSTRAINED] * (x.ndim - 1)))
+
+
+def gathered(x: Array, kept: int) -> Array:
+    """On a mesh, joins the parts of `x`, except that "model" may split its axis `kept`."""
+    if row_axis() is None:
+        return x
+    is_split = "model" in jax.sharding.get_abstract_mesh().auto_axes
+    is_split = is_split and x.shape[kept] % shards_along("model") == 0
+    return jax.lax.with_sharding_constraint(x, jax.P(*[None] * kept, "model" if is_split else None))

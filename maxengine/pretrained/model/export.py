@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,18 +21,26 @@ from maxengine._checkpoint.errors import in_every_process
 from maxengine._sharding.processes import warn
 from maxengine.post_training import ScoreHead
 from maxengine.pretrained.data.template import Template
-from maxengine.pretrained.model.adapter import EMBEDDING, HEAD, PREFIX, TOKEN_ROWS
-from maxengine.pretrained.model.config import FAMILIES, read_json
-from maxengine.pretrained.model.decoder import Decoder, Origin, base_checksum
-from maxengine.pretrained.model.folder import MARK, check_can_replace, replacing
-from maxengine.pretrained.model.layers import Linear
+from maxengine.pretrained.model.adapter import (
+    EMBEDDING,
+    HEAD,
+    PREFIX,
+    TOKEN_ROWS,
+    joined_experts,
+    with_peft_names,
+)
+from maxengine.pretrained.model.decoder import Decoder, Named, Origin, base_checksum
+from maxengine.pretrained.model.experts import ExpertMatrices, Router
+from maxengine.pretrained.model.files import TensorFiles, pieces_of, read_json
+from maxengine.pretrained.model.folder import MARK, OF_OTHER_PARTS, check_can_replace, replacing
+from maxengine.pretrained.model.linear import Linear
+from maxengine.pretrained.model.parts import names_in
 
 _SHARD_BYTES = 4 * 2**30  # A file is written from memory, so a large model goes in several.
-_IN_OTHER_PROGRAMS = {
-    "nf4": "In transformers, load that base with BitsAndBytesConfig(load_in_4bit=True, "
-    "bnb_4bit_quant_type='nf4'), or export with merge=True.",
-    "int8": "For any other program, export with merge=True.",
-}
+_IN_BITSANDBYTES = (
+    "In transformers, load that base with BitsAndBytesConfig(load_in_4bit=True, "
+    "bnb_4bit_quant_type='nf4'), or export with merge=True."
+)
 
 
 def export(
@@ -82,10 +91,18 @@ def export(
             tokenizer.save_pretrained(staging)
     multihost_utils.sync_global_devices("export")
     if is_adapter and model.quantize:
+        is_portable = model.quantize == "nf4" and not _has_experts(model)
+        remedy = (
+            _IN_BITSANDBYTES if is_portable else "For any other program, export with merge=True."
+        )
         warn(
             f"The adapter in {target} needs {origin.name} with quantize={model.quantize!r}, which "
-            f"load applies by itself. {_IN_OTHER_PROGRAMS[model.quantize]}"
+            f"load applies by itself. {remedy}"
         )
+
+
+def _has_experts(model: Decoder) -> bool:
+    return any(isinstance(x.node, ExpertMatrices) for x in model.linear_layers())
 
 
 def _tokenizer_and_ids(model: Decoder, given: Any) -> tuple[Any, dict[str, Any]]:
@@ -115,16 +132,13 @@ def _with_safe_padding(tokenizer: Any, rows: int) -> Any:
     return tokenizer
 
 
-def _on_host(name: str, x: Array) -> Iterator[tuple[str, np.ndarray]]:
+def _on_host(name: str, x: Array, layers: range | None = None) -> Iterator[tuple[str, np.ndarray]]:
     """Yields a tensor, or each layer's of a stack. safetensors ignores strides, so none has any."""
     full = x if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True)
     array = np.ascontiguousarray(full)
     if not np.isfinite(array).all():
         raise ValueError(f"{name.format('*')} holds NaN or Inf. Restore a checkpoint first.")
-    if "{}" in name:
-        yield from ((name.format(index), row) for index, row in enumerate(array))
-    else:
-        yield name, array
+    yield from zip(names_in(name, layers), [array] if layers is None else array, strict=True)
 
 
 def _save(tensors: dict[str, np.ndarray], path: Path, **metadata: str) -> None:
@@ -152,13 +166,14 @@ def _with_rows(model: Decoder, table: Array, changes: nnx.Param | None) -> Array
 
 def _write_adapter(model: Decoder, origin: Origin, folder: Path) -> None:
     tensors: dict[str, np.ndarray] = {}
-    targets, saved, indices = [], [], {}
-    for name, layer in model.linear_layers():
-        if layer.lora_A is not None and layer.lora_B is not None:
-            tensors.update(_on_host(f"{PREFIX}{name}.lora_A.weight", layer.lora_A[...]))
-            tensors.update(_on_host(f"{PREFIX}{name}.lora_B.weight", layer.lora_B[...]))
-            targets.append(name.rpartition(".")[2])
-            rank, scale = layer.lora_A.shape[-2], layer.scale
+    saved, indices = [], {}
+    adapted = [x for x in with_peft_names(model, _is_adapted) if _is_adapted(x)]
+    for name, numbers, layer in adapted:
+        for matrix in "lora_A", "lora_B":
+            array = getattr(layer, matrix)[...]
+            for key, x in _on_host(f"{PREFIX}{name}.{matrix}.weight", array, numbers):
+                tensors[key] = joined_experts(matrix, x) if isinstance(layer, ExpertMatrices) else x
+        rank, scale = layer.lora_A.shape[-2], layer.scale
     for name, table, changes in _tables(model):
         if isinstance(table, nnx.LoRAParam):
             tensors.update(
@@ -166,7 +181,7 @@ def _write_adapter(model: Decoder, origin: Origin, folder: Path) -> None:
             )
             saved.append(name.rpartition(".")[2])
         elif model.token_rows is not None and changes is not None:
-            if HEAD in targets:
+            if model.lm_head.lora_A is not None:
                 raise ValueError(
                     "PEFT cannot load both an adapter on lm_head and trained rows of tokens. Pass "
                     "merge=True."
@@ -186,13 +201,44 @@ def _write_adapter(model: Decoder, origin: Origin, folder: Path) -> None:
         "revision": origin.revision,
         "r": rank,
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
-        "target_modules": targets,
+        **_targets(model),
         "modules_to_save": saved,
         "trainable_token_indices": indices,
     }
     base = dict(origin.identity) | ({"quantize": model.quantize} if model.quantize else {})
+    tensors = {PREFIX + _in_peft(model, key.removeprefix(PREFIX)): x for key, x in tensors.items()}
     _save(tensors, folder / "adapter_model.safetensors", **base)
     _write_json(folder / "adapter_config.json", {key: x for key, x in settings.items() if x})
+
+
+def _is_adapted(layer: Named) -> bool:
+    return layer.node.lora_A is not None
+
+
+def _in_peft(model: Decoder, name: str) -> str:
+    """Returns a module's name in the model that transformers makes of the base's folder."""
+    if model.config.is_multimodal and name.startswith("model."):
+        return name.replace("model.", "model.language_model.", 1)
+    return name
+
+
+def _targets(model: Decoder) -> dict[str, list[str]]:
+    """Returns the settings that make PEFT adapt the same layers."""
+    layers = list(filter(_is_adapted, model.linear_layers()))
+    if len(model.stacks()) == 1 and not (model.config.is_multimodal or _has_experts(model)):
+        return {"target_modules": [x.name.rpartition(".")[2] for x in layers]}
+    # A short name would select the layers for images too, or the experts.
+    modules: list[str] = []
+    parameters: list[str] = []
+    for layer in layers:
+        names = [_in_peft(model, name) for name in layer.names]
+        if isinstance(layer.node, ExpertMatrices):
+            parameters += names
+        elif isinstance(layer.node, Router):
+            parameters += [f"{name}.weight" for name in names]
+        else:
+            modules += names
+    return {"target_modules": modules, "target_parameters": parameters}
 
 
 def _write_model(model: Decoder, origin: Origin, folder: Path, token_ids: dict[str, Any]) -> None:
@@ -204,49 +250,81 @@ def _write_model(model: Decoder, origin: Origin, folder: Path, token_ids: dict[s
     def next_file() -> str:
         return f"model-{len(set(places.values())) + 1:05}.safetensors"
 
-    for name, x in _all_tensors(model, is_tied):
-        if sum(each.nbytes for each in shard.values()) > _SHARD_BYTES:
+    tensors = _all_tensors(model, is_tied, dtype)
+    if model.config.is_multimodal or _has_experts(model):
+        tensors = _as_in_the_base(model, TensorFiles(origin.folder, "model"), tensors)
+    size = 0
+    for name, x in tensors:
+        if size > _SHARD_BYTES:
             _save(shard, folder / (file := next_file()))
-            places, shard = places | dict.fromkeys(shard, file), {}
-        shard.update(_on_host(name, x if name == "score.weight" else x.astype(dtype)))
+            places, shard, size = places | dict.fromkeys(shard, file), {}, 0
+        shard[name], size = x, size + x.nbytes
+    for name in OF_OTHER_PARTS:
+        if (origin.folder / name).exists():
+            shutil.copyfile(origin.folder / name, folder / name)
     _save(shard, folder / (file := next_file() if places else "model.safetensors"))
     if places:
         index = {"metadata": {}, "weight_map": places | dict.fromkeys(shard, file)}
         _write_json(folder / "model.safetensors.index.json", index)
-    _write_json(folder / "config.json", _config_of(model, origin, dtype.name, is_tied) | token_ids)
+    config = _config_of(model, origin, dtype.name, is_tied) | token_ids
+    config.get("text_config", {}).update(token_ids)
+    _write_json(folder / "config.json", config)
 
 
 @jax.jit
-def _merged_layer(stack: Linear, index: int) -> Array:
-    return jax.tree.map(lambda x: x[index], stack).merged()
+def _merged_layer(stack: Linear, index: int | None) -> Array:
+    return (stack if index is None else jax.tree.map(lambda x: x[index], stack)).merged()
 
 
-def _all_tensors(model: Decoder, is_tied: bool) -> Iterator[tuple[str, Array]]:
+def _all_tensors(model: Decoder, is_tied: bool, dtype: Any) -> Iterator[tuple[str, np.ndarray]]:
     for name, table, changes in _tables(model):
         if name == EMBEDDING or not is_tied:
             is_adapted = name == HEAD and model.lm_head.lora_A is not None
-            weight = jax.jit(Linear.merged)(model.lm_head) if is_adapted else table[...]
-            yield f"{name}.weight", _with_rows(model, weight, changes)
-    for path, module in nnx.iter_modules(model.layers):
-        name = ".".join(["model.layers.{}", *map(str, path)])
-        if isinstance(module, Linear):
-            for index in range(model.config.layers):  # All at once may not fit on the device.
-                yield f"{name.format(index)}.weight", _merged_layer(module, index)
-            if module.bias is not None:
-                yield f"{name}.bias", module.bias[...]
-        elif hasattr(module, "weight"):
-            yield f"{name}.weight", module.weight[...]
-    yield "model.norm.weight", model.norm.weight[...]
+            weight = _merged_layer(model.lm_head, None) if is_adapted else table[...]
+            yield from _on_host(f"{name}.weight", _with_rows(model, weight, changes).astype(dtype))
+    nodes = [*model.inner_nodes(), Named("model.norm.weight", None, model.norm.weight)]
+    linear = [x for x in nodes if isinstance(x.node, Linear)]
+    for each in linear:
+        suffix = "" if isinstance(each.node, ExpertMatrices) else ".weight"
+        for index, name in enumerate(each.names):  # All at once may not fit on the device.
+            merged = _merged_layer(each.node, None if each.layers is None else index)
+            yield from _on_host(name + suffix, merged.astype(dtype))
+    written = tuple(f"{x.name}.{part}" for x in linear for part in ("weight", "lora_"))
+    for name, numbers, node in nodes:
+        if isinstance(node, nnx.Variable) and not name.startswith(written):
+            yield from _on_host(
+                name, node[...].astype(jnp.promote_types(node.dtype, dtype)), numbers
+            )
     if hasattr(model, "score"):
-        yield "score.weight", model.score.weight[...]
+        yield from _on_host("score.weight", model.score.weight[...])
+
+
+def _as_in_the_base(
+    model: Decoder, base: TensorFiles, tensors: Iterator[tuple[str, np.ndarray]]
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Names and splits the tensors as the base's folder does, and adds those that were not used."""
+    for name, x in tensors:
+        if name in base or x.ndim != 3:
+            yield base.stored_name(name), x
+            continue
+        for pieces, matrix in zip(pieces_of(name, len(x)), x, strict=True):
+            yield from zip(
+                map(base.stored_name, pieces), np.split(matrix, len(pieces)), strict=True
+            )
+    for name in filter(model.config.is_unused, base):
+        yield base.stored_name(name), base.read(name)
 
 
 def _config_of(model: Decoder, origin: Origin, dtype: str, is_tied: bool) -> dict[str, Any]:
-    config, family = read_json(origin.folder / "config.json"), FAMILIES[model.config.family]
-    config |= {"dtype": dtype, "torch_dtype": dtype, "tie_word_embeddings": is_tied}
-    config["vocab_size"] = model.config.vocab_size
-    if not hasattr(model, "score"):
-        return config | {"architectures": [f"{family}ForCausalLM"]}
-    text = "Text" if model.config.is_gemma else ""
-    labels = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
-    return config | labels | {"architectures": [f"{family}{text}ForSequenceClassification"]}
+    config, written = model.config, read_json(origin.folder / "config.json")
+    text = written.setdefault("text_config", {}) if config.is_multimodal else written
+    for each in written, text:
+        each |= {"dtype": dtype, "torch_dtype": dtype, "tie_word_embeddings": is_tied}
+    text["vocab_size"] = config.vocab_size
+    if rows := config.given.get("vocab_size_per_layer_input"):
+        text["vocab_size_per_layer_input"] = max(rows, config.vocab_size)
+    task = "ForConditionalGeneration" if config.is_multimodal else "ForCausalLM"
+    if hasattr(model, "score"):
+        task = "Text" * config.family.endswith("_text") + "ForSequenceClassification"
+        written |= {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
+    return written | {"architectures": [config.architecture + task]}

@@ -1,6 +1,9 @@
 """Finds a model's folder and reads its tensors. No code is run or unpickled from there."""
 
+import itertools
+import json
 import os
+import re
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,11 +13,39 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from maxengine.pretrained.model.config import read_json
-
 _DTYPES = {"BF16": jnp.bfloat16, "F16": jnp.float16, "F32": jnp.float32}
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 WEIGHT_FILES = ["model*.safetensors", "adapter_model.safetensors"]
+# A model with parts for images or sound keeps its language model under one of a few paths.
+_NESTED_HEAD = re.compile(r"(?<![^.])language_model\.(?=lm_head\.)")
+_NESTED_MODEL = re.compile(r"^(base_model\.model\.)?(?:model\.)?language_model\.(?:model\.)?")
+_LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise FileNotFoundError(
+            f"{path.parent} has no {path.name}. Pass a folder that transformers or PEFT saved."
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not JSON ({error}). Download or save it again.") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} holds no JSON object. Download or save it again.")
+    return content
+
+
+def plain_name(name: str) -> str:
+    """Returns the name that a tensor would have in a folder with only the language model."""
+    return _NESTED_MODEL.sub(r"\1model.", _NESTED_HEAD.sub("", name))
+
+
+def pieces_of(name: str, experts: int) -> list[list[str]]:
+    """Returns the tensors of each expert, in a folder that does not stack them as `name`."""
+    path, _, matrix = name.rpartition(".")
+    kinds = ["gate_proj", "up_proj"] if matrix == "gate_up_proj" else [matrix]
+    return [[f"{path}.{expert}.{kind}.weight" for kind in kinds] for expert in range(experts)]
 
 
 def find(
@@ -57,6 +88,8 @@ def find(
 class TensorFiles:
     """The tensors in one safetensors file, or in the shards that an index names.
 
+    Each is known by its `plain_name`.
+
     Attributes:
       metadata: That of the files.
     """
@@ -64,6 +97,7 @@ class TensorFiles:
     def __init__(self, folder: Path, stem: str) -> None:
         self.folder, self.metadata = folder, dict[str, str]()
         self._files: dict[str, Path] = {}
+        self._stored: dict[str, str] = {}
         self._forms: dict[str, tuple[tuple[int, ...], str]] = {}
         self._unread: set[str] = set()
         single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
@@ -94,9 +128,9 @@ class TensorFiles:
                 names = file.keys()
                 for name in names:
                     if places is None or places.get(name, path.name) == path.name:
-                        part = file.get_slice(name)
-                        self._files[name] = path
-                        self._forms[name] = tuple(part.get_shape()), part.get_dtype()
+                        part, plain = file.get_slice(name), plain_name(name)
+                        self._files[plain], self._stored[plain] = path, name
+                        self._forms[plain] = tuple(part.get_shape()), part.get_dtype()
         except (SafetensorError, FileNotFoundError) as error:
             raise ValueError(f"{path} cannot be read ({error}). Download it again.") from error
         # Older files hold these frequencies, which transformers too works out anew.
@@ -107,6 +141,9 @@ class TensorFiles:
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._files)
+
+    def stored_name(self, name: str) -> str:
+        return self._stored.get(name, name)
 
     def shape(self, name: str) -> tuple[int, ...]:
         if name not in self._forms:
@@ -133,6 +170,11 @@ class TensorFiles:
             )
         self._unread.discard(name)
 
+    def ignore(self, names: list[str]) -> None:
+        for name in names:
+            del self._files[name]
+            self._unread.discard(name)
+
     def refuse_leftovers(self) -> None:
         if self._unread:
             raise ValueError(
@@ -141,9 +183,16 @@ class TensorFiles:
             )
 
     def read(self, name: str, index: tuple[slice, ...] = ()) -> np.ndarray:
-        # Opened anew each time, or the pages that have been read would count as this process's.
-        with safe_open(self._files[name], "numpy") as file:
-            return file.get_slice(name)[index] if index else file.get_tensor(name)
+        return self.read_all([name], index)[0]
+
+    def read_all(self, names: list[str], index: tuple[slice, ...] = ()) -> list[np.ndarray]:
+        arrays = []
+        for path, neighbours in itertools.groupby(names, self._files.__getitem__):
+            # Opened anew each time, or the pages that have been read would count as this process's.
+            with safe_open(path, "numpy") as file:
+                for name in map(self.stored_name, neighbours):
+                    arrays.append(file.get_slice(name)[index] if index else file.get_tensor(name))
+        return arrays
 
     def are_equal(self, first: str, second: str) -> bool:
         if self.shape(first) != self.shape(second):
@@ -157,13 +206,17 @@ class TensorFiles:
 
     def read_rows(self, name: str, rows: list[int]) -> np.ndarray:
         with safe_open(self._files[name], "numpy") as file:
-            return np.concatenate([file.get_slice(name)[row : row + 1] for row in rows])
+            tensor = file.get_slice(self.stored_name(name))
+            return np.concatenate([tensor[row : row + 1] for row in rows])
 
     def identity(self, tables: list[str]) -> dict[str, str]:
         """Returns checksums that any tuning changes: of the layers' first rows, and of `tables`."""
         layers = checksum_of_tables = 0
         for name in sorted(name for name in self._files if "_proj" in name or "norm" in name):
-            rows = self.read(name, (slice(0, min(8, self.shape(name)[0])),))
+            if _LATER_EXPERT.search(name):  # There are tens of thousands.
+                continue
+            sizes = self.shape(name)[:-1] or self.shape(name)
+            rows = self.read(name, tuple(slice(0, min(8, size)) for size in sizes))
             layers = zlib.crc32(rows.astype(np.float32).tobytes(), layers)
         for block in (block for name in tables for block in self.blocks(name)):
             checksum_of_tables = zlib.crc32(block.astype(np.float32).tobytes(), checksum_of_tables)

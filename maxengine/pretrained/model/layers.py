@@ -1,25 +1,21 @@
-"""The parts of a decoder. Their attributes have the names that the files' tensors have."""
+"""The layers that families share. Their attributes have the names that the files' tensors have."""
 
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from maxengine.pretrained.model.config import Config
 from maxengine.pretrained.model.device import by_rows
-from maxengine.pretrained.model.quantized import QuantizedWeight
+from maxengine.pretrained.model.parts import Parts
+from maxengine.pretrained.model.rotary import Rotation, rotate
 
-# Returns the tensor of a name and a shape. "{}" in the name stacks it over the layers. The
-# weight of a layer's `Linear` may come as a `QuantizedWeight`.
-Tensors: TypeAlias = Callable[[str, tuple[int, ...]], Any]
 Kept = TypeVar("Kept")
 
-_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
     "relu": jax.nn.relu,
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
@@ -28,190 +24,134 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-class Linear(nnx.Module):
-    """`x @ weight.T + bias`, plus `scale * x @ lora_A.T @ lora_B.T` once it has an adapter.
+class Routing(NamedTuple):
+    """A router's probability of every expert, and the experts that it chose, for each token."""
 
-    Products are in the dtype of `x`, whose gradient comes back in it too: one float32 operand would
-    halve a product's speed. Adapters are stored in float32, so that small updates add up.
-    """
-
-    def __init__(self, weight: Any, bias: nnx.Param | None = None) -> None:
-        self.weight, self.bias = weight, nnx.data(bias)
-        self.lora_A: nnx.LoRAParam | None = nnx.data(None)
-        self.lora_B: nnx.LoRAParam | None = nnx.data(None)
-        self.scale = 0.0
-
-    def __call__(self, x: Array, *, in_float32: bool = False) -> Array:
-        """Logits want `in_float32`, since bfloat16 would round one of 20 by up to 0.06."""
-        # As one matrix, or XLA's CPU compiler transposes every activation.
-        rows = x.reshape(-1, x.shape[-1])
-        # Added to a result that is already rounded, an adapter's small change would be lost.
-        product = _to_float32 if in_float32 or self.lora_A is not None else _times_transpose
-        if isinstance(self.weight, QuantizedWeight):
-            # The backward pass unpacks it again, or XLA would keep every layer's unpacked copy.
-            y = jax.checkpoint(lambda x, weight: product(x, weight.unpacked()))(rows, self.weight)
-        else:
-            y = product(rows, self.weight[...])
-        if self.bias is not None:
-            y += self.bias[...]
-        if self.lora_A is not None and self.lora_B is not None:
-            low = _times_transpose(rows, self.lora_A[...].astype(x.dtype))
-            y += _times_transpose(self.scale * low, self.lora_B[...].astype(x.dtype))
-        return y.astype(jnp.float32 if in_float32 else x.dtype).reshape(*x.shape[:-1], y.shape[-1])
-
-    def merged(self) -> Array:
-        """Returns the weight with the adapter added in, in float32."""
-        is_quantized = isinstance(self.weight, QuantizedWeight)
-        weight = (self.weight.unpacked() if is_quantized else self.weight[...]).astype(jnp.float32)
-        if self.lora_A is None or self.lora_B is None:
-            return weight
-        change = jnp.matmul(self.lora_B[...], self.lora_A[...], precision="highest")
-        return weight + self.scale * change
-
-
-def _times_transpose(x: Array, weight: Array) -> Array:
-    return jnp.einsum("ri,oi->ro", x, weight)
-
-
-@jax.custom_jvp
-def _to_float32(x: Array, weight: Array) -> Array:
-    """As `_times_transpose`, without rounding the result. Only its gradient is rounded."""
-    return jnp.einsum("ri,oi->ro", x, weight, preferred_element_type=jnp.float32)
-
-
-_to_float32.defjvps(
-    lambda change, _, x, weight: _times_transpose(change, weight).astype(jnp.float32),
-    lambda change, _, x, weight: _times_transpose(x, change).astype(jnp.float32),
-)
-
-
-class TokenRows(nnx.Module):
-    """Trained changes to a few tokens' rows, in an embedding and a head that are frozen.
-
-    With tied weights, `head` is `embedding`.
-    """
-
-    def __init__(self, ids: tuple[int, ...], embedding: Array, head: Array | None) -> None:
-        self.ids, built_with = ids, f"the token rows {list(ids)}"
-        self.embedding = nnx.LoRAParam(embedding, built_with=built_with)
-        self.head = self.embedding if head is None else nnx.LoRAParam(head, built_with=built_with)
-
-    def add_to_embeddings(self, x: Array, tokens: Array) -> Array:
-        ids = jnp.array(self.ids)
-        places = jnp.minimum(jnp.searchsorted(ids, tokens, method="compare_all"), len(ids) - 1)
-        return x + jnp.where((ids[places] == tokens)[..., None], self.embedding[...][places], 0)
-
-    def add_to_logits(self, logits: Array, hidden: Array) -> Array:
-        changes = hidden.astype(jnp.float32) @ self.head[...].T
-        return logits.at[..., jnp.array(self.ids)].add(changes, unique_indices=True)
-
-
-class Norm(nnx.Module):
-    """RMS normalisation, in float32. Gemma stores each weight less 1."""
-
-    def __init__(self, config: Config, weight: Array) -> None:
-        self.weight = nnx.Param(weight)
-        self.epsilon, self.offset = config.norm_eps, float(config.is_gemma)
-
-    def __call__(self, x: Array) -> Array:
-        wide = x.astype(jnp.float32)
-        wide *= jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.epsilon)
-        return (wide * (self.offset + self.weight[...].astype(jnp.float32))).astype(x.dtype)
-
-
-def _linear(config: Config, tensors: Tensors, path: str, outputs: int, inputs: int) -> Linear:
-    weight = tensors(f"{path}.weight", (outputs, inputs))
-    weight = weight if isinstance(weight, QuantizedWeight) else nnx.Param(weight)
-    if path.rpartition(".")[2] not in config.biased:
-        return Linear(weight)
-    return Linear(weight, nnx.Param(tensors(f"{path}.bias", (outputs,))))
+    probabilities: Array
+    chosen: Array
 
 
 class MLP(nnx.Module):
-    def __init__(self, config: Config, tensors: Tensors, path: str) -> None:
-        width, inner = config.hidden_size, config.intermediate_size
-        self.activation = config.activation
-        self.gate_proj = _linear(config, tensors, f"{path}.gate_proj", inner, width)
-        self.up_proj = _linear(config, tensors, f"{path}.up_proj", inner, width)
-        self.down_proj = _linear(config, tensors, f"{path}.down_proj", width, inner)
+    """A gated feed-forward network.
 
-    def __call__(self, x: Array) -> Array:
+    Attributes:
+      width: The size of its intermediates for one token, from which their memory is estimated.
+    """
+
+    def __init__(self, parts: Parts, hidden_size: int, width: int, activation: str) -> None:
+        self.width, self.activation = width, activation
+        self.gate_proj = parts.linear("gate_proj", width, hidden_size)
+        self.up_proj = parts.linear("up_proj", width, hidden_size)
+        self.down_proj = parts.linear("down_proj", hidden_size, width)
+
+    def __call__(self, x: Array) -> tuple[Array, Routing | None]:
         gate, up = by_rows(self.gate_proj(x)), by_rows(self.up_proj(x))
-        return self.down_proj(_ACTIVATIONS[self.activation](gate) * up)
+        return self.down_proj(ACTIVATIONS[self.activation](gate) * up), None
+
+
+class Heads(NamedTuple):
+    """The shape of an attention, and the factor on its scores."""
+
+    queries: int
+    keys: int
+    features: int
+    scale: float
 
 
 class Attention(nnx.Module):
-    def __init__(self, config: Config, tensors: Tensors, path: str) -> None:
-        width, self.head_dim = config.hidden_size, config.head_dim
-        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-        self.q_proj = _linear(config, tensors, f"{path}.q_proj", queries, width)
-        self.k_proj = _linear(config, tensors, f"{path}.k_proj", keys, width)
-        self.v_proj = _linear(config, tensors, f"{path}.v_proj", keys, width)
-        self.o_proj = _linear(config, tensors, f"{path}.o_proj", width, queries)
-        self.has_norms = config.family in ("qwen3", "gemma3_text")
-        if self.has_norms:
-            self.q_norm = Norm(config, tensors(f"{path}.q_norm.weight", (config.head_dim,)))
-            self.k_norm = Norm(config, tensors(f"{path}.k_norm.weight", (config.head_dim,)))
+    """The projections around attention. Training and sampling each attend in their own way.
 
-    def heads(self, x: Array, angles: Array) -> tuple[Array, Array, Array]:
-        """Returns the queries, the keys and the values."""
-        shape = *x.shape[:-1], -1, self.head_dim
-        layers = self.q_proj, self.k_proj, self.v_proj
-        query, key, value = (by_rows(layer(x).reshape(shape)) for layer in layers)
+    Attributes:
+      width: As for `MLP`.
+      source: The number of an earlier layer whose keys and values it uses, if it has none.
+    """
+
+    source: int | None = None
+
+    def __init__(self, parts: Parts, hidden_size: int, heads: Heads, has_norms: bool) -> None:
+        self.features, self.scale, self.has_norms = heads.features, heads.scale, has_norms
+        self.width = heads.queries * heads.features
+        self.o_proj = parts.linear("o_proj", hidden_size, self.width)
+        self._add_inputs(parts, hidden_size, heads.keys * heads.features)
+        if has_norms:
+            self.q_norm = parts.norm("q_norm", heads.features)
+        if has_norms and self.source is None:
+            self.k_norm = parts.norm("k_norm", heads.features)
+
+    def _add_inputs(self, parts: Parts, hidden_size: int, key_size: int) -> None:
+        self.q_proj = parts.linear("q_proj", self.width, hidden_size)
+        self.k_proj = parts.linear("k_proj", key_size, hidden_size)
+        self.v_proj = parts.linear("v_proj", key_size, hidden_size)
+
+    def inputs(self, x: Array, rotation: Rotation) -> tuple[tuple[Array, ...], Array | None]:
+        """Returns the queries, the keys and the values, and any gate for `output`."""
+        query, key, value = (self._by_head(f(x)) for f in (self.q_proj, self.k_proj, self.v_proj))
         if self.has_norms:
             query, key = self.q_norm(query), self.k_norm(key)
-        return _rotate(query, angles), _rotate(key, angles), value
+        return (rotate(query, rotation), rotate(key, rotation), value), None
 
+    def output(self, attended: Array, gate: Array | None) -> Array:
+        return self.o_proj(attended.reshape(*attended.shape[:-2], -1))
 
-def _rotate(x: Array, angles: Array) -> Array:
-    """Turns each pair of features `i` and `i + half` of every head by its angle."""
-    cos, sin = jnp.cos(angles)[..., None, :], jnp.sin(angles)[..., None, :]
-    first, second = jnp.split(x, 2, axis=-1)
-    turned = first * cos - second * sin, second * cos + first * sin
-    return jnp.concatenate(turned, axis=-1).astype(x.dtype)
+    def _by_head(self, x: Array) -> Array:
+        return by_rows(x.reshape(*x.shape[:-1], -1, self.features))
 
 
 class Layer(nnx.Module):
-    """A decoder layer. Its weights are stacked over all layers, until a scan picks one."""
+    """A decoder layer with a norm before each of its halves.
 
-    def __init__(self, config: Config, tensors: Tensors) -> None:
-        def norm(name: str) -> Norm:
-            return Norm(config, tensors(f"model.layers.{{}}.{name}.weight", (config.hidden_size,)))
+    Its weights are stacked over several layers, until a scan picks one.
 
-        # The largest first, while there is most room for a tensor on its way to the device.
-        self.mlp = MLP(config, tensors, "model.layers.{}.mlp")
-        self.self_attn = Attention(config, tensors, "model.layers.{}.self_attn")
-        self.input_layernorm = norm("input_layernorm")
-        self.post_attention_layernorm = norm("post_attention_layernorm")
-        self.is_gemma = config.is_gemma
-        if self.is_gemma:
-            self.pre_feedforward_layernorm = norm("pre_feedforward_layernorm")
-            self.post_feedforward_layernorm = norm("post_feedforward_layernorm")
+    Args:
+      modules: `mlp`, and a mixer of tokens: `self_attn`, or `linear_attn` if it is recurrent.
+    """
+
+    mlp: Any
+
+    def __init__(self, parts: Parts, hidden_size: int, **modules: nnx.Module) -> None:
+        for name, module in modules.items():
+            setattr(self, name, module)
+        self.input_layernorm = parts.norm("input_layernorm", hidden_size)
+        self.post_attention_layernorm = parts.norm("post_attention_layernorm", hidden_size)
+
+    @property
+    def is_recurrent(self) -> bool:
+        return hasattr(self, "linear_attn")
+
+    @property
+    def mixer(self) -> Any:
+        return getattr(self, "linear_attn" if self.is_recurrent else "self_attn")
+
+    @property
+    def mlp_width(self) -> int:
+        return self.mlp.width
 
     def __call__(
         self,
         x: Array,
-        angles: Array,
-        attend: Callable[[Array, Array, Array], tuple[Array, Kept]],
+        rotation: Rotation,
+        own_input: Array | None,
+        mix: Callable[..., tuple[Array, Kept]],
         run: Callable[..., Any] = operator.call,
-    ) -> tuple[Array, Kept]:
-        """Returns the layer's output, and what `attend` kept.
+    ) -> tuple[Array, Kept, Routing | None]:
+        """Returns the layer's output, what `mix` kept, and any routing among experts.
 
         Args:
-          attend: Maps queries, keys and values to the result, and to whatever it wants kept.
+          own_input: What the model embeds for this layer alone, if anything.
+          mix: Maps the mixer's `inputs` to the mixed tokens, and to whatever it wants kept.
           run: Calls the parts that treat each token alone, perhaps in tiles.
         """
-        attended, kept = attend(*run(self._before_attention, x, angles))
-        return run(self._after_attention, x, attended), kept
+        inputs, gate = run(self._before_mixing, x, rotation)
+        mixed, kept = mix(*inputs)
+        x, routing = run(self._after_mixing, x, mixed, gate, own_input)
+        return x, kept, routing
 
-    def _before_attention(self, x: Array, angles: Array) -> tuple[Array, Array, Array]:
-        return self.self_attn.heads(self.input_layernorm(x), angles)
+    def _before_mixing(self, x: Array, rotation: Rotation) -> Any:
+        return self.mixer.inputs(self.input_layernorm(x), rotation)
 
-    def _after_attention(self, x: Array, attended: Array) -> Array:
-        change = self.self_attn.o_proj(attended.reshape(*x.shape[:-1], -1))
-        if not self.is_gemma:
-            x = by_rows(x + change)
-            return by_rows(x + self.mlp(self.post_attention_layernorm(x)))
-        x = by_rows(x + self.post_attention_layernorm(change))
-        change = self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
-        return by_rows(x + change)
+    def _after_mixing(
+        self, x: Array, mixed: Array, gate: Array | None, own_input: Array | None
+    ) -> tuple[Array, Routing | None]:
+        x = by_rows(x + self.mixer.output(mixed, gate))
+        change, routing = self.mlp(self.post_attention_layernorm(x))
+        return by_rows(x + change), routing

@@ -18,10 +18,11 @@ from maxengine.post_training import ScoreHead
 from maxengine.pretrained.model import device, quantized
 from maxengine.pretrained.model import remat as rematting
 from maxengine.pretrained.model.adapter import EMBEDDING, HEAD, PREFIX, Adapter
-from maxengine.pretrained.model.config import Config, read_config
+from maxengine.pretrained.model.config import Config
 from maxengine.pretrained.model.decoder import Decoder, Origin, base_checksum
+from maxengine.pretrained.model.families import read_config
 from maxengine.pretrained.model.files import SMALL_FILES, WEIGHT_FILES, find
-from maxengine.pretrained.model.layers import TokenRows
+from maxengine.pretrained.model.linear import TokenRows
 from maxengine.pretrained.model.lora import LoRA, add_adapters
 from maxengine.pretrained.model.plan import planned, planned_bytes
 from maxengine.pretrained.model.vocabulary import Vocabulary, new_tokens, read_tokenizer
@@ -47,7 +48,7 @@ def load(
     mesh: Mesh | None = None,
     remat: bool | Literal["offload"] | None = None,
 ) -> Decoder:
-    """Loads a Llama, SmolLM, Mistral, Qwen2, Qwen3 or Gemma 3 text model.
+    """Loads the language model of a Llama, SmolLM, Mistral, Qwen or Gemma.
 
     A setting or a tensor that is not implemented is refused by name. Under `nnx.eval_shape` only
     the config is read, so that `memory_report` can say what fits before a download.

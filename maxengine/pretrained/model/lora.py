@@ -11,8 +11,9 @@ from flax import nnx
 from jax import Array
 
 from maxengine._numerics.checks import whole_number
-from maxengine.pretrained.model.decoder import Decoder
-from maxengine.pretrained.model.layers import Linear
+from maxengine.pretrained.model.decoder import Decoder, Named
+from maxengine.pretrained.model.experts import ExpertMatrices, Gate
+from maxengine.pretrained.model.linear import Linear
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,7 +24,8 @@ class LoRA:
       rank: Of each adapter.
       alpha: By default the rank.
       targets: The ends of layers' names, such as `["q_proj", "v_proj"]`, or one regular
-        expression for whole names. By default every linear layer but the head.
+        expression for whole names. By default "all-linear", which is every linear layer but the
+        head, the routers and the experts. `["all-linear", "experts"]` adds the experts.
     """
 
     rank: int
@@ -36,36 +38,49 @@ class LoRA:
             raise ValueError(f"alpha={self.alpha} is out of range. Pass a number above 0.")
 
 
-def _targeted(model: Decoder, targets: Sequence[str] | str | None) -> dict[str, Linear]:
-    layers = dict(model.linear_layers())
-    if targets is None or targets == "all-linear":
-        return {name: layer for name, layer in layers.items() if name != "lm_head"}
-    patterns = (
-        {targets: targets}
-        if isinstance(targets, str)
-        else {x: rf"(.*\.)?{re.escape(x)}" for x in targets}
+def _selects(target: str, is_pattern: bool, name: str, layer: Linear) -> bool:
+    is_expert = isinstance(layer, ExpertMatrices)
+    if target == "all-linear":
+        return not (is_expert or isinstance(layer, Gate) or name == "lm_head")
+    # The experts' adapters are a hundred times the others' size, so "down_proj" does not mean them.
+    if is_expert and "experts" not in target:
+        return False
+    pattern = target if is_pattern else rf"(.*\.)?{re.escape(target)}"
+    names = [name, name.replace("model.", "model.language_model.", 1)]
+    names += [x.rpartition(".")[0] for x in names if is_expert]
+    return any(re.fullmatch(pattern, x) for x in names)
+
+
+def _targeted(model: Decoder, targets: Sequence[str] | str | None) -> list[Named]:
+    layers, is_pattern = list(model.linear_layers()), isinstance(targets, str)
+    given = (
+        ["all-linear"] if targets is None else [targets] if isinstance(targets, str) else targets
     )
-    chosen: dict[str, Linear] = {}
-    for given, pattern in patterns.items() or [("", "$^")]:
-        matches = {
-            name: {bool(re.fullmatch(pattern, name.format(i))) for i in range(model.config.layers)}
-            for name in layers
-        }
-        if {True} not in matches.values() or {True, False} in matches.values():
-            known = [name.rpartition(".")[2] for name in layers]
+    chosen: dict[int, Named] = {}
+    for target in given or [""]:
+        found = [
+            {_selects(target, is_pattern, x, each.node) for x in each.names} for each in layers
+        ]
+        if {True} not in found or {True, False} in found:
+            known = list(dict.fromkeys(map(_short_name, layers)))
             raise ValueError(
-                f"The target {given!r} must select a linear layer in all of the model's layers "
-                f"alike. Pass a list of some of {known}."
+                f"The target {target!r} must select a linear layer, and do so alike in all the "
+                f"layers that have one. Pass a list of some of {known}."
             )
-        chosen |= {name: layers[name] for name, found in matches.items() if found == {True}}
-    return chosen
+        chosen |= {id(x.node): x for x, each in zip(layers, found, strict=True) if True in each}
+    return list(chosen.values())
+
+
+def _short_name(layer: Named) -> str:
+    return "experts" if isinstance(layer.node, ExpertMatrices) else layer.name.rpartition(".")[2]
 
 
 def add_adapters(model: Decoder, lora: LoRA, place: Callable[[np.ndarray], Array]) -> None:
-    for name, layer in _targeted(model, lora.targets).items():
+    for name, numbers, layer in _targeted(model, lora.targets):
         *stack, outputs, inputs = layer.weight.shape
         # Seeded by name, so that every process and every restart begins alike.
-        rng, bound = np.random.default_rng(zlib.crc32(name.encode())), inputs**-0.5
+        seed = zlib.crc32(name.encode(), numbers.start if numbers else 0)
+        rng, bound = np.random.default_rng(seed), inputs**-0.5
         down = place(rng.uniform(-bound, bound, (*stack, lora.rank, inputs)))
         up = place(np.zeros((*stack, outputs, lora.rank)))
         attach(layer, down, up, (lora.alpha or lora.rank) / lora.rank)

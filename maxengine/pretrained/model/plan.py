@@ -12,7 +12,8 @@ from maxengine.pretrained.model import quantized
 from maxengine.pretrained.model.config import Config
 from maxengine.pretrained.model.decoder import Decoder
 from maxengine.pretrained.model.lora import LoRA, add_adapters
-from maxengine.pretrained.model.weights import is_quantized, spec_of
+from maxengine.pretrained.model.parts import Tensor
+from maxengine.pretrained.model.weights import spec_of
 
 
 def planned(
@@ -21,22 +22,23 @@ def planned(
     """Returns the model that `load` would, with no values. Call it under `nnx.eval_shape`."""
     specs: dict[int, jax.P] = {}
 
-    def tensor(name: str, shape: tuple[int, ...]) -> Any:
-        layers = (config.layers,) * ("{}" in name)
-        if quantize and is_quantized(name):
-            codes, shape = quantized.packed_shapes(quantize, shape)
+    def read(tensor: Tensor) -> Any:
+        layers, shape = tensor.stack, tensor.shape
+        kind = quantize if tensor.storage == "quantizable" else None
+        if kind:
+            codes, shape = quantized.packed_shapes(kind, shape)
             arrays = [_unread((*layers, *codes), jnp.uint8), _unread((*layers, *shape), "float32")]
         else:
-            arrays = [_unread((*layers, *shape), dtype)]
+            arrays = [
+                _unread((*layers, *shape), "float32" if tensor.storage == "float32" else dtype)
+            ]
         if mesh is not None:
-            specs.update(dict.fromkeys(map(id, arrays), spec_of(name, shape, mesh)))
-        if quantize and is_quantized(name):
-            return quantized.QuantizedWeight(quantize, jnp.dtype(dtype), *arrays)
-        return arrays[0]
+            specs.update(dict.fromkeys(map(id, arrays), spec_of(tensor, shape, mesh)))
+        return quantized.QuantizedWeight(kind, jnp.dtype(dtype), *arrays) if kind else arrays[0]
 
-    model = Decoder(config, tensor)
+    model = Decoder(config, read)
     for _, node in nnx.iter_graph(model):  # An abstract array cannot say how it is split.
-        if isinstance(node, nnx.Param) and mesh is not None:
+        if isinstance(node, nnx.Variable) and mesh is not None:
             node.set_metadata(out_sharding=tuple(specs[id(node.get_raw_value())]), mesh=mesh)
     if lora is not None:
         add_adapters(model, lora, lambda x: _unread(x.shape, "float32"))

@@ -31,18 +31,20 @@ def check(remat: object) -> None:
         raise ValueError(f"remat={remat!r} is unknown. Pass None, False, True or 'offload'.")
 
 
-def choose(config: Config, shape: tuple[int, ...], itemsize: int, state_bytes: int) -> Remat:
+def choose(
+    config: Config, widths: int, shape: tuple[int, ...], itemsize: int, state_bytes: int
+) -> Remat:
     """Returns the fastest setting that leaves a margin, by an estimate.
 
     Args:
+      widths: The sum of those of all layers' MLPs and mixers.
       shape: That of the tokens.
       itemsize: The bytes of an activation.
       state_bytes: What the weights, their gradients and Adam's moments take on each device.
     """
     tokens, free = device.rows_per_device(shape[0]) * shape[1], device.memory() - state_bytes
     hidden = tokens * config.hidden_size * itemsize
-    wider = config.intermediate_size + config.heads * config.head_dim
-    everything = config.layers * (10 * hidden + 4 * tokens * wider * itemsize)
+    everything = config.layers * 10 * hidden + 4 * tokens * widths * itemsize
     inputs = (config.layers + 10) * hidden + _TILES_AND_HEAD
     if everything <= free / 3:  # A loss may run the model twice, as DPO does on flat pairs.
         return False
@@ -79,7 +81,7 @@ def rematerialised(layer: Callable[..., Any], remat: Remat) -> Callable[..., Any
     return jax.checkpoint(layer, policy=policy)
 
 
-def tiling(config: Config, rows: int) -> Callable[..., Any]:
+def tiling(width: int, rows: int) -> Callable[..., Any]:
     """Returns a function that runs a layer's parts in tiles, if they would be too wide."""
-    fits = _WIDEST_TILE // (config.intermediate_size * device.rows_per_device(rows))
+    fits = _WIDEST_TILE // (width * device.rows_per_device(rows))
     return functools.partial(map_tiles, 1 << max(fits.bit_length() - 1, 6))

@@ -35,7 +35,7 @@ def join(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(x.shape[1], -1, *x.shape[3:]), tree)
 
 
-def map_tiles(largest: int, fn: Callable[..., Any], *inputs: Array) -> Any:
+def map_tiles(largest: int, fn: Callable[..., Any], *inputs: Any) -> Any:
     """Returns `fn(*inputs)`, for a function that treats each token alone.
 
     The backward pass computes each tile again, or it would keep the intermediates of all.

@@ -17,7 +17,8 @@ from jax.typing import DTypeLike
 from maxengine.pretrained.model import quantized
 from maxengine.pretrained.model.config import Config
 from maxengine.pretrained.model.decoder import Decoder
-from maxengine.pretrained.model.files import TensorFiles
+from maxengine.pretrained.model.files import TensorFiles, pieces_of
+from maxengine.pretrained.model.parts import Tensor
 
 SCORE = "score.weight"
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -39,6 +40,7 @@ class Weights:
         mesh: Mesh | None,
     ) -> None:
         self.files, self._quantize, self._mesh = TensorFiles(folder, "model"), quantize, mesh
+        self.files.ignore([name for name in self.files if config.is_unused(name)])
         self.config, self._aliases = _with_its_head(config, self.files)
         Decoder(self.config, self._claim)
         if SCORE in self.files:
@@ -49,17 +51,26 @@ class Weights:
         self.dtype = jnp.dtype(dtype or self.files.dtype(embedding))
         self._mean_row = functools.cache(self._mean_of)
 
-    def _claim(self, name: str, shape: tuple[int, ...]) -> Array:
-        for index in range(self.config.layers if "{}" in name else 1):
-            self.files.claim(self._aliases.get(name, name).format(index), shape)
-        return np.zeros(())  # type: ignore[return-value]
+    def _claim(self, tensor: Tensor) -> np.ndarray:
+        for name in tensor.names:
+            if not self._is_in_pieces(name):
+                self.files.claim(self._aliases.get(name, name), tensor.shape)
+                continue
+            experts, outputs, inputs = tensor.shape
+            for pieces in pieces_of(name, experts):
+                for piece in pieces:
+                    self.files.claim(piece, (outputs // len(pieces), inputs))
+        return np.zeros(())
+
+    def _is_in_pieces(self, name: str) -> bool:
+        return name not in self.files and pieces_of(name, 1)[0][0] in self.files
 
     def identity(self) -> dict[str, str]:
         return self.files.identity(sorted({*self._tables.values()}))
 
     def _mean_of(self, name: str) -> np.ndarray:
         total = sum(block.sum(axis=0, dtype=np.float64) for block in self.files.blocks(name))
-        return np.asarray(total / self.config.vocab_size).astype(self.files.dtype(name))
+        return np.asarray(total / self.files.shape(name)[0]).astype(self.files.dtype(name))
 
     def rows_of(self, table: str) -> Callable[[list[int]], np.ndarray]:
         """Returns a function that reads rows of the "embedding" or the "head", in float32.
@@ -79,51 +90,63 @@ class Weights:
     def as_loaded(self, rows: np.ndarray) -> np.ndarray:
         return rows.astype(self.dtype).astype(np.float32)
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Any:
+    def read(self, tensor: Tensor) -> Any:
         """Reads each device's part by itself, so that no host ever holds more than one."""
-        name = self._aliases.get(name, name)
-        if self._quantize and is_quantized(name):
-            return self._read_quantized(self._quantize, name, shape)
+        tensor = tensor._replace(name=self._aliases.get(tensor.name, tensor.name))
+        if self._quantize and tensor.storage == "quantizable":
+            return self._read_quantized(self._quantize, tensor)
+        dtype = jnp.float32 if tensor.storage == "float32" else self.dtype
 
-        def part(tensor: str, index: tuple[slice, ...]) -> list[np.ndarray]:
-            if (new := shape[0] - self.files.shape(tensor)[0]) > 0:
-                added = np.tile(self._mean_row(tensor), (new, 1))
-                return [np.concatenate([self.files.read(tensor), added])[index].astype(self.dtype)]
-            return [self.files.read(tensor, index).astype(self.dtype, copy=False)]
+        def part(name: str, index: tuple[slice, ...]) -> list[np.ndarray]:
+            return [self._part_of(name, tensor.shape, index).astype(dtype, copy=False)]
 
-        return self._on_devices(name, [shape], part)[0]
+        return self._on_devices(tensor, [tensor.shape], part)[0]
 
-    def _read_quantized(self, kind: str, name: str, shape: tuple[int, ...]) -> Any:
-        shapes = quantized.packed_shapes(kind, shape)
-        block = shape[1] // shapes[1][1]
+    def _part_of(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> np.ndarray:
+        if self._is_in_pieces(name):
+            names = [piece for pieces in pieces_of(name, shape[0]) for piece in pieces]
+            pieces = self.files.read_all(names, (slice(None), index[2]))
+            return np.reshape(pieces, (*shape[:2], -1))[index[:2]]
+        if (new := shape[0] - self.files.shape(name)[0]) > 0:  # The rows of new tokens.
+            added = np.tile(self._mean_row(name), (new, 1))
+            return np.concatenate([self.files.read(name), added])[index]
+        return self.files.read(name, index)
 
-        def part(tensor: str, index: tuple[slice, ...]) -> list[np.ndarray]:
-            rows, blocks = index
-            weight = self.files.read(
-                tensor, (rows, slice(blocks.start * block, blocks.stop * block))
-            )
-            return list(quantized.pack(kind, weight, blocks.stop - blocks.start))
+    def _read_quantized(self, kind: str, tensor: Tensor) -> Any:
+        shapes = quantized.packed_shapes(kind, tensor.shape)
+        block = tensor.shape[-1] // shapes[1][-1]
 
-        return quantized.QuantizedWeight(kind, self.dtype, *self._on_devices(name, shapes, part))
+        def part(name: str, index: tuple[slice, ...]) -> list[np.ndarray]:
+            *rows, blocks = index
+            columns = slice(blocks.start * block, blocks.stop * block)
+            weight = self._part_of(name, tensor.shape, (*rows, columns))
+            flat = weight.reshape(-1, weight.shape[-1])
+            packed = quantized.pack(kind, flat, blocks.stop - blocks.start)
+            return [x.reshape(*weight.shape[:-1], -1) for x in packed]
+
+        return quantized.QuantizedWeight(kind, self.dtype, *self._on_devices(tensor, shapes, part))
 
     def _on_devices(
-        self, name: str, shapes: Sequence[tuple[int, ...]], part: Callable[..., list[np.ndarray]]
+        self,
+        tensor: Tensor,
+        shapes: Sequence[tuple[int, ...]],
+        part: Callable[..., list[np.ndarray]],
     ) -> list[Array]:
         """Makes an array of each shape, split over the mesh as the last can be.
 
         Args:
           part: Takes a tensor's name and slices of the last shape, and returns a part of each.
         """
-        layers, shape = (self.config.layers,) * ("{}" in name), shapes[-1]
+        layers, shape = tensor.stack, shapes[-1]
 
         def parts(given: tuple[slice, ...]) -> list[np.ndarray]:
             pairs = zip(given[-len(shape) :], shape, strict=True)
             index = tuple(slice(*x.indices(size)[:2]) for x, size in pairs)
             if not layers:
-                return part(name, index)
+                return part(tensor.name, index)
             stacks: list[np.ndarray] = []
-            for layer in range(*layers):
-                arrays = part(name.format(layer), index)
+            for layer, name in enumerate(tensor.names):
+                arrays = part(name, index)
                 stacks = stacks or [np.empty((*layers, *x.shape), x.dtype) for x in arrays]
                 for stack, x in zip(stacks, arrays, strict=True):
                     stack[layer] = x
@@ -131,7 +154,7 @@ class Weights:
 
         if self._mesh is None:
             return jax.block_until_ready(jax.device_put(parts((slice(None),) * len(shape))))
-        sharding = NamedSharding(self._mesh, spec_of(name, shape, self._mesh))
+        sharding = NamedSharding(self._mesh, spec_of(tensor, shape, self._mesh))
         indices = sharding.addressable_devices_indices_map((*layers, *shape))
         shards = [jax.block_until_ready(jax.device_put(parts(x), on)) for on, x in indices.items()]  # type: ignore[arg-type]
         return [
@@ -162,22 +185,16 @@ def _with_its_head(config: Config, files: TensorFiles) -> tuple[Config, dict[str
     return config, {}
 
 
-def is_quantized(name: str) -> bool:
-    """The embedding, the head, the norms and the biases keep the model's dtype."""
-    return name.endswith("_proj.weight")
-
-
-def spec_of(name: str, shape: tuple[int, ...], mesh: Mesh) -> PartitionSpec:
-    """Splits a matrix where its size allows. Vectors and the axis of layers are not split."""
-    layers = [None] * ("{}" in name)
-    if len(shape) == 1:
-        return PartitionSpec(*layers, None)
-    tensor = tuple(axis for axis in mesh.axis_names if axis == "model")
+def spec_of(tensor: Tensor, shape: tuple[int, ...], mesh: Mesh) -> PartitionSpec:
+    """Splits a matrix where its size allows. Vectors, layers and experts are not split."""
+    spec: list[Any] = [None] * len(tensor.stack + shape)
+    if len(shape) != 2 and tensor.storage != "quantizable":
+        return PartitionSpec(*spec)
+    model = tuple(axis for axis in mesh.axis_names if axis == "model")
     others = tuple(axis for axis in mesh.axis_names if axis != "model")
-    # These two take in what the layers before them have split.
-    axes = (others, tensor) if "o_proj" in name or "down_proj" in name else (tensor, others)
-    fits = [
-        size % math.prod(mesh.shape[a] for a in x) == 0 for size, x in zip(shape, axes, strict=True)
-    ]
-    entries = (x if x and fit else None for x, fit in zip(axes, fits, strict=True))
-    return PartitionSpec(*layers, *entries)
+    # These take in what the layers before them have split.
+    is_last = not {"o_proj", "out_proj", "down_proj"}.isdisjoint(tensor.name.split("."))
+    for place, axes in zip((-2, -1), (others, model) if is_last else (model, others), strict=True):
+        if axes and shape[place] % math.prod(mesh.shape[axis] for axis in axes) == 0:
+            spec[place] = axes
+    return PartitionSpec(*spec)

@@ -1,4 +1,4 @@
-"""The keys and values that sampling keeps, and attention to them.
+"""The keys and values that sampling keeps, attention to them, and the states of recurrent layers.
 
 A prompt's keys are kept once for all of its answers, and each answer has a slot for its own. Every
 array starts with an axis of shards, one for each device among which the mesh splits rows, so that
@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+from maxengine.pretrained.model.recurrence import Order, State
 
 _MASKED = -1e30  # With -inf, a query that sees nothing in one part would get NaN.
 _SHORTEST_READ = 32
@@ -54,7 +56,7 @@ class _Part(NamedTuple):
 
 def attend_and_store(
     query: Array,
-    new: Cache,
+    new: Cache | None,
     prompts: Cache,
     answers: Cache,
     layer: Array | int,
@@ -65,7 +67,8 @@ def attend_and_store(
     """Adds the new keys and values to the answers' cache. Returns the attention, and that cache.
 
     Args:
-      query: [shards, rows, tokens, heads, features]. So are `new`, with the keys' heads.
+      query: [shards, rows, tokens, heads, features]. So are `new`, with the keys' heads. A layer
+        that reads another's cache has no new ones.
       layer: The index along the cache's axis of layers.
     """
     capacity, kv_heads = answers.key.shape[3:5]
@@ -75,10 +78,11 @@ def attend_and_store(
     branch = (rows.places.max() >= jnp.array(lengths)).sum()
 
     def on_one_shard(
-        query: Array, new: Cache, prompts: Cache, answers: Cache, rows: Rows
+        query: Array, new: Cache | None, prompts: Cache, answers: Cache, rows: Rows
     ) -> tuple[Array, Cache]:
         at = layer, rows.slots[:, None], jnp.where(rows.places < 0, capacity, rows.places)
-        answers = jax.tree.map(lambda x, y: x.at[at].set(y, mode="drop"), answers, new)
+        if new is not None:
+            answers = jax.tree.map(lambda x, y: x.at[at].set(y, mode="drop"), answers, new)
         count, tokens, heads, features = query.shape
         by_head = query.reshape(count, tokens, kv_heads, -1, features).swapaxes(1, 2)
         queries = by_head.reshape(count, kv_heads, -1, features)
@@ -106,6 +110,30 @@ def attend_and_store(
         return result.reshape(query.shape).astype(query.dtype), answers
 
     return jax.vmap(on_one_shard)(query, new, prompts, answers, rows)
+
+
+def recur_and_store(
+    recur: Callable[..., tuple[Array, State]],
+    inputs: tuple[Array, ...],
+    answers: State,
+    layer: Array | int,
+    rows: Rows,
+) -> tuple[Array, State]:
+    """As `attend_and_store`, for states of the shape [shards, layers, slots, ...]."""
+    before = jax.vmap(lambda x, slots: jax.tree.map(lambda y: y[layer, slots], x))(
+        answers, rows.slots
+    )
+    order = Order(jnp.minimum(rows.places, 0), None)
+    inputs, order, before = jax.tree.map(
+        lambda x: jax.lax.collapse(x, 0, 2), (inputs, order, before)
+    )
+    outputs = recur(*inputs, order, before)
+    results, after = jax.tree.map(lambda x: x.reshape(*rows.slots.shape, *x.shape[1:]), outputs)
+
+    def store(answers: State, after: State, slots: Array) -> State:
+        return jax.tree.map(lambda x, y: x.at[layer, slots].set(y, mode="drop"), answers, after)
+
+    return results, jax.vmap(store)(answers, after, rows.slots)
 
 
 def _with_own_prompt(x: Array, of_prompts: Array, slots: Array, n: int, is_wide: bool) -> Array:

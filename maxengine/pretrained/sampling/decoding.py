@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import operator
 from typing import Any
 
 import jax
@@ -13,9 +14,12 @@ from jax import Array
 
 from maxengine._numerics.metrics import to_host
 from maxengine.pretrained.model import device
+from maxengine.pretrained.model.blocks import Stack, locate
 from maxengine.pretrained.model.decoder import Decoder
-from maxengine.pretrained.model.layers import Linear
-from maxengine.pretrained.sampling.cache import Cache, Rows, attend_and_store
+from maxengine.pretrained.model.layers import Layer
+from maxengine.pretrained.model.linear import Linear
+from maxengine.pretrained.model.recurrence import State
+from maxengine.pretrained.sampling.cache import Cache, Rows, attend_and_store, recur_and_store
 from maxengine.pretrained.sampling.picking import Picking, pick
 from maxengine.pretrained.sampling.placing import Shards
 
@@ -27,6 +31,7 @@ class Decoding:
 
     XLA's CPU runtime copies whatever a scan slices, which would be every weight for every token.
     So there the layers are taken apart once, with their adapters added in, and called in turn.
+    The caches are kept under each stack's first number, or each layer's if they are apart.
 
     Args:
       prompts: On the devices, padded with negative ids.
@@ -37,15 +42,19 @@ class Decoding:
     def __init__(
         self, model: Decoder, shards: Shards, prompts: Array, n: int, capacity: int
     ) -> None:
-        self._shards, self._scale = shards, model.config.attention_scale
+        self._shards = shards
         self._model = self._head = Flat.of(model)
-        size = sum(math.prod(x.weight.shape) for name, x in model.linear_layers() if "{}" in name)
+        size = sum(math.prod(x.node.weight.shape) for x in model.linear_layers() if x.layers)
         self._is_apart = shards.mesh is None and device.is_cpu() and size <= _LARGEST_COPY
         self._prompts, self._answers = _start(self._model, prompts, n, capacity, self._is_apart)
         shards.wait_for((self._prompts, self._answers))
         if self._is_apart:
-            numbers = range(model.config.layers)
-            self._layers = [_taken_apart(self._model, number) for number in numbers]
+            self._layers = {}
+            for numbers, layer in model.stacks():
+                stacked = Flat.of((layer, model.config.constants(numbers)))
+                for index, number in enumerate(numbers):
+                    owner = number if _source_of(layer) is None else _source_of(layer)
+                    self._layers[number] = _taken_apart(stacked, index), owner
             if model.dtype != jnp.float32 or model.lm_head.lora_A is not None:
                 head = nnx.clone(model)
                 head.lm_head = _with_merged_weights(model.lm_head)
@@ -53,14 +62,15 @@ class Decoding:
 
     def read(self, tokens: np.ndarray, rows: Rows) -> tuple[Array, Rows]:
         """Adds tokens to their answers' slots. Returns the last layer's output, and the rows."""
-        x, rows = _embed(self._model, *self._shards.place((tokens, rows)))
+        x, own_inputs, rows = _embed(self._model, *self._shards.place((tokens, rows)))
         if not self._is_apart:
-            x, self._answers = _all_layers(self._model, x, rows, self._prompts, self._answers)
+            inputs = x, own_inputs, rows, self._prompts, self._answers
+            x, self._answers = _all_layers(self._model, *inputs)
             self._shards.wait_for((x, self._answers))
             return x, rows
-        for number, layer in enumerate(self._layers):
-            caches = self._prompts[number], self._answers[number]
-            x, self._answers[number] = _one_layer(layer, x, rows, *caches, self._scale)
+        for _, (layer, owner) in sorted(self._layers.items()):
+            caches = self._prompts[owner], self._answers[owner]
+            x, self._answers[owner] = _one_layer(layer, x, own_inputs, rows, *caches)
         return x, rows
 
     def sample(
@@ -99,39 +109,48 @@ _shared_structure = functools.lru_cache(64)(_Structure)
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))
 def _start(flat: Flat, prompts: Array, n: int, capacity: int, is_apart: bool) -> tuple[Any, Any]:
-    """Returns the prompts' keys and values, and empty caches for their answers."""
+    """Returns the prompts' keys and values, and their answers' first caches."""
     model: Decoder = flat.module()
-    config, shards = model.config, device.shards_along(device.row_axis())
+    shards = device.shards_along(device.row_axis())
+    kept, of_prompts, of_answers = model.run_rows(prompts, None, None)[1], {}, {}
 
-    def by_shard(x: Array) -> Array:
-        return x.reshape(len(x), shards, -1, *x.shape[2:]).swapaxes(3, 4)
+    def caches(layers: Any) -> tuple[Cache | None, Cache | State]:
+        layers = jax.tree.map(lambda x: x.reshape(len(x), shards, -1, *x.shape[2:]), layers)
+        if isinstance(layers, State):  # Each answer goes on from its prompt's.
+            states = jax.tree.map(lambda x: x.swapaxes(0, 1).repeat(n, axis=2), layers)
+            return None, _in_place(states)
+        count, _, rows, _, *heads = layers[0].shape
+        zeros = jnp.zeros((shards, count, rows * n, capacity, *heads), model.dtype)
+        return Cache(*(x.swapaxes(3, 4) for x in layers)), _in_place(Cache(zeros, zeros))
 
-    def empty(layers: int) -> Cache:
-        shape = shards, layers, len(prompts) // shards * n, capacity
-        zeros = jnp.zeros((*shape, config.kv_heads, config.head_dim), model.dtype)
-        return _in_place(Cache(zeros, zeros))
+    for numbers, layer in model.stacks():
+        if _source_of(layer) is not None:
+            continue
+        for index, number in enumerate(numbers if is_apart else numbers[:1]):
+            part = slice(index, index + 1) if is_apart else slice(None)
+            layers = jax.tree.map(operator.itemgetter(part), kept[numbers.start])
+            of_prompts[number], of_answers[number] = caches(layers)
+    return of_prompts, of_answers
 
-    shared = Cache(*map(by_shard, model.run_rows(prompts, None, None)[1]))
-    if not is_apart:
-        return shared, empty(config.layers)
-    return [Cache(*each) for each in zip(*shared, strict=True)], [empty(1) for _ in shared.key]
+
+def _source_of(layer: Layer) -> int | None:
+    return None if layer.is_recurrent else layer.mixer.source
 
 
-def _in_place(answers: Cache) -> Cache:
+def _in_place(answers: Cache | State) -> Any:
     """Gives the cache the same sharding in every program, so that it is never copied."""
     if jax.sharding.get_abstract_mesh().empty:
         return answers
-    ways = device.shards_along("model")
-    heads = "model" if ways > 1 and answers.key.shape[4] % ways == 0 else None
-    spec = jax.P(device.row_axis(), None, None, None, heads)
+    ways, spec = device.shards_along("model"), jax.P(device.row_axis())
+    if isinstance(answers, Cache) and ways > 1 and answers.key.shape[4] % ways == 0:
+        spec = jax.P(device.row_axis(), None, None, None, "model")
     return jax.lax.with_sharding_constraint(answers, spec)
 
 
 @jax.jit
-def _taken_apart(flat: Flat, number: Array) -> Flat:
-    stacked = (model := flat.module()).layers, *model.per_layer()
-    layer, *settings = jax.tree.map(lambda x: jnp.asarray(x)[number], stacked)
-    return Flat.of((_with_merged_weights(layer), *settings))
+def _taken_apart(stacked: Flat, index: Array) -> Flat:
+    layer, constants = jax.tree.map(lambda x: x[index], stacked.module())
+    return Flat.of((_with_merged_weights(layer), constants))
 
 
 def _with_merged_weights(module: nnx.Module) -> Any:
@@ -144,45 +163,59 @@ def _with_merged_weights(module: nnx.Module) -> Any:
 
 
 @jax.jit
-def _embed(flat: Flat, tokens: Array, rows: Rows) -> tuple[Array, Rows]:
-    return flat.module().embed(tokens), rows
+def _embed(flat: Flat, tokens: Array, rows: Rows) -> tuple[Array, Array | None, Rows]:
+    return *flat.module().embed(tokens), rows
 
 
 def _through(
-    parts: Any, x: Array, rows: Rows, prompts: Cache, answers: Cache, number: Any, scale: float
-) -> tuple[Array, Cache]:
-    layer, window, frequencies = parts
+    parts: Any, x: Array, own_inputs: Any, rows: Rows, prompts: Any, answers: Any, index: Any
+) -> tuple[Array, Any]:
+    """Runs one layer, whose caches are at `index` along the axis of layers."""
+    layer, constants = parts
 
-    def attend(query: Array, key: Array, value: Array) -> tuple[Array, Cache]:
-        new = Cache(key, value)
-        return attend_and_store(query, new, prompts, answers, number, rows, window, scale)
+    def mix(*inputs: Array) -> tuple[Array, Any]:
+        if layer.is_recurrent:
+            return recur_and_store(layer.mixer.recur, inputs, answers, index, rows)
+        new = Cache(*inputs[1:]) if inputs[1:] else None
+        caches = jax.tree.map(operator.itemgetter(index), prompts), answers
+        return attend_and_store(
+            inputs[0], new, *caches, index, rows, constants.window, layer.mixer.scale
+        )
 
-    positions = rows.starts[..., None] + rows.places
-    return layer(x, positions[..., None] * frequencies, attend)
+    own_input = None if own_inputs is None else own_inputs[..., constants.number, :]
+    return layer(x, constants.rotation(rows.starts[..., None] + rows.places), own_input, mix)[:2]
 
 
-@functools.partial(jax.jit, static_argnums=5, donate_argnums=4)
+@functools.partial(jax.jit, donate_argnums=5)
 def _one_layer(
-    flat: Flat, x: Array, rows: Rows, prompts: Cache, answers: Cache, scale: float
-) -> tuple[Array, Cache]:
-    return _through(flat.module(), x, rows, prompts, answers, 0, scale)
+    flat: Flat, x: Array, own_inputs: Any, rows: Rows, prompts: Any, answers: Any
+) -> tuple[Array, Any]:
+    return _through(flat.module(), x, own_inputs, rows, prompts, answers, 0)
 
 
-@functools.partial(jax.jit, donate_argnums=4)
+@functools.partial(jax.jit, donate_argnums=5)
 def _all_layers(
-    flat: Flat, x: Array, rows: Rows, prompts: Cache, answers: Cache
-) -> tuple[Array, Cache]:
+    flat: Flat, x: Array, own_inputs: Any, rows: Rows, prompts: Any, answers: Any
+) -> tuple[Array, Any]:
     model: Decoder = flat.module()
 
-    # The cache is carried and written in place. As a scan's output, it would be copied.
-    def body(carry: tuple[Array, Cache], inputs: Any) -> tuple[Any, None]:
-        (x, answers), (parts, prompts, number) = carry, inputs
-        scale = model.config.attention_scale
-        x, answers = _through(parts, x, rows, prompts, answers, number, scale)
-        return (x, _in_place(answers)), None
+    # The caches are carried and written in place. As a scan's outputs, they would be copied.
+    def body(block: list[Stack], carry: tuple[Array, Any], inputs: Any) -> tuple[Any, None]:
+        (x, answers), (layers, repeat) = carry, inputs
+        for (numbers, layer), parts in zip(block, layers, strict=True):
+            source = _source_of(layer)
+            first, index = (
+                (numbers.start, repeat) if source is None else locate(model.config, source)
+            )
+            x, cache = _through(parts, x, own_inputs, rows, prompts[first], answers[first], index)
+            answers = answers | {first: _in_place(cache)}
+        return (x, answers), None
 
-    inputs = (model.layers, *model.per_layer()), prompts, jnp.arange(model.config.layers)
-    return jax.lax.scan(body, (x, answers), inputs)[0]
+    for block in model.blocks():
+        layers = [(layer, model.config.constants(numbers)) for numbers, layer in block]
+        inputs = layers, jnp.arange(len(block[0].numbers))
+        (x, answers), _ = jax.lax.scan(functools.partial(body, block), (x, answers), inputs)
+    return x, answers
 
 
 @jax.jit

@@ -1,0 +1,132 @@
+"""Qwen3.5, where most layers have a gated delta rule in the place of attention."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from maxengine.pretrained.model import recurrence
+from maxengine.pretrained.model.config import FULL, Config
+from maxengine.pretrained.model.device import by_rows
+from maxengine.pretrained.model.experts import Gate
+from maxengine.pretrained.model.families.qwen import SparseMLP
+from maxengine.pretrained.model.layers import ACTIVATIONS, MLP, Attention, Layer, Routing
+from maxengine.pretrained.model.parts import Norm, Parts, Weight
+from maxengine.pretrained.model.rotary import Rotation, rotate
+
+
+class Qwen3_5(Config):
+    architecture = "Qwen3_5"
+    norm_offset = 1.0
+    layer_types = FULL, "linear_attention"
+    other_parts = "visual", "mtp"
+
+    def kind(self, number: int) -> str:
+        return self.layer_type(number)
+
+    def turned_features(self, number: int) -> int:
+        # Its three axes of position, for images, are all the same for text.
+        return int(self.rope(number)["partial_rotary_factor"] * self.heads(number).features)
+
+    def attention(self, parts: Parts, number: int) -> Attention:
+        return GatedAttention(parts, self.hidden_size, self.heads(number), has_norms=True)
+
+    def layer(self, parts: Parts, number: int) -> Layer:
+        if self.layer_type(number) == FULL:
+            return super().layer(parts, number)
+        mlp = self.mlp(parts.under("mlp"), number)
+        mixer = GatedDeltaNet(parts.under("linear_attn"), self)
+        return Layer(parts, self.hidden_size, mlp=mlp, linear_attn=mixer)
+
+
+class Qwen3_5Moe(Qwen3_5):
+    architecture = "Qwen3_5Moe"
+
+    def mlp(self, parts: Parts, number: int) -> nnx.Module:
+        return SparseAndSharedMLP(parts, self)
+
+
+class SparseAndSharedMLP(SparseMLP):
+    """Adds an expert that every token uses."""
+
+    def __init__(self, parts: Parts, config: Config) -> None:
+        super().__init__(parts, config, config.given["num_experts"], is_normalized=True)
+        size, inner = config.hidden_size, config.given["shared_expert_intermediate_size"]
+        self.shared_expert = MLP(parts.under("shared_expert"), size, inner, config.activation)
+        self.shared_expert_gate = Gate(parts.param("shared_expert_gate.weight", 1, size))
+        self.width += inner
+
+    def __call__(self, x: Array) -> tuple[Array, Routing]:
+        routed, routing = super().__call__(x)
+        shared, _ = self.shared_expert(x)
+        return routed + jax.nn.sigmoid(self.shared_expert_gate(x)) * shared, routing
+
+
+class GatedAttention(Attention):
+    """Each head's query is followed by a gate on its result."""
+
+    def _add_inputs(self, parts: Parts, hidden_size: int, key_size: int) -> None:
+        self.q_proj = parts.linear("q_proj", 2 * self.width, hidden_size)
+        self.k_proj = parts.linear("k_proj", key_size, hidden_size)
+        self.v_proj = parts.linear("v_proj", key_size, hidden_size)
+
+    def inputs(self, x: Array, rotation: Rotation) -> tuple[tuple[Array, ...], Array]:
+        both, key, value = (self._by_head(f(x)) for f in (self.q_proj, self.k_proj, self.v_proj))
+        query, gate = both[..., ::2, :], both[..., 1::2, :]
+        query, key = rotate(self.q_norm(query), rotation), rotate(self.k_norm(key), rotation)
+        return (query, key, value), gate
+
+    def output(self, attended: Array, gate: Array | None) -> Array:
+        assert gate is not None
+        return super().output(attended * jax.nn.sigmoid(gate), None)
+
+
+class GatedDeltaNet(nnx.Module):
+    """A short convolution, and then a memory that each token fades, corrects and reads."""
+
+    def __init__(self, parts: Parts, config: Config) -> None:
+        given, size = config.given, config.hidden_size
+        self.key_heads, heads = given["linear_num_key_heads"], given["linear_num_value_heads"]
+        self.key_size = self.key_heads * given["linear_key_head_dim"]
+        value_size = heads * given["linear_value_head_dim"]
+        channels, taps = 2 * self.key_size + value_size, given["linear_conv_kernel_dim"]
+        self.activation, self.width = config.activation, channels + 4 * value_size
+        self.in_proj_qkv = parts.linear("in_proj_qkv", channels, size)
+        self.in_proj_z = parts.linear("in_proj_z", value_size, size)
+        self.in_proj_a = parts.linear("in_proj_a", heads, size)
+        self.in_proj_b = parts.linear("in_proj_b", heads, size)
+        self.out_proj = parts.linear("out_proj", size, value_size)
+        self.conv1d = Weight(parts.param("conv1d.weight", channels, 1, taps))
+        # These two set the rates of fading, which bfloat16 would round by up to 1%.
+        self.A_log = parts.param("A_log", heads, storage="float32")
+        self.dt_bias = parts.param("dt_bias", heads, storage="float32")
+        self.norm = Norm(parts.param("norm.weight", value_size // heads), parts.epsilon, offset=0.0)
+
+    def inputs(self, x: Array, rotation: Rotation) -> tuple[tuple[Array, ...], Array]:
+        """Returns the arguments of `recur`, and the gate for `output`."""
+        steps = jax.nn.softplus(self.in_proj_a(x, in_float32=True) + self.dt_bias[...])
+        log_decays = -jnp.exp(self.A_log[...]) * steps
+        rates = jax.nn.sigmoid(self.in_proj_b(x, in_float32=True))
+        return (by_rows(self.in_proj_qkv(x)), log_decays, rates), by_rows(self.in_proj_z(x))
+
+    def recur(
+        self,
+        channels: Array,
+        log_decays: Array,
+        rates: Array,
+        order: recurrence.Order,
+        before: recurrence.State | None = None,
+    ) -> tuple[Array, recurrence.State]:
+        """Returns what each token reads, and the state after each row's last token."""
+        recent, memory = before or (None, None)
+        x, recent = recurrence.convolve(channels, self.conv1d.weight[...][:, 0], order, recent)
+        x = ACTIVATIONS[self.activation](x).astype(channels.dtype)
+        query, key, value = jnp.split(x, [self.key_size, 2 * self.key_size], axis=-1)
+        query, key = (y.reshape(*y.shape[:2], self.key_heads, -1) for y in (query, key))
+        tokens = recurrence.Tokens(query, key, value.reshape(*rates.shape, -1), log_decays, rates)
+        results, memory = recurrence.delta_rule(tokens, order, memory)
+        return results, recurrence.State(recent, memory)
+
+    def output(self, mixed: Array, gate: Array) -> Array:
+        gated = self.norm(mixed).reshape(gate.shape) * jax.nn.silu(gate.astype(jnp.float32))
+        return self.out_proj(gated.astype(gate.dtype))

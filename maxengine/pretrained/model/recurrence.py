@@ -1,0 +1,199 @@
+"""A short causal convolution, and the gated delta rule (Yang et al., 2024).
+
+For each head, the rule keeps a matrix S from keys to values. A token with the decay a and the rate
+b does `S = a * S`, then `S += outer(k, b * (v - k @ S))`, and reads `q @ S`. The tokens of a chunk
+are computed together, by solving a triangular system. Each document starts from zero, and each
+answer from the state at the end of its prompt, wherever in a chunk that is.
+
+In the formulas, r counts rows, c chunks, h heads, i and j a chunk's tokens, k and v the features of
+keys and values, and m and n the matrices that are carried from one chunk to the next.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from maxengine.pretrained.model.device import by_rows
+from maxengine.pretrained.model.tiles import join, padded, split
+
+CHUNK = 64
+_CHUNKS_AT_ONCE = 16  # The backward pass keeps the intermediates of only this many.
+
+
+class Order(NamedTuple):
+    """Which token follows which, in rows where each segment is contiguous and padding comes last.
+
+    Attributes:
+      segments: As in `Layout`, and negative for padding.
+      parents: As in `Layout`, with each prompt just before its answers. None if there are none.
+    """
+
+    segments: Array
+    parents: Array | None
+
+
+class State(NamedTuple):
+    """What a row's next token needs: the convolution's last inputs, and each head's matrix."""
+
+    recent: Array
+    memory: Array
+
+
+class Tokens(NamedTuple):
+    """The rule's inputs, as [rows, length, heads, ...]. Queries and keys may have fewer heads."""
+
+    query: Array
+    key: Array
+    value: Array
+    log_decay: Array
+    rate: Array
+
+
+def _take(x: Array, places: Array, fill: int) -> Array:
+    """Reads places of each row. Those beyond its end give `fill`."""
+    return jax.vmap(lambda row, at: row.at[at].get(mode="fill", fill_value=fill))(x, places)
+
+
+def _latest(is_marked: Array) -> Array:
+    """Returns, for each place, the last marked one up to it, or -1."""
+    return jax.lax.cummax(jnp.where(is_marked, jnp.arange(is_marked.shape[1]), -1), axis=1)
+
+
+def convolve(x: Array, weight: Array, order: Order, recent: Array | None) -> tuple[Array, Array]:
+    """Returns the convolution in float32, and the last inputs of rows that have one segment.
+
+    Args:
+      x: [rows, length, channels].
+      weight: [channels, taps], with the tap for the token itself last.
+      recent: The inputs that came before each row's first segment, if any did.
+    """
+    held, weight = weight.shape[1] - 1, weight.astype(jnp.float32)
+    if recent is None:
+        recent = jnp.zeros_like(x, shape=(len(x), held, x.shape[2]))
+    inputs = jnp.concatenate([recent, x], axis=1)
+    segments, parents = jax.tree.map(lambda y: jnp.pad(y, [(0, 0), (held, 0)], "edge"), order)
+    places, nowhere = jnp.indices(segments.shape)[1], inputs.shape[1]
+    goes_on = (segments == jnp.roll(segments, 1, axis=1)) & (places > 0)
+    previous = jnp.where(goes_on, places - 1, nowhere)
+    if parents is not None:
+        prompt_end = _latest(segments == parents)
+        is_first = ~goes_on & (segments != parents) & (_take(segments, prompt_end, -1) == parents)
+        previous = jnp.where(is_first, prompt_end, previous)
+
+    result, earlier = x * weight[:, held], places[:, held:]
+    for tap in reversed(range(held)):
+        earlier = _take(previous, earlier, nowhere)
+        result += _take(inputs, earlier, 0) * weight[:, tap]
+    lengths = (order.segments >= 0).sum(axis=1, keepdims=True)
+    return by_rows(result), _take(inputs, lengths + jnp.arange(held), 0)
+
+
+class _Links(NamedTuple):
+    """How the tokens of chunks depend on each other, and on the matrices that are carried.
+
+    One matrix is that of the latest token. With answers, a second is that of the latest prompt.
+
+    Attributes:
+      sees: [r, c, i, j]. Whether token `i` comes after `j`, or is `j`, in its own text.
+      reads: [r, c, i, m]. Whether the text of token `i` enters the chunk with matrix `m`.
+      ends: [r, c, m, i]. Whether matrix `m` leaves the chunk as that of token `i`.
+    """
+
+    sees: Array
+    reads: Array
+    ends: Array
+
+    @classmethod
+    def of(cls, order: Order, size: int) -> "_Links":
+        segments, parents = order
+        marks = [segments >= 0] + (
+            [] if parents is None else [(segments >= 0) & (segments == parents)]
+        )
+        last = jnp.stack([_latest(x)[:, size - 1 :: size] for x in marks], axis=-1)
+        ends = last[..., None] == jnp.arange(segments.shape[1]).reshape(-1, 1, size)
+        before = jnp.maximum(jnp.pad(last[:, :-1], [(0, 0), (1, 0), (0, 0)]), 0)
+        owners = _take(segments, before, -1)[:, :, None]
+
+        own = segments.reshape(len(segments), -1, size, 1)
+        sees, reads = own == own.mT, own == owners[..., :1]
+        if parents is not None:
+            parent = parents.reshape(own.shape)
+            sees |= parent == own.mT
+            reads = jnp.concatenate([reads, ~reads & (parent == owners[..., 1:])], axis=-1)
+        return cls(jnp.tril(sees), reads, ends)
+
+
+def delta_rule(tokens: Tokens, order: Order, memory: Array | None) -> tuple[Array, Array]:
+    """Returns what each token reads, and each row's matrices after its last token.
+
+    Args:
+      memory: [r, h, k, v], in float32. Each row's first segment starts from it, if it is given.
+    """
+    rows, length, heads, features = tokens.value.shape
+    size = min(CHUNK, length)
+    spans = -(-length // (size * _CHUNKS_AT_ONCE))
+    in_a_span = -(-length // (size * spans))
+    extra = [(0, 0), (0, spans * in_a_span * size - length)]
+    links = _Links.of(jax.tree.map(lambda x: jnp.pad(x, extra, constant_values=-1), order), size)
+    filled = padded(tokens, spans * in_a_span * size)
+    chunks = jax.tree.map(lambda x: x.reshape(rows, -1, size, *x.shape[2:]).swapaxes(2, 3), filled)
+    if memory is None:
+        shape = rows, heads, tokens.key.shape[-1], features
+        memory = jnp.zeros_like(tokens.rate, shape=shape)
+    carried = jnp.repeat(memory[:, :, None], links.reads.shape[-1], axis=2)
+    if spans == 1:
+        carried, results = _through_chunks(carried, (chunks, links))
+    else:
+        by_span = split((chunks, links), in_a_span)
+        carried, results = jax.lax.scan(jax.checkpoint(_through_chunks), carried, by_span)
+        results = join(results)
+    results = results.swapaxes(2, 3).reshape(rows, -1, heads, features)
+    return by_rows(results[:, :length]), carried[:, :, 0]
+
+
+def _unit(x: Array) -> Array:
+    x = x.astype(jnp.float32)
+    return x * jax.lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-6)
+
+
+def _through_chunks(carried: Array, inputs: tuple[Tokens, _Links]) -> tuple[Array, Array]:
+    """Takes the tokens as [r, c, h, i, ...], and the matrices as [r, h, m, k, v]."""
+    (query, key, value, log_decay, rate), links = inputs
+    sees, reads, ends = (x[:, :, None] for x in links)
+    query, key = _unit(query) * query.shape[-1] ** -0.5, _unit(key)
+    products = query @ key.mT, key @ key.mT
+    share = value.shape[2] // key.shape[2]
+    query, key, scores, overlaps = (jnp.repeat(x, share, axis=2) for x in (query, key, *products))
+
+    # Only what a token sees is summed, so that other documents cannot even change its rounding.
+    faded = jnp.where(sees, log_decay[..., None, :], 0).sum(axis=-1)
+    decays = jnp.exp(jnp.where(sees, faded[..., None] - faded[..., None, :], -jnp.inf))
+    # A token's correction depends on the earlier ones. This maps errors to corrections.
+    solved = jax.scipy.linalg.solve_triangular(
+        rate[..., None] * overlaps * decays,
+        rate[..., None] * jnp.eye(rate.shape[-1], dtype=rate.dtype),
+        lower=True,
+        unit_diagonal=True,
+    )
+    entering = jnp.exp(faded)[..., None] * reads  # [r, c, h, i, m]
+    kept = jnp.where(ends[..., None], entering[..., None, :, :], 0).sum(axis=-2)
+    kept += ~ends.any(axis=-1, keepdims=True) * jnp.eye(ends.shape[-2], dtype=kept.dtype)
+    leaving = jnp.where(ends[..., None], decays[..., None, :, :], 0).sum(axis=-2)
+
+    def through_chunk(carried: Array, chunk: Any) -> tuple[Array, Array]:
+        query, key, value, scores, solved, entering, kept, leaving = chunk
+
+        def read(x: Array) -> Array:
+            return jnp.einsum("rhimk,rhmkv->rhiv", entering[..., None] * x[..., None, :], carried)
+
+        corrections = solved @ (value - read(key))
+        results = read(query) + scores @ corrections
+        written = jnp.einsum("rhmik,rhiv->rhmkv", leaving[..., None] * key[:, :, None], corrections)
+        carried = (kept[..., None, None] * carried[:, :, None]).sum(axis=3) + written
+        return by_rows(carried), results.astype(value.dtype)
+
+    by_chunk = query, key, value, scores * decays, solved, entering, kept, leaving
+    carried, results = jax.lax.scan(through_chunk, carried, [x.swapaxes(0, 1) for x in by_chunk])
+    return carried, results.swapaxes(0, 1)
