@@ -55,10 +55,9 @@ class Decoding:
                 for index, number in enumerate(numbers):
                     owner = number if _source_of(layer) is None else _source_of(layer)
                     self._layers[number] = _taken_apart(stacked, index), owner
-            if model.dtype != jnp.float32 or model.lm_head.lora_A is not None:
-                head = nnx.clone(model)
-                head.lm_head = _with_merged_weights(model.lm_head)
-                self._head = Flat.of(head)
+            head = nnx.clone(model)
+            head.lm_head = _transposed(model.lm_head)  # type: ignore[assignment]
+            self._head = Flat.of(head)
 
     def read(self, tokens: np.ndarray, rows: Rows) -> tuple[Array, Rows]:
         """Adds tokens to their answers' slots. Returns the last layer's output, and the rows."""
@@ -150,16 +149,30 @@ def _in_place(answers: Cache | State) -> Any:
 @jax.jit
 def _taken_apart(stacked: Flat, index: Array) -> Flat:
     layer, constants = jax.tree.map(lambda x: x[index], stacked.module())
-    return Flat.of((_with_merged_weights(layer), constants))
+    for _, parent in list(nnx.iter_modules(layer)):
+        for name, child in list(vars(parent).items()):
+            if type(child) is Linear:  # Routers and experts stay as they are.
+                setattr(parent, name, _Transposed(child))
+    return Flat.of((layer, constants))
 
 
-def _with_merged_weights(module: nnx.Module) -> Any:
-    module = nnx.clone(module)
-    for _, layer in list(nnx.iter_modules(module)):
-        if isinstance(layer, Linear):
-            layer.weight = nnx.Param(layer.merged())
-            layer.lora_A = layer.lora_B = None
-    return module
+class _Transposed(nnx.Module):
+    """A linear layer with its adapter added in, and its weight as [inputs, outputs] in float32.
+
+    With few rows, a CPU multiplies by this in two thirds of the time, as it need not repack it.
+    """
+
+    def __init__(self, layer: Linear) -> None:
+        self.weight, self.bias = nnx.Param(layer.merged().T), nnx.data(layer.bias)
+
+    def __call__(self, x: Array, *, in_float32: bool = False) -> Array:
+        y = x.reshape(-1, x.shape[-1]) @ self.weight[...]
+        if self.bias is not None:
+            y += self.bias[...]
+        return y.astype(jnp.float32 if in_float32 else x.dtype).reshape(*x.shape[:-1], -1)
+
+
+_transposed = jax.jit(_Transposed)
 
 
 @jax.jit
