@@ -49,7 +49,7 @@ WITH_TORCH = TORCH_PYTHON=$(TORCH)/bin/python
 
 $(TORCH)/bin/trl:
 	micromamba create --yes --quiet --prefix $(TORCH) --channel conda-forge python=3.12 pip pytorch-cpu
-	$(TORCH)/bin/python -m pip install --quiet peft trl "transformers>=5"
+	$(TORCH)/bin/python -m pip install --quiet peft trl "transformers>=5.27"
 
 test-torch: $(VENV)/installed-dev $(TORCH)/bin/trl
 	$(WITH_TORCH) $(VENV)/bin/python -m pytest -q -m torch tests/pretrained $(ARGS)

@@ -48,7 +48,7 @@ STEPS: dict[str, tuple[str, Any, int, int]] = {
 def with_cudnn() -> Iterator[None]:
     """Replaces the checks that need a card, with the answers of an H100."""
     with (
-        mock.patch.object(fused, "works_on", lambda *_: True),
+        mock.patch.object(fused, "works_on", lambda *shape: shape[-1] <= 256),
         mock.patch.object(cudnn, "check_cudnn_version", lambda: 92300),
         mock.patch.object(cudnn, "check_compute_capability", lambda least: float(least) <= 9),
         mock.patch.object(cudnn, "is_cuda_compute_capability_equal", lambda x: x == "9.0"),

@@ -173,6 +173,7 @@ def test_a_checkpoint_of_a_decoder_in_format_3_opens():
     [
         ("gemma4_moe", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4_moe", {"per_layer_config": {"1": {"sliding_window": 2}}}, "per_layer_config"),
+        ("gemma4_moe", {"num_kv_shared_layers": 2}, "num_kv_shared_layers=2"),
         ("qwen3_moe", {"attention_dropout": 0.1}, "attention_dropout"),
         ("qwen3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ("qwen3", {"layer_types": ["linear_attention"] * 2}, "layer_types='linear_attention'"),

@@ -100,10 +100,9 @@ class Config:
     def positions(self) -> int:
         """The length of the longest text that it was made for."""
         named = self.given["max_position_embeddings"]
-        ropes = [self.rope(number) for number in range(self.layers)]
-        # A window's layer never sees far, so the layers without one set the limit.
-        unbounded = [x for number, x in enumerate(ropes) if self.layer_type(number) == FULL]
-        return min(rotary.longest(rope, named) for rope in unbounded or ropes)
+        # A config with a rotary embedding for each type of layer names the stretched length.
+        is_by_type = "rope_type" not in self.given["rope_parameters"]
+        return named if is_by_type else rotary.longest(self.rope(0), named)
 
     @property
     def embedding_scale(self) -> float:

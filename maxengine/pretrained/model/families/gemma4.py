@@ -1,13 +1,12 @@
 """Gemma 4, with an input for each layer, keys and values that layers share, and experts."""
 
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Hashable, Iterator
 
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from maxengine.pretrained.model.config import FULL, Config
+from maxengine.pretrained.model.config import FULL, Config, Unsupported
 from maxengine.pretrained.model.device import by_rows
 from maxengine.pretrained.model.experts import Experts, Router
 from maxengine.pretrained.model.families.gemma3 import GemmaLayer
@@ -50,6 +49,12 @@ class Gemma4(Config):
         given = self.given | overrides.get(number, {})
         queries, keys = given["num_attention_heads"], given["num_key_value_heads"]
         return Heads(queries, keys, given["head_dim"], scale=1.0)
+
+    def unsupported(self) -> Iterator[Unsupported]:
+        types, shared = self.given["layer_types"], self.given["num_kv_shared_layers"]
+        if set(types[: self.layers - shared]) != set(types):  # It reads another model's keys.
+            yield Unsupported("num_kv_shared_layers", shared)
+        yield from super().unsupported()
 
     def unsupported_overrides(self) -> list[str]:
         return sorted({*super().unsupported_overrides()} - {"head_dim", "num_key_value_heads"})
@@ -165,7 +170,7 @@ class LayerInputs(nnx.Module):
         self.per_layer_model_projection = parts.linear("per_layer_model_projection", *shape)
         self.per_layer_projection_norm = parts.norm("per_layer_projection_norm", size)
 
-    def __call__(self, tokens: Array, embedded: Array) -> Any:
+    def __call__(self, tokens: Array, embedded: Array) -> Array:
         """Returns [..., layers, size]."""
         shape = *tokens.shape, self.layers, -1
         projected = self.per_layer_model_projection(embedded) * embedded.shape[-1] ** -0.5
