@@ -24,12 +24,13 @@ demo: $(VENV)/installed-plot
 	$(RUN) examples/quickstart.py $(ARGS)
 
 QUICK = -m "not slow and not tpu and not torch"
+ON_TWO_CORES = -n 2 --dist worksteal
 
 test: $(VENV)/installed-dev
-	JAX_PLATFORMS=cpu $(VENV)/bin/python -m pytest -q -n 2 $(QUICK) $(ARGS)
+	JAX_PLATFORMS=cpu $(VENV)/bin/python -m pytest -q $(ON_TWO_CORES) $(QUICK) $(ARGS)
 
 test-slow: $(VENV)/installed-dev
-	JAX_PLATFORMS=cpu $(VENV)/bin/python -m pytest -q -n 2 -m slow $(ARGS)
+	JAX_PLATFORMS=cpu $(VENV)/bin/python -m pytest -q $(ON_TWO_CORES) -m slow $(ARGS)
 
 # One process at a time, since each takes the whole device. A failed test is a line of the report.
 report: $(VENV)/installed-dev

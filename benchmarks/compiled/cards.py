@@ -99,10 +99,10 @@ def cells(name: str, gpu_config: Path) -> list[str]:
 def cost_of_experts(model: Any, length: int) -> str:
     """Returns their most FLOPs in a layer's two passes, over those of the chosen experts alone."""
     layer = model.stacks()[-1].layer
-    found = [x for _, x in nnx.iter_modules(layer) if isinstance(x, Experts | Router)]
-    if not found:
+    modules: dict[type, Any] = {type(x): x for _, x in nnx.iter_modules(layer)}
+    if Experts not in modules:
         return ""
-    [experts], [router] = ([x for x in found if isinstance(x, kind)] for kind in (Experts, Router))
+    experts, router = modules[Experts], modules[Router]
     tiles = remat.tiling(layer.mlp_width, 1)
 
     def both_passes(stack: Experts, x: Any, chosen: Any) -> Any:

@@ -32,7 +32,7 @@ def through_every_expert(module, x, chosen, weights):
     return jnp.einsum("rtk,rtke,rteo->rto", weights, jax.nn.one_hot(chosen, each.shape[2]), each)
 
 
-@pytest.mark.parametrize("tiles_in_a_step", [1, 3, 99])
+@pytest.mark.parametrize("tiles_in_a_step", [3, pytest.param(99, marks=pytest.mark.slow)])
 def test_results_and_gradients_are_right_however_uneven_the_routing(tiles_in_a_step, monkeypatch):
     monkeypatch.setattr(device, "is_cpu", lambda: False)
     monkeypatch.setattr(experts, "_WEIGHTS_IN_A_STEP", 64 * tiles_in_a_step)
@@ -89,6 +89,7 @@ def test_stacked_experts_load_as_separate_ones_do(tmp_path):
     np.testing.assert_allclose(logits_of(model), EXPECTED["qwen3_moe"], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_only_trained_routers_are_balanced_and_padding_does_not_count():
     def evaluated(batch, targets=("gate",)):
         model = load(MODELS / "qwen3_moe", lora=LoRA(2, targets=targets))

@@ -29,8 +29,6 @@ from tiny import (
     with_tokenizer,
 )
 
-QUICK = "qwen3_5_moe"
-EVERY = [pytest.param(x, marks=[] if x == QUICK else pytest.mark.slow) for x in NAMES + RECENT]
 WITH_EXPERTS = ["all-linear", "experts"]
 
 
@@ -38,7 +36,8 @@ def tensors_in(folder):
     return {k: x for path in folder.glob("*.safetensors") for k, x in load_file(path).items()}
 
 
-@pytest.mark.parametrize("name", EVERY)
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES + RECENT)
 class TestEveryFamily:
     def test_logits_and_a_step_are_those_of_transformers(self, name, tmp_path):
         """The export has the folder's own names, and its unused tensors as they were."""
@@ -106,6 +105,7 @@ def test_a_quantised_model_in_tiles_on_a_mesh_trains_as_on_one_device(name, monk
 
     expected = trained(remat=False)
     monkeypatch.setattr(remat, "_WIDEST_TILE", 1)
+    monkeypatch.setattr(recurrence, "is_cpu", lambda: False)
     monkeypatch.setattr(recurrence, "_CHUNKS_AT_ONCE", 2)
     assert_close(trained(remat="offload", mesh=make_mesh(data=2, model=2)), expected, 2e-4)
 
@@ -145,6 +145,7 @@ def test_an_adapter_loads_again(name, tmp_path):
     assert_same_bits(snapshot(load(tmp_path / "adapter")), snapshot(model))
 
 
+@pytest.mark.slow
 def test_the_step_of_a_deeper_model_is_no_longer(tmp_path):
     def products_in_the_step(layers):
         config = json.loads((MODELS / "gemma4" / "config.json").read_text())

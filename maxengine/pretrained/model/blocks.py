@@ -90,7 +90,7 @@ def run_blocks(
         def mix(*inputs: Array) -> tuple[Array, Any]:
             if layer.is_recurrent:
                 return layer.mixer.recur(*inputs, order)
-            query, key, value = *inputs, *shared
+            query, (key, value) = inputs[0], inputs[1:] or shared
             return attend(query, key, value, layout, constants.window, layer.mixer.scale), inputs[
                 1:
             ]

@@ -206,7 +206,9 @@ class Decoder(nnx.Module):
         """Returns `compute()`. If routers are trained, adds their balancing loss and their load."""
         is_trained = nnx.filterlib.to_predicate(wrt)
         routers = ((path, x) for path, x in nnx.iter_modules(self) if isinstance(x, Router))
-        variables = ((*at, *path, x) for at, r in routers for path, x in nnx.to_flat_state(nnx.state(r)))
+        variables = (
+            (*at, *path, x) for at, r in routers for path, x in nnx.to_flat_state(nnx.state(r))
+        )
         if not any(is_trained(tuple(path), x) for *path, x in variables):
             return compute()
         with balancing.recording(self, is_needed=self.balancing_weight != 0) as passes:

@@ -17,7 +17,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 from maxengine.pretrained.model import device
-from maxengine.pretrained.model.layers import ACTIVATIONS, Routing
+from maxengine.pretrained.model.layers import Routing, gated
 from maxengine.pretrained.model.linear import Linear
 from maxengine.pretrained.model.parts import Parts
 
@@ -71,7 +71,7 @@ class Experts(nnx.Module):
         gate, up = jnp.split(both, 2, axis=-1)
         # Weighed before the last product, whose result the backward pass then has no need of.
         factors = tiling.tiles_of(weights.reshape(shards, -1, 1))
-        inner = (ACTIVATIONS[self.activation](gate) * up * factors).astype(x.dtype)
+        inner = (gated(self.activation, gate, up) * factors).astype(x.dtype)
         results = tiling.rows_of(_by_expert(self.down_proj, inner, tiling, model_axis=2))
         return device.by_rows(results.reshape(*chosen.shape, -1).sum(axis=-2))
 
@@ -175,7 +175,7 @@ _products = jax.custom_vjp(_forward, nondiff_argnums=(0,))
 
 
 def _forward_and_keep(tree: Any, arrays: list[Any], *others: Any) -> tuple[Array, Any]:
-    inputs = [x.value for x in arrays], *(x.value for x in others)
+    inputs: Any = [x.value for x in arrays], *(x.value for x in others)
     trained = {place: x.value for place, x in enumerate(arrays) if x.perturbed}
     return _forward(tree, *inputs), (trained, *inputs)
 

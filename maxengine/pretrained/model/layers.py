@@ -24,6 +24,12 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
 }
 
 
+# Computing this again is faster than storing and fetching its three intermediates.
+@functools.partial(jax.checkpoint, static_argnums=0, prevent_cse=False)
+def gated(activation: str, gate: Array, x: Array) -> Array:
+    return ACTIVATIONS[activation](gate) * x
+
+
 class Routing(NamedTuple):
     """A router's probability of every expert, and the experts that it chose, for each token."""
 
@@ -46,7 +52,7 @@ class MLP(nnx.Module):
 
     def __call__(self, x: Array) -> tuple[Array, Routing | None]:
         gate, up = by_rows(self.gate_proj(x)), by_rows(self.up_proj(x))
-        return self.down_proj(ACTIVATIONS[self.activation](gate) * up), None
+        return self.down_proj(gated(self.activation, gate, up)), None
 
 
 class Heads(NamedTuple):

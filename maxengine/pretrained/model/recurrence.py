@@ -15,11 +15,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from maxengine.pretrained.model.device import by_rows
+from maxengine.pretrained.model.device import by_rows, is_cpu
 from maxengine.pretrained.model.tiles import join, padded, split
 
 CHUNK = 64
-_CHUNKS_AT_ONCE = 16  # The backward pass keeps the intermediates of only this many.
+# The backward pass keeps the intermediates of only this many. On a CPU it is one, for its cache.
+_CHUNKS_AT_ONCE = 16
 
 
 class Order(NamedTuple):
@@ -85,7 +86,11 @@ def convolve(x: Array, weight: Array, order: Order, recent: Array | None) -> tup
     result, earlier = x * weight[:, held], places[:, held:]
     for tap in reversed(range(held)):
         earlier = _take(previous, earlier, nowhere)
-        result += _take(inputs, earlier, 0) * weight[:, tap]
+        if parents is None:  # The same, as a slice, whose gradient needs no scatter.
+            taken = jnp.where(earlier[..., None] == nowhere, 0, inputs[:, tap : tap + x.shape[1]])
+        else:
+            taken = _take(inputs, earlier, 0)
+        result += taken * weight[:, tap]
     lengths = (order.segments >= 0).sum(axis=1, keepdims=True)
     return by_rows(result), _take(inputs, lengths + jnp.arange(held), 0)
 
@@ -133,7 +138,7 @@ def delta_rule(tokens: Tokens, order: Order, memory: Array | None) -> tuple[Arra
     """
     rows, length, heads, features = tokens.value.shape
     size = min(CHUNK, length)
-    spans = -(-length // (size * _CHUNKS_AT_ONCE))
+    spans = -(-length // (size * (1 if is_cpu() else _CHUNKS_AT_ONCE)))
     in_a_span = -(-length // (size * spans))
     extra = [(0, 0), (0, spans * in_a_span * size - length)]
     links = _Links.of(jax.tree.map(lambda x: jnp.pad(x, extra, constant_values=-1), order), size)
@@ -158,6 +163,17 @@ def _unit(x: Array) -> Array:
     return x * jax.lax.rsqrt(jnp.sum(x * x, axis=-1, keepdims=True) + 1e-6)
 
 
+@jax.custom_jvp
+def _inverse(below: Array) -> Array:
+    """Inverts the identity plus a matrix that has entries only below its diagonal."""
+    identity = jnp.broadcast_to(jnp.eye(below.shape[-1], dtype=below.dtype), below.shape)
+    return jax.scipy.linalg.solve_triangular(below, identity, lower=True, unit_diagonal=True)
+
+
+# Two products are much faster than the two further solves that JAX would derive.
+_inverse.defjvps(lambda change, inverse, _: -inverse @ change @ inverse)
+
+
 def _through_chunks(carried: Array, inputs: tuple[Tokens, _Links]) -> tuple[Array, Array]:
     """Takes the tokens as [r, c, h, i, ...], and the matrices as [r, h, m, k, v]."""
     (query, key, value, log_decay, rate), links = inputs
@@ -171,12 +187,7 @@ def _through_chunks(carried: Array, inputs: tuple[Tokens, _Links]) -> tuple[Arra
     faded = jnp.where(sees, log_decay[..., None, :], 0).sum(axis=-1)
     decays = jnp.exp(jnp.where(sees, faded[..., None] - faded[..., None, :], -jnp.inf))
     # A token's correction depends on the earlier ones. This maps errors to corrections.
-    solved = jax.scipy.linalg.solve_triangular(
-        rate[..., None] * overlaps * decays,
-        rate[..., None] * jnp.eye(rate.shape[-1], dtype=rate.dtype),
-        lower=True,
-        unit_diagonal=True,
-    )
+    solved = _inverse(jnp.tril(rate[..., None] * overlaps * decays, -1)) * rate[..., None, :]
     entering = jnp.exp(faded)[..., None] * reads  # [r, c, h, i, m]
     kept = jnp.where(ends[..., None], entering[..., None, :, :], 0).sum(axis=-2)
     kept += ~ends.any(axis=-1, keepdims=True) * jnp.eye(ends.shape[-2], dtype=kept.dtype)
@@ -185,11 +196,12 @@ def _through_chunks(carried: Array, inputs: tuple[Tokens, _Links]) -> tuple[Arra
     def through_chunk(carried: Array, chunk: Any) -> tuple[Array, Array]:
         query, key, value, scores, solved, entering, kept, leaving = chunk
 
-        def read(x: Array) -> Array:
-            return jnp.einsum("rhimk,rhmkv->rhiv", entering[..., None] * x[..., None, :], carried)
-
-        corrections = solved @ (value - read(key))
-        results = read(query) + scores @ corrections
+        read = jnp.einsum("rhik,rhmkv->rhmiv", jnp.concatenate([key, query], axis=2), carried)
+        expected, recalled = (
+            (entering.mT[..., None] * x).sum(axis=2) for x in jnp.split(read, 2, 3)
+        )
+        corrections = solved @ (value - expected)
+        results = recalled + scores @ corrections
         written = jnp.einsum("rhmik,rhiv->rhmkv", leaving[..., None] * key[:, :, None], corrections)
         carried = (kept[..., None, None] * carried[:, :, None]).sum(axis=3) + written
         return by_rows(carried), results.astype(value.dtype)

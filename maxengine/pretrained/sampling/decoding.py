@@ -177,7 +177,8 @@ _transposed = jax.jit(_Transposed)
 
 @jax.jit
 def _embed(flat: Flat, tokens: Array, rows: Rows) -> tuple[Array, Array | None, Rows]:
-    return *flat.module().embed(tokens), rows
+    x, own_inputs = flat.module().embed(tokens)
+    return x, own_inputs, rows
 
 
 def _through(

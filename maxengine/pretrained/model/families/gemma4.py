@@ -10,7 +10,7 @@ from maxengine.pretrained.model.config import FULL, Config, Unsupported
 from maxengine.pretrained.model.device import by_rows
 from maxengine.pretrained.model.experts import Experts, Router
 from maxengine.pretrained.model.families.gemma3 import GemmaLayer
-from maxengine.pretrained.model.layers import ACTIVATIONS, MLP, Attention, Heads, Layer, Routing
+from maxengine.pretrained.model.layers import MLP, Attention, Heads, Layer, Routing, gated
 from maxengine.pretrained.model.parts import Parts, Weight, normalized
 from maxengine.pretrained.model.rotary import Rotation, rotate
 
@@ -141,8 +141,8 @@ class Gemma4Layer(GemmaLayer):
     ) -> tuple[Array, Routing | None]:
         x, routing = super()._after_mixing(x, mixed, gate, None)
         if own_input is not None:
-            gated = ACTIVATIONS[self.mlp.activation](self.per_layer_input_gate(x)) * own_input
-            x += self.post_per_layer_input_norm(self.per_layer_projection(gated))
+            own = gated(self.mlp.activation, self.per_layer_input_gate(x), own_input)
+            x += self.post_per_layer_input_norm(self.per_layer_projection(own))
         return by_rows(x * self.layer_scalar[...]), routing
 
 

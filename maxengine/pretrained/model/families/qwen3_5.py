@@ -10,7 +10,7 @@ from maxengine.pretrained.model.config import FULL, Config
 from maxengine.pretrained.model.device import by_rows
 from maxengine.pretrained.model.experts import Gate
 from maxengine.pretrained.model.families.qwen import SparseMLP
-from maxengine.pretrained.model.layers import ACTIVATIONS, MLP, Attention, Layer, Routing
+from maxengine.pretrained.model.layers import MLP, Attention, Layer, Routing, gated
 from maxengine.pretrained.model.parts import Norm, Parts, Weight
 from maxengine.pretrained.model.rotary import Rotation, rotate
 
@@ -120,7 +120,7 @@ class GatedDeltaNet(nnx.Module):
         """Returns what each token reads, and the state after each row's last token."""
         recent, memory = before or (None, None)
         x, recent = recurrence.convolve(channels, self.conv1d.weight[...][:, 0], order, recent)
-        x = ACTIVATIONS[self.activation](x).astype(channels.dtype)
+        x = gated(self.activation, x, 1).astype(channels.dtype)
         query, key, value = jnp.split(x, [self.key_size, 2 * self.key_size], axis=-1)
         query, key = (y.reshape(*y.shape[:2], self.key_heads, -1) for y in (query, key))
         tokens = recurrence.Tokens(query, key, value.reshape(*rates.shape, -1), log_decays, rates)
@@ -128,5 +128,5 @@ class GatedDeltaNet(nnx.Module):
         return results, recurrence.State(recent, memory)
 
     def output(self, mixed: Array, gate: Array) -> Array:
-        gated = self.norm(mixed).reshape(gate.shape) * jax.nn.silu(gate.astype(jnp.float32))
-        return self.out_proj(gated.astype(gate.dtype))
+        result = gated("silu", gate.astype(jnp.float32), self.norm(mixed).reshape(gate.shape))
+        return self.out_proj(result.astype(gate.dtype))
