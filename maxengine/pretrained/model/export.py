@@ -128,7 +128,8 @@ def _with_safe_padding(tokenizer: Any, rows: int) -> Any:
     ]
     choices = filter(None, [tokenizer.pad_token, tokenizer.unk_token, *reversed(special)])
     tokenizer = copy.deepcopy(tokenizer)
-    tokenizer.pad_token = next((x for x in choices if not ending.endswith(x)), None)
+    usable = (x for x in choices if tokenizer.convert_tokens_to_ids(x) < rows)
+    tokenizer.pad_token = next((x for x in usable if not ending.endswith(x)), None)
     return tokenizer
 
 
