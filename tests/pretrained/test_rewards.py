@@ -132,3 +132,11 @@ def test_a_reward_model_scores_any_answer_as_score_does(tmp_path):
     expected = score(judge, [exchange("q", "a"), exchange("q", "b<s>u c")])
     np.testing.assert_allclose(rewards[:2], expected, atol=1e-5)
     assert len(set(own)) == 4 and np.isfinite(own).all() and rewards[3] == -9
+    judge.score.weight[...] *= np.nan
+    with pytest.raises(FloatingPointError, match="gives NaN"):
+        drawn(scripted(judge, answers))
+
+
+def test_a_batched_reward_that_cannot_be_called_is_refused():
+    with pytest.raises(TypeError, match="cannot be called"):
+        Batched(1.0)

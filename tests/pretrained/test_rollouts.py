@@ -264,3 +264,26 @@ def test_distillation_on_a_base_models_own_answers_needs_no_reward_and_resumes(t
     assert history["answer_length"].min() > 1 and "reward" not in history
     run("cut", 7)
     assert_same_bits(snapshot(run("cut", 30)[0]), snapshot(engine))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"engine": "engine"}, "Pass a GRPOEngine"),
+        ({"environment": []}, "environment cannot be called"),
+        ({"sample": None}, "cannot be sampled"),
+        ({"examples": []}, "no examples"),
+        ({"examples": ["?"], "tokenizer": make_tokenizer(None)}, "no ids for its text"),
+        ({"max_prompt_tokens": 1}, "No prompt fits"),
+    ],
+)
+def test_arguments_that_cannot_work_are_refused(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        scripted(lambda *_: 0, ["a<end>"] * 2, **options)
+
+
+def test_following_the_held_out_loss_of_grpo_is_refused():
+    engine = GRPOEngine(tuned(), optax.sgd(0.0))
+    batches, held_out = (scripted(lambda *_: 0, ["a<end>"] * 2, engine=engine) for _ in range(2))
+    with pytest.raises(ValueError, match="metric='eval/reward'"):
+        engine.fit(batches, eval_batches=held_out, callbacks=[EarlyStopping(patience=1)])
