@@ -14,7 +14,7 @@ from helpers import DATA, assert_close, assert_same_bits, make_mesh, snapshot, t
 from maxengine import Checkpoints
 from maxengine.post_training import GRPOEngine, Room, SFTEngine
 from maxengine.pretrained import LoRA, chat_batches, export, generate, load, rollouts
-from maxengine.pretrained.model import recurrence, remat
+from maxengine.pretrained.model import recurrence, remat, weights
 from maxengine.pretrained.sampling import decoding
 from tiny import (
     EXPECTED,
@@ -175,6 +175,7 @@ def test_a_checkpoint_of_a_decoder_in_format_3_opens():
         ("gemma4_moe", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4_moe", {"per_layer_config": {"1": {"sliding_window": 2}}}, "per_layer_config"),
         ("gemma4_moe", {"num_kv_shared_layers": 2}, "num_kv_shared_layers=2"),
+        ("gemma4_moe", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}, "rope_scaling"),
         ("qwen3_moe", {"attention_dropout": 0.1}, "attention_dropout"),
         ("qwen3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor=0.5"),
         ("qwen3", {"layer_types": ["linear_attention"] * 2}, "layer_types='linear_attention'"),
@@ -201,3 +202,21 @@ def test_yarn_lengthens_the_context(tmp_path):
 def test_an_example_with_an_image_is_refused(example):
     with pytest.raises(ValueError, match=r"images|not text"):
         chat_batches([example], make_tokenizer(), length=32, rows=1)
+
+
+@pytest.mark.parametrize("axes", [{}, {"data": 2}])
+def test_stacks_that_are_built_on_the_device_are_the_same(axes):
+    options = {"quantize": "nf4", "mesh": make_mesh(**axes) if axes else None}
+    with mock.patch.object(weights, "_LARGEST_ON_THE_HOST", 200):
+        built = load(MODELS / "qwen3_moe", **options)
+    assert_same_bits(snapshot(built), snapshot(load(MODELS / "qwen3_moe", **options)))
+
+
+def test_a_whole_export_gets_the_processors_settings_and_keeps_edited_ones(tmp_path):
+    (edited(tmp_path, "gemma3_with_vision") / "processor_config.json").write_text("{}")
+    model, path = load(tmp_path / "gemma3_with_vision"), tmp_path / "out" / "processor_config.json"
+    export(model, path.parent)
+    assert path.read_text() == "{}"
+    path.write_text("Mine.")
+    export(model, path.parent)
+    assert path.read_text() == "Mine."

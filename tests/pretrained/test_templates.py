@@ -11,6 +11,7 @@ import tokenizers
 
 from maxengine.pretrained import chat_batches
 from maxengine.pretrained.data.forms import prompt_in
+from maxengine.pretrained.data.frames import call_with
 from maxengine.pretrained.data.template import Template
 
 TOOL = {"name": "add", "description": "Adds numbers."}
@@ -142,15 +143,21 @@ def test_a_reply_is_written_as_at_inference_or_refused_under_each_of_trls_templa
     for path, role in itertools.product(trls_templates(), ("tool", "user")):
         tokenizer = tokenizer_for(path.read_text())
         template, reply = Template(tokenizer), {"role": role, "content": "It makes 7"}
+        reply |= {"name": "tool"} if role == "tool" and path.stem == "gemma4" else {}
         prompt = prompt_in("One and six?").conversations[0]
         try:
             ids = template.between_turns(prompt, [reply], stop="")
         except ValueError:
             outcomes[role, "refused"] += 1
             continue
-        messages = [*prompt.messages, {"role": "assistant", "content": "Call"}, reply]
+        turn, ending = {"role": "assistant", "content": "Call"}, "Call"
+        if tokenizer.decode(ids[0]) in ("<|tool_response>", "<|call|>"):
+            turn, ending = call_with({"key": "Call"}, "tool"), ""
+            outcomes["after a call", path.stem] += 1
+        messages = [*prompt.messages, turn, reply]
         given = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        assert given[-len(ids) :] == ids and tokenizer.decode(given[: -len(ids)]).endswith("Call")
+        assert given[-len(ids) :] == ids and tokenizer.decode(given[: -len(ids)]).endswith(ending)
         assert "It makes 7" in tokenizer.decode(ids)
         outcomes[role, "right"] += 1
     assert outcomes["tool", "right"] > 50 and outcomes["user", "refused"] < 10
+    assert outcomes["after a call", "gemma4"] == 1

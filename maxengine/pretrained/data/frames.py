@@ -31,9 +31,9 @@ class Frames(NamedTuple):
     end_of_call: str | None
 
 
-def call_with(arguments: object) -> Message:
+def call_with(arguments: object, name: str = "lookup") -> Message:
     """Returns a message that calls a tool, in a form that every template takes."""
-    function = {"name": "lookup", "arguments": arguments}
+    function = {"name": name, "arguments": arguments}
     call = {"id": "abcdefghi", "type": "function", "function": function, **function}
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 

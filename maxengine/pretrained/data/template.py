@@ -3,6 +3,7 @@
 Each answer is learned after the very text that the model would be given at inference.
 """
 
+import contextlib
 import itertools
 import json
 import math
@@ -89,17 +90,10 @@ class Template:
         Args:
           stop: The stop token that ended the turn, if one did. It is not written twice.
         """
-        marker, contents = uuid.uuid4().hex, [reply["content"] for reply in replies]
         if self.source:
-            messages = [*prompt.messages, {"role": "assistant", "content": marker}, *replies]
-            whole = Conversation(messages, [False] * len(messages), prompt.options)
-            whole, is_escaped = self._prepared(Example([whole], False, set()), whole)
-            written = self.render(whole.messages, whole.options, to_answer=True)
-            if marker not in written:
-                raise ValueError(f"The chat template drops earlier answers, so {_SET_ANOTHER}.")
-            text = written.partition(marker)[2]
+            text, is_escaped = self._after_a_turn(prompt, replies)
         else:
-            text, is_escaped = self.encoder.escape("".join(contents)), True
+            text, is_escaped = self.encoder.escape("".join(x["content"] for x in replies)), True
         if stop and text.lstrip().startswith(stop):
             text = text.lstrip().removeprefix(stop)
         # After a token that is then dropped, since some tokenizers start a text with a space.
@@ -107,6 +101,31 @@ class Template:
         text = self._text([end + text], is_escaped).text
         [(_, ids)] = self.encoder.encode([text], [is_escaped])
         return ids[bool(end) :].tolist()
+
+    def _after_a_turn(self, prompt: Conversation, replies: list[Message]) -> tuple[str, bool]:
+        """Returns what the template writes after an answer, and whether that is escaped."""
+        marker = uuid.uuid4().hex
+
+        def after(*later: Message, to_answer: bool = True) -> tuple[str, bool]:
+            messages = [*prompt.messages, *later]
+            whole = Conversation(messages, [False] * len(messages), prompt.options)
+            whole, is_escaped = self._prepared(Example([whole], False, set()), whole)
+            written = self.render(whole.messages, whole.options, to_answer=to_answer)
+            if marker not in written:
+                raise ValueError(f"The chat template drops earlier answers, so {_SET_ANOTHER}.")
+            return written.partition(marker)[2], is_escaped
+
+        try:
+            return after({"role": "assistant", "content": marker}, *replies)
+        except ValueError:
+            # Gemma 4's writes a tool's result only after a call, whose last token opens the result.
+            call = call_with({"key": marker}, replies[0].get("name", "tool"))
+            with contextlib.suppress(ValueError):  # The first error is the one that says why.
+                (alone, _), (text, is_escaped) = after(call, to_answer=False), after(call, *replies)
+                last = next((x for x in self._tokenizer.get_added_vocab() if alone.endswith(x)), "")
+                if last not in ("", self.frames.end) and text.startswith(alone):
+                    return text[len(alone) - len(last) :], is_escaped
+            raise
 
     def scored(self, example: Example) -> Text:
         """Returns the text by which a reward model scores an answer that was sampled."""

@@ -161,7 +161,7 @@ class Config:
         rope = {"partial_rotary_factor": self.given.get("partial_rotary_factor") or 1}
         rope |= ropes.get(self.layer_type(number), ropes)
         rope["truncate"] = ropes.get("truncate", True)  # transformers reads it only there.
-        if rope["rope_type"] == "yarn" and rope.get("factor") is None:
+        if rope.get("rope_type") == "yarn" and rope.get("factor") is None:
             original = rope["original_max_position_embeddings"]
             rope["factor"] = self.given["max_position_embeddings"] / original
         return rope
@@ -199,6 +199,8 @@ class Config:
             if type_ not in self.layer_types or (type_ == SLIDING and not given["sliding_window"]):
                 yield Unsupported("layer_types", type_)
             rope, features = self.rope(number), self.heads(number).features
+            if "rope_theta" not in rope:  # Gemma 4 does not merge this into its own parameters.
+                yield Unsupported("rope_scaling", given["rope_parameters"])
             if rope["rope_type"] not in rotary.SCALINGS:
                 yield Unsupported("rope_type", rope["rope_type"], list(rotary.SCALINGS))
             share = 1 if rope["rope_type"] == "proportional" else rope["partial_rotary_factor"]

@@ -97,7 +97,8 @@ class _Tiling(NamedTuple):
         size = min(1 << max((choices // (2 * count)).bit_length() - 1, 0), _LARGEST_TILE)
         most = (choices + min(count, choices) * (size - 1)) // size
         fits = 1 if device.is_cpu() else max(_WEIGHTS_IN_A_STEP // math.prod(weight_shape[1:]), 1)
-        steps = -(-most // fits)
+        # As in sampling, few tiles go in one step, since a loop starts with a copy of all experts.
+        steps = 1 if most <= count else -(-most // fits)
         in_a_step = -(-most // steps)
 
         def on_one_shard(chosen: Array) -> tuple[Array, Array]:

@@ -32,7 +32,7 @@ from maxengine.pretrained.model.adapter import (
 from maxengine.pretrained.model.decoder import Decoder, Named, Origin, base_checksum
 from maxengine.pretrained.model.experts import ExpertMatrices, Router
 from maxengine.pretrained.model.files import TensorFiles, pieces_of, read_json
-from maxengine.pretrained.model.folder import MARK, OF_OTHER_PARTS, check_can_replace, replacing
+from maxengine.pretrained.model.folder import MARK, check_can_replace, replacing
 from maxengine.pretrained.model.linear import Linear
 from maxengine.pretrained.model.parts import names_in
 
@@ -82,6 +82,9 @@ def export(
             _write_adapter(model, origin, staging)
         else:
             _write_model(model, origin, staging, token_ids)
+            for path in origin.folder.glob("*processor_config.json"):  # For images and sound.
+                if not (target / path.name).exists():  # The user may have edited it.
+                    shutil.copyfile(path, staging / path.name)
         if not hasattr(model, "score"):
             given = origin.folder / "generation_config.json"
             settings = read_json(given) if given.exists() else {}
@@ -260,9 +263,6 @@ def _write_model(model: Decoder, origin: Origin, folder: Path, token_ids: dict[s
             _save(shard, folder / (file := next_file()))
             places, shard, size = places | dict.fromkeys(shard, file), {}, 0
         shard[name], size = x, size + x.nbytes
-    for name in OF_OTHER_PARTS:
-        if (origin.folder / name).exists():
-            shutil.copyfile(origin.folder / name, folder / name)
     _save(shard, folder / (file := next_file() if places else "model.safetensors"))
     if places:
         index = {"metadata": {}, "weight_map": places | dict.fromkeys(shard, file)}
@@ -282,7 +282,8 @@ def _all_tensors(model: Decoder, is_tied: bool, dtype: Any) -> Iterator[tuple[st
         if name == EMBEDDING or not is_tied:
             is_adapted = name == HEAD and model.lm_head.lora_A is not None
             weight = _merged_layer(model.lm_head, None) if is_adapted else table[...]
-            yield from _on_host(f"{name}.weight", _with_rows(model, weight, changes).astype(dtype))
+            for key, x in _on_host(f"{name}.weight", _with_rows(model, weight, changes)):
+                yield key, x.astype(dtype, copy=False)
     nodes = [*model.inner_nodes(), Named("model.norm.weight", None, model.norm.weight)]
     linear = [x for x in nodes if isinstance(x.node, Linear)]
     for each in linear:
@@ -293,9 +294,9 @@ def _all_tensors(model: Decoder, is_tied: bool, dtype: Any) -> Iterator[tuple[st
     written = tuple(f"{x.name}.{part}" for x in linear for part in ("weight", "lora_"))
     for name, numbers, node in nodes:
         if isinstance(node, nnx.Variable) and not name.startswith(written):
-            yield from _on_host(
-                name, node[...].astype(jnp.promote_types(node.dtype, dtype)), numbers
-            )
+            # Widened on the host, since Gemma 4's table for its layers may not fit on the device.
+            for key, x in _on_host(name, node[...], numbers):
+                yield key, x.astype(jnp.promote_types(x.dtype, dtype), copy=False)
     if hasattr(model, "score"):
         yield from _on_host("score.weight", model.score.weight[...])
 

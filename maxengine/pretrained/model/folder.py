@@ -15,15 +15,8 @@ from safetensors import SafetensorError, safe_open
 MARK = {"format": "pt", "writer": "maxengine"}  # In the metadata of exported weights.
 _STAGING = ".export"
 _CONFIGS = "config.json", "adapter_config.json"
-# The settings for images and sound, which an export copies from its base.
-OF_OTHER_PARTS = (
-    "processor_config.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-)
 _OF_A_MODEL = (
     *_CONFIGS,
-    *OF_OTHER_PARTS,
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "merges.txt"),
     *("special_tokens_map.json", "added_tokens.json", "generation_config.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates"),

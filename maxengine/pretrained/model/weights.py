@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from maxengine.pretrained.model.files import TensorFiles, pieces_of
 from maxengine.pretrained.model.parts import Tensor
 
 SCORE = "score.weight"
+_LARGEST_ON_THE_HOST = 2**31  # In bytes. The experts of one model can take 36 GiB in one stack.
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
@@ -139,24 +140,18 @@ class Weights:
         """
         layers, shape = tensor.stack, shapes[-1]
 
-        def parts(given: tuple[slice, ...]) -> list[np.ndarray]:
+        def parts(given: tuple[slice, ...], device: Any = None) -> list[Array]:
             pairs = zip(given[-len(shape) :], shape, strict=True)
             index = tuple(slice(*x.indices(size)[:2]) for x, size in pairs)
-            if not layers:
-                return part(tensor.name, index)
-            stacks: list[np.ndarray] = []
-            for layer, name in enumerate(tensor.names):
-                arrays = part(name, index)
-                stacks = stacks or [np.empty((*layers, *x.shape), x.dtype) for x in arrays]
-                for stack, x in zip(stacks, arrays, strict=True):
-                    stack[layer] = x
-            return stacks
+            arrays = (part(name, index) for name in tensor.names)
+            found = _stacked(arrays, layers[0], device) if layers else next(arrays)
+            return jax.block_until_ready(jax.device_put(found, device))
 
         if self._mesh is None:
-            return jax.block_until_ready(jax.device_put(parts((slice(None),) * len(shape))))
+            return parts((slice(None),) * len(shape))
         sharding = NamedSharding(self._mesh, spec_of(tensor, shape, self._mesh))
         indices = sharding.addressable_devices_indices_map((*layers, *shape))
-        shards = [jax.block_until_ready(jax.device_put(parts(x), on)) for on, x in indices.items()]  # type: ignore[arg-type]
+        shards = [parts(index, device) for device, index in indices.items()]  # type: ignore[arg-type]
         return [
             jax.make_array_from_single_device_arrays((*layers, *full), sharding, list(own))
             for full, own in zip(shapes, zip(*shards, strict=True), strict=True)
@@ -169,6 +164,26 @@ class Weights:
             return jnp.asarray(x)
         sharding = NamedSharding(self._mesh, PartitionSpec())
         return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
+
+
+def _stacked(layers: Iterator[list[np.ndarray]], count: int, device: Any) -> list[Any]:
+    """Stacks each of the layers' arrays. A large stack is built on the device."""
+    stacks: list[Any] = []
+    for index, arrays in enumerate(layers):
+        on_host = count * arrays[0].nbytes <= _LARGEST_ON_THE_HOST
+        empty = np.empty if on_host else functools.partial(jnp.empty, device=device)
+        stacks = stacks or [empty((count, *x.shape), x.dtype) for x in arrays]
+        for place, x in enumerate(arrays):
+            if on_host:
+                stacks[place][index] = x
+            else:
+                stacks[place] = _with_layer(stacks[place], x, index).block_until_ready()
+    return stacks
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _with_layer(stack: Array, layer: Array, index: int) -> Array:
+    return jax.lax.dynamic_update_index_in_dim(stack, layer, index, axis=0)
 
 
 def _with_its_head(config: Config, files: TensorFiles) -> tuple[Config, dict[str, str]]:

@@ -127,7 +127,8 @@ class Answering:
                 cause = str(error).rpartition(". ")[0] or error  # Less its remedy for examples.
                 raise ValueError(
                     f"The environment's reply cannot be used. {cause}. Reply with only a role and "
-                    'content. The role is "tool" or, if the chat template knows no tools, "user".'
+                    'content. The role is "tool" or, if the chat template knows no tools, "user". '
+                    'For Gemma 4, add the tool\'s "name".'
                 ) from None
             replies.append((said, ids))
         return replies
