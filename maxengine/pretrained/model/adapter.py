@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,14 @@ from maxengine._sharding.placing import place as place_like
 from maxengine._sharding.processes import warn
 from maxengine.pretrained.model.decoder import Decoder, Named
 from maxengine.pretrained.model.experts import ExpertMatrices
-from maxengine.pretrained.model.files import TensorFiles, plain_name, read_json
+from maxengine.pretrained.model.files import TensorFiles, read_json
 from maxengine.pretrained.model.lora import attach
+from maxengine.pretrained.model.peft_names import (
+    is_among,
+    joined_experts,
+    split_experts,
+    with_peft_names,
+)
 from maxengine.pretrained.model.quantized import Kind
 
 PREFIX = "base_model.model."  # Of every tensor in an adapter's file.
@@ -110,7 +116,7 @@ class Adapter:
                 name = f"{PREFIX}{name}.{matrix}.weight"
                 if is_of_experts:
                     files.claim(name, joined_experts(matrix, np.empty(shape[-3:], bool)).shape)
-                    arrays.append(_split_experts(matrix, files.read(name), rank))
+                    arrays.append(split_experts(matrix, files.read(name), rank))
                 else:
                     files.claim(name, shape[-2:])
                     arrays.append(files.read(name))
@@ -123,7 +129,7 @@ class Adapter:
             return nnx.LoRAParam(place_like(np.float32(files.read(name)), old[...].sharding))
 
         wrapped = self.settings.get("target_parameters") or ()
-        for layer in with_peft_names(model, lambda x: _is_among(x, wrapped)):
+        for layer in with_peft_names(model, lambda x: is_among(x, wrapped)):
             *stack, outputs, inputs = layer.node.weight.shape
             if f"{PREFIX}{layer.names[0]}.lora_A.weight" in files:
                 down = read(layer, "lora_A", (*stack, rank, inputs))
@@ -150,40 +156,6 @@ class Adapter:
             files.claim(name, (len(ids), base([0]).shape[1]))
             rows |= dict(zip(ids, files.read(name), strict=True))
         return rows
-
-
-def with_peft_names(model: Decoder, is_adapted: Callable[[Named], bool]) -> list[Named]:
-    """Returns the linear layers, with the names under which PEFT saves their adapters.
-
-    PEFT wraps the module of the experts once for each matrix that `is_adapted`, with `down_proj`
-    outermost, and the names say only how deep each wrapper is.
-    """
-    layers = list(model.linear_layers())
-    named = [x for x in layers if not isinstance(x.node, ExpertMatrices)]
-    adapted = [x for x in layers if isinstance(x.node, ExpertMatrices) and is_adapted(x)]
-    places = {(x.name, x.layers) for x in adapted}
-    for layer in adapted:
-        path, _, matrix = layer.name.rpartition(".")
-        is_inner = matrix != "down_proj" and (f"{path}.down_proj", layer.layers) in places
-        named.append(layer._replace(name=f"{path}.base_layer" if is_inner else path))
-    return named
-
-
-def _is_among(layer: Named, targets: Sequence[str]) -> bool:
-    return any(f".{layer.names[0]}".endswith(f".{plain_name(target)}") for target in targets)
-
-
-def joined_experts(matrix: str, x: np.ndarray) -> np.ndarray:
-    """Lays the experts' "lora_A" or "lora_B" out as PEFT does, in one matrix."""
-    if matrix == "lora_A":
-        return x.reshape(-1, x.shape[-1])
-    return np.ascontiguousarray(np.moveaxis(x, 0, -1).reshape(x.shape[1], -1))
-
-
-def _split_experts(matrix: str, x: np.ndarray, rank: int) -> np.ndarray:
-    if matrix == "lora_A":
-        return x.reshape(-1, rank, x.shape[-1])
-    return np.moveaxis(x.reshape(len(x), rank, -1), -1, 0)
 
 
 def _is_implemented(name: str, value: Any) -> bool:

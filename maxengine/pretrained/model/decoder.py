@@ -22,7 +22,7 @@ from maxengine.pretrained.model.attention import Layout
 from maxengine.pretrained.model.blocks import Stack, blocks_of, run_blocks
 from maxengine.pretrained.model.config import Config
 from maxengine.pretrained.model.device import by_rows
-from maxengine.pretrained.model.experts import Router
+from maxengine.pretrained.model.experts import ExpertMatrices, Router
 from maxengine.pretrained.model.groups import PackedGroups
 from maxengine.pretrained.model.linear import Linear, TokenRows
 from maxengine.pretrained.model.parts import Parts, Tensor, names_in
@@ -137,6 +137,10 @@ class Decoder(nnx.Module):
         has_adapters = any(x.node.lora_A is not None for x in self.linear_layers())
         return nnx.LoRAParam if has_adapters else nnx.Param
 
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(x.node, ExpertMatrices) for x in self.linear_layers())
+
     def blocks(self) -> list[list[Stack]]:
         """Returns the stacks of layers, grouped into the blocks that a scan repeats."""
         layers = iter(self.layers if isinstance(self.layers, nnx.List) else [self.layers])
@@ -240,9 +244,8 @@ class Decoder(nnx.Module):
         # Beside numbered documents, 0 is how `pack` and `pad` mark their padding.
         counts = (tokens >= 0) & ((segments != 0) | ~segments.any())
         if not any(stack.layer.is_recurrent for stack in self.stacks()):
-            return self._run(
-                tokens, Layout.of(tokens < 0, segments, segments, places), None, counts
-            )
+            layout = Layout.of(tokens < 0, segments, segments, places)
+            return self._run(tokens, layout, None, counts)
         # A recurrence needs each document in one piece. Attention is the same in any such order.
         moved = jnp.lexsort((segments, tokens < 0))
         tokens, segments, places, counts = (

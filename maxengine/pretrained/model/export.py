@@ -21,20 +21,20 @@ from maxengine._checkpoint.errors import in_every_process
 from maxengine._sharding.processes import warn
 from maxengine.post_training import ScoreHead
 from maxengine.pretrained.data.template import Template
-from maxengine.pretrained.model.adapter import (
-    EMBEDDING,
-    HEAD,
-    PREFIX,
-    TOKEN_ROWS,
-    joined_experts,
-    with_peft_names,
-)
+from maxengine.pretrained.model.adapter import EMBEDDING, HEAD, PREFIX, TOKEN_ROWS
 from maxengine.pretrained.model.decoder import Decoder, Named, Origin, base_checksum
-from maxengine.pretrained.model.experts import ExpertMatrices, Router
+from maxengine.pretrained.model.experts import ExpertMatrices
 from maxengine.pretrained.model.files import TensorFiles, pieces_of, read_json
 from maxengine.pretrained.model.folder import MARK, check_can_replace, replacing
 from maxengine.pretrained.model.linear import Linear
 from maxengine.pretrained.model.parts import names_in
+from maxengine.pretrained.model.peft_names import (
+    has_adapter,
+    in_peft,
+    joined_experts,
+    targets_of,
+    with_peft_names,
+)
 
 _SHARD_BYTES = 4 * 2**30  # A file is written from memory, so a large model goes in several.
 _IN_BITSANDBYTES = (
@@ -94,7 +94,7 @@ def export(
             tokenizer.save_pretrained(staging)
     multihost_utils.sync_global_devices("export")
     if is_adapter and model.quantize:
-        is_portable = model.quantize == "nf4" and not _has_experts(model)
+        is_portable = model.quantize == "nf4" and not model.has_experts
         remedy = (
             _IN_BITSANDBYTES if is_portable else "For any other program, export with merge=True."
         )
@@ -102,10 +102,6 @@ def export(
             f"The adapter in {target} needs {origin.name} with quantize={model.quantize!r}, which "
             f"load applies by itself. {remedy}"
         )
-
-
-def _has_experts(model: Decoder) -> bool:
-    return any(isinstance(x.node, ExpertMatrices) for x in model.linear_layers())
 
 
 def _tokenizer_and_ids(model: Decoder, given: Any) -> tuple[Any, dict[str, Any]]:
@@ -171,7 +167,7 @@ def _with_rows(model: Decoder, table: Array, changes: nnx.Param | None) -> Array
 def _write_adapter(model: Decoder, origin: Origin, folder: Path) -> None:
     tensors: dict[str, np.ndarray] = {}
     saved, indices = [], {}
-    adapted = [x for x in with_peft_names(model, _is_adapted) if _is_adapted(x)]
+    adapted = [x for x in with_peft_names(model, has_adapter) if has_adapter(x)]
     for name, numbers, layer in adapted:
         for matrix in "lora_A", "lora_B":
             array = getattr(layer, matrix)[...]
@@ -205,44 +201,14 @@ def _write_adapter(model: Decoder, origin: Origin, folder: Path) -> None:
         "revision": origin.revision,
         "r": rank,
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
-        **_targets(model),
+        **targets_of(model),
         "modules_to_save": saved,
         "trainable_token_indices": indices,
     }
     base = dict(origin.identity) | ({"quantize": model.quantize} if model.quantize else {})
-    tensors = {PREFIX + _in_peft(model, key.removeprefix(PREFIX)): x for key, x in tensors.items()}
+    tensors = {PREFIX + in_peft(model, key.removeprefix(PREFIX)): x for key, x in tensors.items()}
     _save(tensors, folder / "adapter_model.safetensors", **base)
     _write_json(folder / "adapter_config.json", {key: x for key, x in settings.items() if x})
-
-
-def _is_adapted(layer: Named) -> bool:
-    return layer.node.lora_A is not None
-
-
-def _in_peft(model: Decoder, name: str) -> str:
-    """Returns a module's name in the model that transformers makes of the base's folder."""
-    if model.config.is_multimodal and name.startswith("model."):
-        return name.replace("model.", "model.language_model.", 1)
-    return name
-
-
-def _targets(model: Decoder) -> dict[str, list[str]]:
-    """Returns the settings that make PEFT adapt the same layers."""
-    layers = list(filter(_is_adapted, model.linear_layers()))
-    if len(model.stacks()) == 1 and not (model.config.is_multimodal or _has_experts(model)):
-        return {"target_modules": [x.name.rpartition(".")[2] for x in layers]}
-    # A short name would select the layers for images too, or the experts.
-    modules: list[str] = []
-    parameters: list[str] = []
-    for layer in layers:
-        names = [_in_peft(model, name) for name in layer.names]
-        if isinstance(layer.node, ExpertMatrices):
-            parameters += names
-        elif isinstance(layer.node, Router):
-            parameters += [f"{name}.weight" for name in names]
-        else:
-            modules += names
-    return {"target_modules": modules, "target_parameters": parameters}
 
 
 def _write_model(model: Decoder, origin: Origin, folder: Path, token_ids: dict[str, Any]) -> None:
@@ -255,7 +221,7 @@ def _write_model(model: Decoder, origin: Origin, folder: Path, token_ids: dict[s
         return f"model-{len(set(places.values())) + 1:05}.safetensors"
 
     tensors = _all_tensors(model, is_tied, dtype)
-    if model.config.is_multimodal or _has_experts(model):
+    if model.config.is_multimodal or model.has_experts:
         tensors = _as_in_the_base(model, TensorFiles(origin.folder, "model"), tensors)
     size = 0
     for name, x in tensors:

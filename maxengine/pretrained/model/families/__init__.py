@@ -9,9 +9,13 @@ import numpy as np
 from maxengine.pretrained.model.config import Config, Unsupported
 from maxengine.pretrained.model.families.gemma3 import Gemma3
 from maxengine.pretrained.model.families.gemma4 import Gemma4
-from maxengine.pretrained.model.families.llama import Llama, Mistral, SmolLM3
-from maxengine.pretrained.model.families.qwen import Qwen2, Qwen3, Qwen3Moe
+from maxengine.pretrained.model.families.llama import Llama
+from maxengine.pretrained.model.families.mistral import Mistral
+from maxengine.pretrained.model.families.qwen2 import Qwen2
+from maxengine.pretrained.model.families.qwen3 import Qwen3
 from maxengine.pretrained.model.families.qwen3_5 import Qwen3_5, Qwen3_5Moe
+from maxengine.pretrained.model.families.qwen3_moe import Qwen3Moe
+from maxengine.pretrained.model.families.smollm3 import SmolLM3
 from maxengine.pretrained.model.files import read_json
 
 FAMILIES: dict[str, type[Config]] = {

@@ -1,10 +1,6 @@
-"""Llama 2 and 3, and the families that differ from them in a setting or two."""
+"""Llama 2 and 3, and SmolLM2."""
 
-from collections.abc import Iterator
-
-import numpy as np
-
-from maxengine.pretrained.model.config import FULL, SLIDING, Config, Unsupported
+from maxengine.pretrained.model.config import FULL, Config
 
 
 class Llama(Config):
@@ -17,31 +13,3 @@ class Llama(Config):
 
     def layer_type(self, number: int) -> str:
         return FULL
-
-
-class SmolLM3(Llama):
-    architecture = "SmolLM3"
-
-    def layer_type(self, number: int) -> str:
-        return self.given["layer_types"][number]
-
-    def turning(self, number: int) -> tuple[np.ndarray, float]:
-        frequencies, gain = super().turning(number)
-        # In spite of that name, 1 means that the layer does use the rotary embedding.
-        return (frequencies, gain) if self.given["no_rope_layers"][number] else (0 * frequencies, 1)
-
-
-class Mistral(Config):
-    architecture = "Mistral"
-
-    @property
-    def biased(self) -> tuple[str, ...]:
-        return ()
-
-    def layer_type(self, number: int) -> str:
-        return FULL if self.given["sliding_window"] is None else SLIDING
-
-    def unsupported(self) -> Iterator[Unsupported]:
-        if self.given.get("layer_types"):  # That is another model, Ministral.
-            yield Unsupported("layer_types", self.given["layer_types"])
-        yield from super().unsupported()

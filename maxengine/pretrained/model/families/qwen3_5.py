@@ -9,7 +9,7 @@ from maxengine.pretrained.model import recurrence
 from maxengine.pretrained.model.config import FULL, Config
 from maxengine.pretrained.model.device import by_rows
 from maxengine.pretrained.model.experts import Gate
-from maxengine.pretrained.model.families.qwen import SparseMLP
+from maxengine.pretrained.model.families.qwen3_moe import SparseMLP
 from maxengine.pretrained.model.layers import MLP, Attention, Layer, Routing, gated
 from maxengine.pretrained.model.parts import Norm, Parts, Weight
 from maxengine.pretrained.model.rotary import Rotation, rotate

@@ -1,25 +1,13 @@
-"""Qwen2 and Qwen3, and Qwen3 with experts."""
+"""Qwen3 with experts in the place of some or all of its MLPs."""
 
 from flax import nnx
 from jax import Array
 
-from maxengine.pretrained.model.config import ATTENTION, FULL, SLIDING, Config
+from maxengine.pretrained.model.config import FULL, SLIDING, Config
 from maxengine.pretrained.model.experts import Experts, Router
+from maxengine.pretrained.model.families.qwen3 import Qwen3
 from maxengine.pretrained.model.layers import Routing
 from maxengine.pretrained.model.parts import Parts
-
-
-class Qwen2(Config):
-    architecture = "Qwen2"
-
-    @property
-    def biased(self) -> tuple[str, ...]:
-        return ATTENTION[:3]
-
-
-class Qwen3(Config):
-    architecture = "Qwen3"
-    has_head_norms = True
 
 
 class Qwen3Moe(Qwen3):
