@@ -47,6 +47,9 @@ class Toy(nnx.Module):
         own = states(answers, lengths + jnp.arange(answers.shape[-1]))
         return start + jnp.pad(own, [(0, 0), (0, 0), (1, 0), (0, 0)]).cumsum(axis=2)
 
+    def with_own_loss(self, compute, wrt):
+        return compute()
+
     def check_tokenizer(self, tokenizer):
         if tokenizer.get_vocab() != self.tokenizer.get_vocab():
             raise ValueError("These are other ids.")
