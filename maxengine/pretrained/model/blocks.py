@@ -91,22 +91,19 @@ def run_blocks(
             if layer.is_recurrent:
                 return layer.mixer.recur(*inputs, order)
             query, (key, value) = inputs[0], inputs[1:] or shared
-            return attend(query, key, value, layout, constants.window, layer.mixer.scale), inputs[
-                1:
-            ]
+            attended = attend(query, key, value, layout, constants.window, layer.mixer.scale)
+            return attended, inputs[1:]
 
         run = rematting.tiling(layer.mlp_width, len(x)) if remat else operator.call
-        x, rotation = (
-            checkpoint_name(x, rematting.LAYER_INPUT),
-            constants.rotation(layout.positions),
-        )
+        x = checkpoint_name(x, rematting.LAYER_INPUT)
+        rotation = constants.rotation(layout.positions)
         x, own, routing = layer(x, rotation, own_input, mix, run)
         return x, (own, None if routing is None or counted is None else Usage.of(routing, counted))
 
     def shared_with(layer: Layer) -> tuple[Array, ...]:
-        if layer.is_recurrent or layer.mixer.source is None:
+        if layer.source is None:
             return ()
-        first, index = locate(config, layer.mixer.source)
+        first, index = locate(config, layer.source)
         return tuple(each[index] for each in kept[first])
 
     def inputs_of(numbers: range) -> Array | None:

@@ -129,6 +129,11 @@ class Layer(nnx.Module):
         return getattr(self, "linear_attn" if self.is_recurrent else "self_attn")
 
     @property
+    def source(self) -> int | None:
+        """The number of an earlier layer whose keys and values it uses, if any."""
+        return None if self.is_recurrent else self.mixer.source
+
+    @property
     def mlp_width(self) -> int:
         return self.mlp.width
 

@@ -16,7 +16,6 @@ from maxengine._numerics.metrics import to_host
 from maxengine.pretrained.model import device
 from maxengine.pretrained.model.blocks import Stack, locate
 from maxengine.pretrained.model.decoder import Decoder
-from maxengine.pretrained.model.layers import Layer
 from maxengine.pretrained.model.linear import Linear
 from maxengine.pretrained.model.recurrence import State
 from maxengine.pretrained.sampling.cache import Cache, Rows, attend_and_store, recur_and_store
@@ -53,7 +52,7 @@ class Decoding:
             for numbers, layer in model.stacks():
                 stacked = Flat.of((layer, model.config.constants(numbers)))
                 for index, number in enumerate(numbers):
-                    owner = number if _source_of(layer) is None else _source_of(layer)
+                    owner = number if layer.source is None else layer.source
                     self._layers[number] = _taken_apart(stacked, index), owner
             head = nnx.clone(model)
             head.lm_head = _transposed(model.lm_head)  # type: ignore[assignment]
@@ -123,17 +122,13 @@ def _start(flat: Flat, prompts: Array, n: int, capacity: int, is_apart: bool) ->
         return Cache(*(x.swapaxes(3, 4) for x in layers)), _in_place(Cache(zeros, zeros))
 
     for numbers, layer in model.stacks():
-        if _source_of(layer) is not None:
+        if layer.source is not None:
             continue
         for index, number in enumerate(numbers if is_apart else numbers[:1]):
             part = slice(index, index + 1) if is_apart else slice(None)
             layers = jax.tree.map(operator.itemgetter(part), kept[numbers.start])
             of_prompts[number], of_answers[number] = caches(layers)
     return of_prompts, of_answers
-
-
-def _source_of(layer: Layer) -> int | None:
-    return None if layer.is_recurrent else layer.mixer.source
 
 
 def _in_place(answers: Cache | State) -> Any:
@@ -217,7 +212,7 @@ def _all_layers(
     def body(block: list[Stack], carry: tuple[Array, Any], inputs: Any) -> tuple[Any, None]:
         (x, answers), (layers, repeat) = carry, inputs
         for (numbers, layer), parts in zip(block, layers, strict=True):
-            source = _source_of(layer)
+            source = layer.source
             first, index = (
                 (numbers.start, repeat) if source is None else locate(model.config, source)
             )
