@@ -10,6 +10,7 @@ import collections
 import functools
 import inspect
 import operator
+import os
 import sys
 import sysconfig
 import types
@@ -21,7 +22,11 @@ from flax import nnx
 from maxengine._host.bytecode import read_bytecode
 from maxengine._numerics.norm import PyTree
 
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+# A library that is taken for the user's code takes a minute to search, and slows every step.
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_FOLDERS_OF_LIBRARIES = {"site-packages", "dist-packages"}
+# These count wherever they are, since containers install them from source.
+_LIBRARIES = {"maxengine", "jax", "jaxlib", "flax", "optax", "numpy", "transformers"}
 _HOOKS = "loss", "logits", "hidden_states", "project"
 _CONTAINERS = list, tuple, set, frozenset, dict
 # Code that uses only these does not depend on what a container or an array holds.
@@ -229,5 +234,7 @@ def _is_users(x: type | types.FunctionType | types.ModuleType) -> bool:
     module = x.__name__ if isinstance(x, types.ModuleType) else x.__module__ or ""
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     package = module.partition(".")[0]
-    is_library = package == "maxengine" or package in sys.builtin_module_names
-    return not (is_library or file.startswith(_INSTALLED))
+    if package in _LIBRARIES or package in sys.builtin_module_names:
+        return False
+    folders = file.split(os.sep)
+    return _FOLDERS_OF_LIBRARIES.isdisjoint(folders) and not file.startswith(_STANDARD_LIBRARY)

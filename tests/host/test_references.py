@@ -3,6 +3,7 @@
 import argparse
 import functools
 import gc
+import sys
 import types
 
 import jax
@@ -14,6 +15,7 @@ from flax import nnx
 
 from helpers import MLP, Weights, compilations, make_batch, make_engine, mse
 from maxengine import Engine
+from maxengine._host.references import References
 
 BATCH = np.ones(1, np.float32)
 SCALE, TARGET = 1.0, Weights([1.0])
@@ -253,3 +255,21 @@ def test_a_change_in_a_helper_leaves_other_programs_compiled(monkeypatch):
     with compilations() as compiled:
         other(BATCH)
     assert not compiled
+
+
+@pytest.mark.parametrize(
+    ("name", "folder", "is_searched"),
+    [
+        ("helper", "/home/me/project", True),
+        ("helper", "/home/me/.local/lib/python3.12/site-packages", False),
+        ("helper", "/usr/lib/python3/dist-packages", False),
+        ("flax.helper", "/opt/flax", False),
+    ],
+)
+def test_a_library_is_not_searched_wherever_it_is_installed(name, folder, is_searched, monkeypatch):
+    module = types.ModuleType(name)
+    module.__file__ = f"{folder}/helper.py"
+    exec("FACTOR = 2\ndef factor(): return FACTOR", vars(module))
+    monkeypatch.setitem(sys.modules, name, module)
+    places = References(Engine, lambda model, batch: module.factor(), []).places
+    assert ("FACTOR" in {name for _, name in places.values()}) == is_searched
