@@ -24,8 +24,9 @@ _product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 class Cache(NamedTuple):
     """Keys and values.
 
-    Those of prompts are [shards, prompts, kv heads, length, features], for one layer. Those of
-    answers are [shards, layers, slots, capacity, kv heads, features].
+    For one layer, the prompts' values are [shards, prompts, kv heads, length, features]. Their keys
+    have the last two axes swapped, or XLA would transpose them all for each token on a GPU. Those
+    of answers are [shards, layers, slots, capacity, kv heads, features].
     """
 
     key: Array
@@ -99,9 +100,9 @@ def attend_and_store(
 
         n = answers.key.shape[1] // len(prompts.key)
         times = functools.partial(_with_own_prompt, slots=rows.slots, n=n, is_wide=tokens > 1)
-        before = rows.starts[:, None, None, None] - jnp.arange(prompts.key.shape[2])
+        before = rows.starts[:, None, None, None] - jnp.arange(prompts.value.shape[2])
         shared = _part(
-            scale * times(queries, prompts.key.swapaxes(2, 3)),
+            scale * times(queries, prompts.key),
             (before > 0) & (before + places < window),
             lambda weights: times(weights.astype(query.dtype), prompts.value),
         )

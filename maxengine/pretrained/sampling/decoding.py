@@ -119,7 +119,8 @@ def _start(flat: Flat, prompts: Array, n: int, capacity: int, is_apart: bool) ->
             return None, _in_place(states)
         count, _, rows, _, *heads = layers[0].shape
         zeros = jnp.zeros((shards, count, rows * n, capacity, *heads), model.dtype)
-        return Cache(*(x.swapaxes(3, 4) for x in layers)), _in_place(Cache(zeros, zeros))
+        key, value = (x.swapaxes(3, 4) for x in layers)
+        return Cache(key.mT, value), _in_place(Cache(zeros, zeros))
 
     for numbers, layer in model.stacks():
         if layer.source is not None:
