@@ -187,6 +187,15 @@ def test_a_reward_head_is_exported(tmp_path, merge):
         assert config["architectures"] == ["LlamaForSequenceClassification"]
 
 
+def test_a_reward_model_is_never_padded_with_a_token_that_it_has_no_row_for(tmp_path):
+    """transformers adds such tokens to some families' tokenizers."""
+    (tokenizer := make_tokenizer()).add_special_tokens({"pad_token": "<beyond>"})
+    tokenizer.save_pretrained(folder := edited(tmp_path))
+    export(RewardEngine(load(folder), optax.sgd(0.1)).model, tmp_path / "out")
+    config = json.loads((tmp_path / "out" / "config.json").read_text())
+    assert config["pad_token_id"] < config["vocab_size"] == tokenizer.pad_token_id
+
+
 def in_torch(*arguments):
     script = TESTS / "pretrained" / "with_torch.py"
     subprocess.run([os.environ["TORCH_PYTHON"], script, *arguments], check=True)
@@ -206,7 +215,7 @@ def test_transformers_and_peft_load_the_exports(tmp_path):
     models["experts-of-gemma4"] = tuned("gemma4_moe", ["q_proj", "experts", "router.proj"])
     models |= {f"new-{x}": with_a_new_token(tmp_path, x) for x in ("llama", "llama3", "gemma3")}
     outputs, expected = {name: logits_of(model) for name, model in models.items()}, {}
-    for name in "llama3", "llama":
+    for name in "llama3", "llama", "gemma3", "gemma3_with_vision", "qwen3_moe", "qwen3_5":
         engine = RewardEngine(with_a_new_token(tmp_path / "reward", name), optax.adam(0.05))
         train(engine, [PAIRS] * 2)
         models[f"reward-{name}"] = engine.model

@@ -92,7 +92,7 @@ def padded(rows, length):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3_5_moe", "gemma4"])
+@pytest.mark.parametrize("name", RECENT)
 def test_a_quantised_model_in_tiles_on_a_mesh_trains_as_on_one_device(name, monkeypatch):
     targets = WITH_EXPERTS if "moe" in name else None
     places = np.arange(4 * 150).reshape(4, 150)
@@ -111,12 +111,12 @@ def test_a_quantised_model_in_tiles_on_a_mesh_trains_as_on_one_device(name, monk
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "axes"), [("qwen3_5_moe", {"data": 2}), ("gemma4", {})])
-def test_several_turns_are_sampled_as_they_are_trained_and_the_run_resumes(name, axes, tmp_path):
+@pytest.mark.parametrize("name", RECENT)
+def test_several_turns_are_sampled_as_they_are_trained_and_the_run_resumes(name, tmp_path):
     folder = with_tokenizer(tmp_path, name)
 
     def run(directory, until_step):
-        model = tuned(folder, mesh=make_mesh(**axes) if axes else None)
+        model = tuned(folder, mesh=make_mesh(data=2) if "moe" in name else None)
         engine = GRPOEngine(model, optax.sgd(0.1), reference=False)
         batches = rollouts(
             engine,
@@ -220,3 +220,9 @@ def test_a_whole_export_gets_the_processors_settings_and_keeps_edited_ones(tmp_p
     path.write_text("Mine.")
     export(model, path.parent)
     assert path.read_text() == "Mine."
+
+
+def test_a_pattern_of_targets_may_use_the_names_that_peft_sees():
+    model = tuned("gemma3_with_vision", r"model\.language_model\..*\.q_proj")
+    adapted = {x.name for x in model.linear_layers() if x.node.lora_A is not None}
+    assert adapted == {"model.layers.{}.self_attn.q_proj"}

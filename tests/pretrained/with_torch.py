@@ -247,13 +247,19 @@ def outputs_of(folder):
     """Returns a model's logits, or a reward model's scores of two conversations in one batch."""
     if not folder.name.startswith("reward"):
         return outputs(load(folder))
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    # AutoTokenizer would give Qwen3.5 its own class, which cannot read the tests' alphabet.
+    kind = (
+        transformers.TokenizersBackend if "qwen3_5" in folder.name else transformers.AutoTokenizer
+    )
+    tokenizer, model = kind.from_pretrained(folder), load(folder, num_labels=1)
+    if (folder / "adapter_config.json").exists():  # As the docs say.
+        model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
     chats = [
         [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
         for question, answer in [("a", "<think>b"), ("cd", "efg h")]
     ]
     tokens = tokenizer.apply_chat_template(chats, padding=True)["input_ids"]
-    return outputs(load(folder, num_labels=1, pad_token_id=tokenizer.pad_token_id), tokens)
+    return outputs(model, tokens)
 
 
 def write_answer(folder):

@@ -14,6 +14,7 @@ from maxengine._numerics.checks import whole_number
 from maxengine.pretrained.model.decoder import Decoder, Named
 from maxengine.pretrained.model.experts import ExpertMatrices, Gate
 from maxengine.pretrained.model.linear import Linear
+from maxengine.pretrained.model.peft_names import in_peft
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,7 @@ class LoRA:
             raise ValueError(f"alpha={self.alpha} is out of range. Pass a number above 0.")
 
 
-def _selects(target: str, is_pattern: bool, name: str, layer: Linear) -> bool:
+def _selects(model: Decoder, target: str, is_pattern: bool, name: str, layer: Linear) -> bool:
     is_expert = isinstance(layer, ExpertMatrices)
     if target == "all-linear":
         return not (is_expert or isinstance(layer, Gate) or name == "lm_head")
@@ -46,7 +47,7 @@ def _selects(target: str, is_pattern: bool, name: str, layer: Linear) -> bool:
     if is_expert and "experts" not in target:
         return False
     pattern = target if is_pattern else rf"(.*\.)?{re.escape(target)}"
-    names = [name, name.replace("model.", "model.language_model.", 1)]
+    names = [name, in_peft(model, name)]
     names += [x.rpartition(".")[0] for x in names if is_expert]
     return any(re.fullmatch(pattern, x) for x in names)
 
@@ -59,7 +60,8 @@ def _targeted(model: Decoder, targets: Sequence[str] | str | None) -> list[Named
     chosen: dict[int, Named] = {}
     for target in given or [""]:
         found = [
-            {_selects(target, is_pattern, x, each.node) for x in each.names} for each in layers
+            {_selects(model, target, is_pattern, x, each.node) for x in each.names}
+            for each in layers
         ]
         if {True} not in found or {True, False} in found:
             known = list(dict.fromkeys(map(_short_name, layers)))
