@@ -32,8 +32,10 @@ class Progress:
             options = {"dynamic_ncols": True, "bar_format": _FORMAT}
             if self._is_log:
                 options = {"file": io.StringIO(), "mininterval": 10, "bar_format": _LINE}
-            bar = importlib.import_module(module).tqdm
-            self._bar = bar(initial=start, total=total, unit="step", **options)
+            tqdm = importlib.import_module(module).tqdm
+            bar = tqdm(initial=start, total=total, unit="step", **options)
+            # Under TQDM_DISABLE=1 it has no rate to read, and the run would end with an error.
+            self._bar = None if bar.disable else bar
 
     def __enter__(self) -> "Progress":
         logger.addFilter(self._clear)

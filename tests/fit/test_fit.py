@@ -1,6 +1,7 @@
 import io
 import itertools
 import signal
+from functools import partialmethod
 from unittest import mock
 
 import grain
@@ -10,6 +11,7 @@ import numpy as np
 import optax
 import pandas
 import pytest
+import tqdm
 from matplotlib import pyplot as plt
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -388,3 +390,10 @@ def test_keep_best_raises_if_its_only_copy_is_cut_short(tmp_path, restarts):
         cut()
     with pytest.raises(CheckpointError, match=r"best weights so far.*damaged"):
         run(2) if restarts else run(4, at(2, cut))
+
+
+def test_a_run_shows_no_progress_where_tqdm_is_disabled(capsys, monkeypatch):
+    """TQDM_DISABLE=1 sets this default when tqdm is imported."""
+    monkeypatch.setattr(tqdm.tqdm, "__init__", partialmethod(tqdm.tqdm.__init__, disable=True))
+    assert make_engine().fit(make_batches(3))["step"].tolist() == [1, 2, 3]
+    assert capsys.readouterr().err == ""
