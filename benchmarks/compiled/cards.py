@@ -38,6 +38,7 @@ STEPS: dict[str, tuple[str, Any, int, int]] = {
     "full_context": ("8B", "nf4", 1, 131_072),
     "grpo": ("8B", "nf4", 1, 4096 + 8 * 1024),
     "sampling": ("8B", "nf4", 1, 4096 + 8 * 1024),
+    "sampling_experts": ("Qwen3-30B-A3B", "nf4", 1, 4096 + 8 * 1024),
     "70b_nf4": ("70B", "nf4", 1, 8192),
     "70b_bfloat16": ("70B", None, 8, 8192),
     **{name: (name, "nf4", 1, 8192) for name in sizes.OTHERS},
@@ -78,10 +79,11 @@ def cells(name: str, gpu_config: Path) -> list[str]:
         return kind(model, optax.adamw(1e-4), clip_norm=1.0)
 
     ids, start = lambda *shape: jax.ShapeDtypeStruct(shape, jnp.int32), time.perf_counter()
+    is_sampling = name.startswith("sampling")
     engine = nnx.eval_shape(
-        lambda: build(GRPOEngine if name in ("grpo", "sampling") else SFTEngine)
+        lambda: build(GRPOEngine if is_sampling or name == "grpo" else SFTEngine)
     )
-    if name == "sampling":
+    if is_sampling:
         return [*sampling(engine), "", "", "", f"{time.perf_counter() - start:.0f} s"]
     batch = dict.fromkeys(["tokens", "loss_mask", "segment_ids", "positions"], ids(cards, length))
     if name == "grpo":
