@@ -11,7 +11,7 @@ from maxengine.pretrained.model.attention.layout import Layout, visible
 __all__ = ["Layout", "attend"]
 
 _LONGEST_DENSE = 512  # Up to this length, one tile holds all of a row's scores.
-_CPU_TILE = 256  # Its scores stay in a CPU's caches.
+_CPU_TILE = 128  # Its scores stay in a CPU's caches, and few are masked among short answers.
 _SCORES_IN_A_TILE = 2**25  # On an accelerator, for all rows and heads. Each takes 4 bytes.
 
 
