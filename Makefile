@@ -103,7 +103,7 @@ bench-%: $(VENV)/installed-examples
 
 bench-trl: $(TORCH)/bin/trl
 	$(WITH_TORCH) $(MAKE) bench-tuning bench-groups bench-lengths bench-uneven_answers bench-pretrained \
-		bench-families
+		bench-families bench-branches
 
 # Tunix pins jax, so it gets another environment.
 bench-tunix:

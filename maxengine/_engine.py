@@ -2,8 +2,9 @@
 
 import dataclasses
 import types
+import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Generic, Literal, Self, TypeVar
+from typing import Any, ClassVar, Generic, Literal, Self, TypeVar
 
 import flax.errors
 import jax
@@ -22,10 +23,8 @@ from maxengine._fit.fit import fit
 from maxengine._fit.plan import Checkpoints, Plan
 from maxengine._history.history import History
 from maxengine._host import inspection, out_of_memory, setup
-from maxengine._host.binding import structure_of
-from maxengine._host.causes import cause_of_skip
-from maxengine._host.misuse import Origin, refuse_split_modules
-from maxengine._host.runner import HasRunner, Runner
+from maxengine._host.interface import EngineBase, Handle
+from maxengine._host.misuse import ModuleIds, refuse_split_modules
 from maxengine._host.totals import combine_aux, combine_evaluations
 from maxengine._numerics.metrics import EvalMetrics, StepMetrics, html_table
 from maxengine._numerics.norm import PyTree
@@ -36,7 +35,7 @@ from maxengine._sharding.replicas import check_same_batch, evened
 from maxengine._state.batch import Batch, check_iterable
 from maxengine._state.graph import Graph, is_abstract, notes_on, refuse_transform, under_transform
 from maxengine._state.options import ASSIGNABLE, Options
-from maxengine._state.parts import TRAINABLE, parts_of
+from maxengine._state.parts import TRAINABLE, parts_of, source_of
 from maxengine._state.sampled import Sampled
 from maxengine._step import staging, step
 from maxengine._step.averaging import OnAverage
@@ -53,7 +52,7 @@ def _option(name: str) -> Any:
     return property(lambda self: getattr(self._options, name), doc=f"The option `{name}`.")
 
 
-class Engine(nnx.Pytree, HasRunner, Generic[M]):
+class Engine(nnx.Pytree, EngineBase, Generic[M]):
     """Trains a model with a step that leaves no trace of a batch whose loss or gradient is bad.
 
     Each step deletes the trainable arrays of the one before. Take snapshots with `copy_model`,
@@ -79,7 +78,7 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
       grad_dtype: The dtype in which gradients are summed. By default at least float32.
       donate: Whether a step reuses the memory of the weights and the optimizer's state.
       mesh: The devices to train on. By default that of `load` or `jax.set_mesh`, else one device.
-      batch_spec: How batches are split over the mesh. By default rows over its first axis.
+      batch_spec: How batches are split over the mesh. By default rows over all axes but "model".
       strategy: For state with no layout of its own: "ddp" replicates it, "zero1" shards the
         optimizer's, and "fsdp" shards the weights too.
       check_updates: Whether to skip a step that would leave a weight or a moment non-finite.
@@ -92,10 +91,14 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
       reduce_once: Whether gradients cross devices once a step, and not once a microbatch. Each
         batch shard is then a microbatch of its own.
       offload_optimizer: Whether the optimizer's state lives in the host's memory between steps.
+
+    Attributes:
+      traced_methods: The methods that a step calls. Redefining one compiles the step again.
     """
 
     __slots__ = ()
-    optimizer: nnx.Optimizer
+    model: M
+    traced_methods: ClassVar[tuple[str, ...]] = ("loss",)
 
     clip_norm: float | None = _option("clip_norm")
     skip_spikes: SpikeRule | None = _option("skip_spikes")
@@ -148,12 +151,12 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
         self.step = nnx.Variable(jnp.zeros((), jnp.int32))
         has_batch_stats = any(isinstance(x, nnx.BatchStat) for x in Graph(model).leaves.values())
         self.skip_state = SkipState(self._options, has_batch_stats=has_batch_stats)
-        self._origin, self._host = Origin(model), Runner()
+        self._module_ids = ModuleIds(model)
         with out_of_memory.explained(out_of_memory.OF_AN_OPTIMIZER):
-            setup.attach_optimizer(self, tx, wrt)
+            setup.attach_optimizer(Handle(self), tx, wrt)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in HasRunner.__slots__:
+        if name in EngineBase.__slots__:
             return object.__setattr__(self, name, value)
         if name == "mesh" or (name in ASSIGNABLE and "skip_state" not in vars(self)):
             raise AttributeError(
@@ -178,7 +181,7 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
             )
         super().__setattr__(name, value)
         if isinstance(value, nnx.Module) and "optimizer" in vars(self) and under_transform():
-            setup.note_shared_arrays(self)
+            setup.note_shared_arrays(Handle(self))
 
     @property
     def mesh(self) -> Mesh | None:
@@ -196,7 +199,7 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
     @property
     def averaged_model(self) -> M:
         """A copy of the model in eval mode, with the averaged weights: a target for `loss`."""
-        return in_eval_mode(inspection.copy_model(self, self._host, averaged=True))
+        return in_eval_mode(inspection.copy_model(Handle(self), averaged=True))
 
     def loss(self, model: M, batch: PyTree) -> PyTree:
         """Computes the loss of a batch. It calls `loss_fn`, unless a subclass overrides it.
@@ -234,6 +237,40 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
           batch: This process's rows, before any method computes on them. Of a block that is on
             the device, only the first step is shown.
         """
+
+    def check_data_source(self, source: object, trains: bool) -> None:
+        """Refuses data that was made for another model or engine. A subclass may add to that.
+
+        >>> engine.check_data_source([batch], trains=True)
+
+        Args:
+          source: What was given to `fit` or `evaluate`. In a loop of your own it is what made the
+            batch, if that is `chat_batches`, `text_batches` or `rollouts`.
+          trains: False if it is only evaluated.
+        """
+        if isinstance(source, Sampled) and source.engine is not self:
+            raise ValueError(
+                "These rollouts were made for another engine, whose model and temperature they "
+                "sample. Call rollouts again with this one. To use the other's answers on purpose, "
+                "copy each batch with jax.tree.map(np.array, batch)."
+            )
+        if len(parts := parts_of(self.model)) == 1:  # Of several, the data may be for any.
+            next(iter(parts.values())).accept_data(source, trains)
+
+    def batch_for_loss(self, batch: PyTree, stacked: bool) -> PyTree:
+        """Lets a subclass rearrange a batch on the host, as by padding it to one of a few shapes.
+
+        >>> engine.batch_for_loss(batch, stacked=False) is batch
+        True
+
+        Args:
+          batch: This process's rows, after `check_batch`. `predict` does not call this.
+          stacked: Whether every array has a leading axis of steps, as in `train_steps`.
+
+        Returns:
+          The batch that `loss` is given. By default this one.
+        """
+        return batch
 
     def explain_skip(self, batch: PyTree) -> str | None:
         """Lets a subclass say why a step was not finite.
@@ -312,7 +349,7 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
         refuse_transform("forward_backward", _USE_MICROBATCHES)
         flat = self._prepare(batch, 1)
         self._host.reporter.note_shapes(flat)
-        return self._host.accumulate(flat, self._may_donate())
+        return self._host.accumulate(flat, self._options.may_donate)
 
     def update(self) -> StepMetrics:
         """Takes one guarded step over all that `forward_backward` has added.
@@ -325,14 +362,13 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
           The metrics of those batches together.
         """
         refuse_transform("update", _USE_MICROBATCHES)
-        runner = self._host
-        runner.bind(self)
+        runner = Handle(self).bind()
         if runner.pending is None:
             raise RuntimeError("update() has no gradients to apply. Call forward_backward() first.")
         self._deliver(leave=1)
         with self._placement.context():
             aux = combine_aux(runner.pending_aux)
-        metrics = runner.train(step.apply_gradients, runner.pending, self._may_donate())
+        metrics = runner.train(step.apply_gradients, runner.pending, self._options.may_donate)
         return dataclasses.replace(metrics, aux=aux)
 
     def discard_gradients(self) -> None:
@@ -375,7 +411,7 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
         """
         refuse_transform("evaluate", "Use eval_step there.")
         check_iterable("batches", batches)
-        self._accept_data(batches, trains=False)
+        self.check_data_source(batches, trains=False)
         if isinstance(batches, Sampled):
             batches = batches.for_evaluation(averaged)
         if self._placement.spans_processes:
@@ -421,8 +457,11 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
           What was found, which prints well.
         """
         refuse_transform("diagnose")
-        if batch is None:
-            self._report()  # A stall is left for the next step, or its skips could not be examined.
+        handle = Handle(self)
+        if batch is not None:
+            flat = self._prepare(batch, 1)
+        else:
+            handle.report()  # Any stall is left for the next step to raise.
             if (last := self._host.reporter.last_skipped) is None:
                 raise ValueError(
                     "No step has been skipped, so there is no batch to look at. Pass one."
@@ -432,9 +471,8 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
                     "The last skipped step was an update() over several batches, which are not "
                     "kept. Pass each of them to diagnose."
                 )
-            batch = skipped.unpack()
-        flat = self._annotated(self._prepare(batch, 1), rows_stay=False)
-        return diagnose(self._host, flat, self._cause_of_skip)
+            flat = self._place(skipped, 1)
+        return diagnose(self._host, flat, handle.cause_of_skip)
 
     def copy_model(self, *, averaged: bool = False) -> M:
         """Copies the model, so that it outlives later steps.
@@ -450,7 +488,7 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
         Returns:
           A model in the same mode, which shares only frozen arrays with the engine's.
         """
-        return inspection.copy_model(self, self._host, averaged)
+        return inspection.copy_model(Handle(self), averaged)
 
     def lower(self, batch: PyTree) -> jax.stages.Lowered:
         """Lowers `train_step`, as `jax.jit(...).lower` does.
@@ -464,8 +502,8 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
         Returns:
           The lowered program.
         """
-        flat = self._place(Batch.of(batch), self.num_microbatches)
-        return self._host.lower(flat, self._may_donate())[0]
+        flat = self._place(self._rearranged(Batch.of(batch)), self.num_microbatches)
+        return self._host.lower(flat, self._options.may_donate)[0]
 
     def memory_report(self, batch: PyTree) -> dict[str, int]:
         """Compiles `train_step`, and finds the bytes that it needs on each device.
@@ -482,8 +520,8 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
           The bytes of "parameters", "optimizer_state", "other_state", "temporaries" and "total".
           If anything is offloaded, "host" has those in the host's memory, which are in no other.
         """
-        flat = self._place(Batch.of(batch), self.num_microbatches)
-        lowered, buffers = self._host.lower(flat, self._may_donate())
+        flat = self._place(self._rearranged(Batch.of(batch)), self.num_microbatches)
+        lowered, buffers = self._host.lower(flat, self._options.may_donate)
         return inspection.memory_report(self._host, lowered.compile(), buffers)
 
     def wait(self) -> None:
@@ -522,7 +560,9 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
         """
         refuse_transform("save")
         options = {"keep": keep, "overwrite": overwrite}
-        Saveable(self).save(directory, self._current_step(), extra, include_frozen, **options)
+        Saveable(self).save(
+            directory, Handle(self).current_step(), extra, include_frozen, **options
+        )
 
     def restore(
         self, directory: PathLike, *, step: int | None = None, missing_ok: bool = False
@@ -586,14 +626,22 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
           SystemExit: With status 143 on SIGTERM, once the run has been saved.
         """
         refuse_transform("fit", "Use train_step there.")
-        self._refuse_pending("fit")
-        each_step = Callbacks(callbacks), steps_per_call, "warn" if on_damage is None else on_damage
+        self._host.refuse_pending("fit")
         plan = Plan(
-            self, batches, epochs, until_step, checkpoints, eval_batches, eval_every, *each_step
+            engine=self,
+            batches=batches,
+            epochs=epochs,
+            until_step=until_step,
+            checkpoints=checkpoints,
+            eval_batches=eval_batches,
+            eval_every=eval_every,
+            callbacks=Callbacks(callbacks),
+            steps_per_call=steps_per_call,
+            on_damage="warn" if on_damage is None else on_damage,
         )
         for held_out in plan.eval_sets.values():
-            self._accept_data(held_out, trains=False)
-        self._accept_data(batches, trains=True)
+            self.check_data_source(held_out, trains=False)
+        self.check_data_source(batches, trains=True)
         return fit(plan, progress)
 
     @property
@@ -602,23 +650,25 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
         return notes_on(self).get("history")
 
     def __repr__(self) -> str:
-        lines = "".join(f"\n  {key}: {text}" for key, text in inspection.summary(self).items())
+        lines = "".join(
+            f"\n  {key}: {text}" for key, text in inspection.summary(Handle(self)).items()
+        )
         return f"{type(self).__name__}({lines}\n)"
 
     __str__ = __repr__
 
     def _repr_html_(self) -> str:
-        return html_table(type(self).__name__, inspection.summary(self))
+        return html_table(type(self).__name__, inspection.summary(Handle(self)))
 
     def _train(self, fn: step.StepFunction, batch: PyTree, *, stacked: bool) -> StepMetrics:
         count = self._options.num_microbatches
         if under_transform():
-            return self._inline(fn, Batch.of(batch, stacked), count=count)[0]
-        self._refuse_pending(fn.__name__)
+            return self._inline(fn, self._rearranged(Batch.of(batch, stacked)), count=count)[0]
+        self._host.refuse_pending(fn.__name__)
         flat = self._prepare(batch, count, stacked)
         self._deliver(leave=1)
         self._host.reporter.note_shapes(flat)
-        return self._host.train(fn, flat, self._may_donate())
+        return self._host.train(fn, flat, self._options.may_donate)
 
     def _forward(
         self, fn: step.StepFunction, batch: PyTree, averaged: bool, index: int | None = None
@@ -628,19 +678,22 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
             self._host.forward_calls += 1
         seed = np.uint32([1, self._host.forward_calls] if index is None else [0, index])
         fn = OnAverage(fn) if averaged else fn
+        flat = Batch.of(batch) if under_transform() else self._checked_batch(batch)
+        flat = self._rearranged(flat) if step.calls_loss(fn) else flat
         if under_transform():
-            return self._inline(fn, Batch.of(batch), seed)
-        return self._host.forward(fn, self._prepare(batch), seed)
+            return self._inline(fn, flat, seed)
+        return self._host.forward(fn, self._place(flat, None), seed)
 
-    def _prepare(self, batch: PyTree, count: int | None = None, stacked: bool = False) -> Batch:
-        """Brings the runner up to date with the engine. Returns the batch, checked and placed.
+    def _prepare(self, batch: PyTree, count: int, stacked: bool = False) -> Batch:
+        """Returns a training batch, checked and placed. Its rows must split into `count` parts."""
+        source = source_of(batch)
+        if source is not None and source not in self._host.accepted_sources:
+            self.check_data_source(source, trains=True)
+            self._host.accepted_sources = weakref.WeakSet([source])
+        return self._place(self._rearranged(self._checked_batch(batch, stacked)), count)
 
-        To train, its rows must divide among the devices and into `count` microbatches.
-        """
-        runner, placement = self._host, self._placement
-        if count and not runner.launches:  # A loop of the user's own shows only its batches.
-            self._accept_data(batch, trains=True)
-        flat = Batch.of(batch, stacked)
+    def _checked_batch(self, batch: PyTree, stacked: bool = False) -> Batch:
+        runner, placement, flat = self._host, self._placement, Batch.of(batch, stacked)
         has_hook = type(self).check_batch is not Engine.check_batch
         is_first_of_many = placement.spans_processes and not (runner.launches or runner.pending)
         if (has_hook or is_first_of_many) and not is_abstract(flat):
@@ -648,12 +701,15 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
                 check_same_batch(placement, flat)
             for each in flat.steps() if has_hook else ():
                 self.check_batch(each.unpack())
-        # Only now, since the hook may have changed the engine.
-        return self._place(self._annotated(flat), count)
+        return flat
+
+    def _rearranged(self, flat: Batch) -> Batch:
+        if type(self).batch_for_loss is Engine.batch_for_loss:
+            return flat
+        return flat.rearranged(self.batch_for_loss(flat.unpack(), flat.stacked))
 
     def _place(self, flat: Batch, count: int | None) -> Batch:
-        runner, placement = self._host, self._placement
-        runner.bind(self)
+        runner, placement = Handle(self).bind(), self._placement
         flat = place_batch(placement, flat, runner.shardings["step"], ragged=count is None)
         flat.check_rows(count or 1, placement.row_shards if count else 1)
         return flat
@@ -668,8 +724,8 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
         batch.check_rows(count or 1, placement.row_shards if count else 1)
         batch.refuse_overflow([True] * len(batch.leaves))
         if count is not None:
-            refuse_split_modules(self._origin, graph)
-        structure = structure_of(self, graph)
+            refuse_split_modules(self._module_ids, graph)
+        structure = Handle(self).structure(graph)
         changed, result = staging.run_inline(fn, structure, graph.values(), batch, *args)
         try:
             graph.assign(changed)
@@ -680,51 +736,11 @@ class Engine(nnx.Pytree, HasRunner, Generic[M]):
             raise
         return result
 
-    def _report(self, leave: int = 0) -> None:
-        """Logs the skips of all but the last `leave` calls."""
-        self._host.wait(leave)
-        reporter, limit = self._host.reporter, self._options.max_consecutive_skips
-        reporter.deliver(lambda launch, i: self._cause_of_skip(launch.batch_at(i)), limit, leave)
-
     def _deliver(self, leave: int = 0) -> None:
-        """As `_report`, and raises if training has stalled."""
-        self._report(leave)
+        """Logs the skips of all but the last `leave` calls, and raises if training has stalled."""
+        Handle(self).report(leave)
         reporter = self._host.reporter
         if reporter.stall is not None:
             stall, reporter.stall = reporter.stall, None
             self.skip_state.restart_streak()
             raise stall
-
-    def _cause_of_skip(self, batch: Batch | None) -> str | None:
-        self._host.bind(self)
-        return cause_of_skip(self._host.graph, self._host.state(), self.explain_skip, batch)
-
-    def _current_step(self) -> int:
-        """Returns `step`, or 0 if the engine holds only shapes or has lost its state."""
-        value = self.step.get_raw_value()
-        return 0 if is_abstract(value) or self._host.is_lost else int(value)
-
-    def _accept_data(self, source: object, trains: bool) -> None:
-        """Raises if a batch, or a source of batches, was made for another model."""
-        if len(parts := parts_of(self.model)) == 1:  # Of several, the data may be for any.
-            next(iter(parts.values())).accept_data(source, trains)
-
-    def _annotated(self, batch: Batch, *, rows_stay: bool = True) -> Batch:
-        """Lets a subclass add what only the host can know of a batch, and the step compiles for.
-
-        Args:
-          rows_stay: False if rows will be picked or repeated, so what was added no longer holds.
-        """
-        return batch
-
-    def _may_donate(self) -> bool:
-        # To find a NaN or an Inf, JAX runs the step again on the same arrays.
-        debugging = jax.config.jax_debug_nans or jax.config.jax_debug_infs  # type: ignore[attr-defined]
-        return self._options.donate and not debugging
-
-    def _refuse_pending(self, method: str) -> None:
-        if self._host.pending is not None:
-            raise RuntimeError(
-                f"{method}() was called with gradients from forward_backward() pending. "
-                "Call update() to apply them, or discard_gradients() to drop them."
-            )

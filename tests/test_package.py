@@ -4,14 +4,19 @@ import ast
 import graphlib
 import importlib.util
 import inspect
+import re
 
+import optax
 import pytest
+from flax import nnx
 
 from helpers import TESTS, run_python
-from maxengine import Engine
+from maxengine import Engine, post_training
+from maxengine._host.interface import EngineBase
 
 ROOT = TESTS.parent
 LAYERS = [
+    "_forest",
     "_numerics",
     "_state",
     "_sharding",
@@ -27,6 +32,7 @@ LAYERS = [
 SHARED = [
     "maxengine._checkpoint.arrays",
     "maxengine._checkpoint.errors",
+    "maxengine._host.interface",
     "maxengine._host.out_of_memory",
     "maxengine._state.batch",
     "maxengine._step.microbatches",
@@ -34,15 +40,15 @@ SHARED = [
     "maxengine._sharding.processes",
     "maxengine._numerics.checks",
     "maxengine._numerics.metrics",
+    "maxengine._sharding.axes",
     "maxengine._sharding.mesh",
     "maxengine._state.graph",
     "maxengine._state.parts",
     "maxengine._state.sampled",
     "maxengine._step.jaxprs",
     "maxengine._step.optimizer",
-    "maxengine.post_training._groups",
+    "maxengine._forest",
     "maxengine.post_training._batching",
-    "maxengine.post_training._sources",
 ]
 BUILT_ON_THE_PUBLIC_API = {"post_training": [], "pretrained": ["post_training"]}
 MODULES = {
@@ -68,7 +74,6 @@ IMPORTS = {
     name: imported(path.read_text(), ".".join(path.relative_to(ROOT).parts[:-1]))
     for name, path in MODULES.items()
 }
-IMPORTS["maxengine._fit.plan"].remove("maxengine._engine")  # It is imported only as a type.
 
 
 @pytest.mark.parametrize(
@@ -121,3 +126,27 @@ jax.config.update("jax_num_cpu_devices", 3)  # Refused once a backend has starte
 print(sorted({"orbax.checkpoint", "matplotlib", "tensorboardX", "tqdm"} & set(sys.modules)))
 """
     assert run_python("-c", script) == "[]\n"
+
+
+def test_only_the_interface_reads_an_engines_private_attributes():
+    engine = Engine(nnx.Linear(1, 1, rngs=nnx.Rngs(0)), optax.sgd(0.1), lambda model, x: 0)
+    names = [*vars(engine), *vars(Engine), *EngineBase.__slots__]
+    private = {name for name in names if re.match("_(?!_|pytree_|repr_|abc_)", name)}
+    assert {"_host", "_options", "_placement", "_prepare"} <= private
+    for module in MODULES.keys() - {"maxengine._engine", "maxengine._host.interface"}:
+        reads = (
+            x
+            for x in ast.walk(ast.parse(MODULES[module].read_text()))
+            if isinstance(x, ast.Attribute)
+        )
+        is_an_engine = layer_of(module) == "post_training"
+        found = {x.attr for x in reads if is_an_engine or ast.unparse(x.value) != "self"}
+        assert not found & private, module
+    for subclass in (x for x in vars(post_training).values() if isinstance(x, type)):
+        assert not private & vars(subclass).keys(), subclass
+
+
+@pytest.mark.parametrize("name", ["idle_groups", "token_rows", "hidden_states", "parents"])
+def test_the_engine_knows_no_name_of_a_layer_above(name):
+    lower = (path for module, path in MODULES.items() if layer_of(module) in LAYERS[1:])
+    assert not [path.name for path in lower if re.search(f'[".]{name}[".]', path.read_text())]

@@ -18,7 +18,7 @@ from jax import Array
 
 import gradients
 import small
-from maxengine.post_training import SFTEngine, token_logprobs
+from maxengine.post_training import Forest, SFTEngine, token_logprobs
 from maxengine.pretrained import LoRA, generate, load
 from maxengine.pretrained.model import attention, recurrence
 from maxengine.pretrained.model.attention import Layout, fused
@@ -57,7 +57,9 @@ def cudnn(heads: int, kv_heads: int, features: int) -> str:
 
 def attention_in_a_row_of(length: int) -> str:
     places = jnp.arange(length)[None]
-    layout = Layout.of(places < 0, places // 300, places // 600 * 2, places)  # Prompts and answers.
+    # Trees of 900 tokens: a prompt and two answers.
+    parents = jnp.where(places % 900 == 0, -1, places - 1 - 300 * (places % 900 == 600))
+    layout = Layout.of(Forest.of(places, places < 0, parents, None, levels=2)[0])
     window, scale = jnp.int32(500), 64**-0.5
 
     def plain(query: Array, key: Array, value: Array) -> Array:
@@ -71,9 +73,8 @@ def attention_in_a_row_of(length: int) -> str:
 
 def delta_rule() -> str:
     def in_chunks(tokens: recurrence.Tokens) -> Array:
-        return recurrence.delta_rule(
-            tokens, recurrence.Order(jnp.zeros((1, 1200), int), None), None
-        )[0]
+        order = recurrence.Order.of_texts(jnp.ones((1, 1200), bool))
+        return recurrence.delta_rule(tokens, order, None)[0]
 
     def one_token(memory: Array, token: recurrence.Tokens) -> tuple[Array, Array]:
         query, key = (x / jnp.linalg.norm(x, axis=-1, keepdims=True) for x in token[:2])

@@ -59,7 +59,8 @@ def restore_model(
         entries |= average
         if strict:  # The average is in float32 where the weights are in half precision.
             likes = {n: jax.eval_shape(widen, x) if n in average else x for n, x in arrays.items()}
-            likes = {name: x for name, x in likes.items() if not reader.predates(name)}
+            for name in reader.predated(likes, graph):
+                del likes[name]
             remedy = "Build the model as it was saved, or pass strict=False to load what matches."
         else:
             likes, remedy = _what_matches(reader, entries, arrays), "Set jax_enable_x64 to read it."

@@ -1,7 +1,7 @@
 """Reads a checkpoint's arrays and verifies them. Nothing here changes an engine."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 import jax
@@ -23,7 +23,7 @@ from maxengine._numerics.checks import whole_number
 from maxengine._numerics.norm import PyTree
 from maxengine._sharding.placing import place
 from maxengine._sharding.processes import gather, warn
-from maxengine._state.graph import Graph, Values, is_abstract
+from maxengine._state.graph import Graph, Values, is_abstract, name_of
 from maxengine._state.state import AVERAGE, UPDATES
 
 Result = TypeVar("Result")
@@ -95,13 +95,16 @@ class Reader:
         [zero] = digests([np.zeros(count["shape"], count["dtype"])], self._version)  # type: ignore[list-item]
         return count["checksum"] != zero.checksum
 
-    def predates(self, name: str) -> bool:
-        """Returns whether the checkpoint is older than an array, which then keeps its value.
+    def predated(self, names: Iterable[str], graph: Graph) -> list[str]:
+        """Returns the arrays that are newer than this checkpoint, and so keep their values.
 
-        Only since format 4 do adapters train some tokens' rows. These start with no effect.
+        These are the Variables with the metadata `is_new_in_format_4`, and their moments.
         """
-        is_older = "metadata" not in self.manifest  # Also once a resume has rewritten the manifest.
-        return is_older and ".token_rows." in name and name not in self.entries
+        if "metadata" in self.manifest:  # A resume may have raised an older manifest's version.
+            return []
+        new = (n for n, leaf in graph.leaves.items() if getattr(leaf, "is_new_in_format_4", False))
+        endings = {name_of(graph.paths[name][-2:]) for name in new}
+        return [x for x in names if x not in self.entries and any(end in x for end in endings)]
 
     def check(self, entries: Entries, arrays: Values, remedy: str) -> None:
         """Raises unless `entries` describe just these arrays, and those left out are as saved."""

@@ -11,6 +11,7 @@ from flax import nnx
 
 from maxengine._checkpoint.arrays import Entries, filled_with, named_arrays, shape_of
 from maxengine._checkpoint.reading import Reader
+from maxengine._host.interface import EngineBase, Handle
 from maxengine._host.signals import HeldInterrupts
 from maxengine._numerics.norm import PyTree, widen
 from maxengine._sharding.placing import bytes_on_a_device
@@ -44,7 +45,7 @@ class Restoration:
         graph: Graph,
         wanted: Values,
         shardings: Values,
-        engines: dict[str, PyTree],
+        engines: dict[str, EngineBase],
     ) -> None:
         self.manifest = reader.manifest
         self._reader, self._graph, self._shardings = reader, graph, named_arrays(shardings)
@@ -52,12 +53,12 @@ class Restoration:
         self._derived: dict[str, Callable[[Values], PyTree]] = {}  # Made from what is read.
         self._notes: list[str] = []
         for prefix, engine in engines.items():
-            self._adapt_guards(prefix, engine.skip_state.initial_memories(engine._options))
+            self._adapt_guards(prefix, engine.skip_state.initial_memories(Handle(engine).options))
             self._adapt_average(prefix)
             is_older = "built_with" not in entries.get(prefix + UPDATES, {})
             if is_older and getattr(engine.optimizer, "is_adapted", False):
                 self._adapt_moments(f"{prefix}optimizer.opt_state")
-        for name in [name for name in self._wanted if reader.predates(name)]:
+        for name in reader.predated(self._wanted, graph):
             del self._wanted[name]
         reader.check(self._entries, named_arrays(self._wanted), _REMEDY)
         reader.check_built_alike(self._entries, graph)

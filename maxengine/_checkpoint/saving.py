@@ -20,8 +20,8 @@ from maxengine._checkpoint.reading import Reader, available_steps, first_that_lo
 from maxengine._checkpoint.restoring import Restoration
 from maxengine._checkpoint.store import PathLike, Store
 from maxengine._checkpoint.writing import Checkpointer, finish_writes
-from maxengine._host.binding import shardings_of, structure_of
-from maxengine._host.runner import HasRunner
+from maxengine._host.binding import shardings_of
+from maxengine._host.interface import EngineBase, Handle
 from maxengine._host.signals import HeldInterrupts
 from maxengine._numerics.checks import check_depth, whole_number
 from maxengine._numerics.norm import PyTree
@@ -113,11 +113,11 @@ class Saveable:
     """
 
     def __init__(self, node: PyTree, also: Mapping[str, PyTree] | None = None) -> None:
-        is_engine = isinstance(node, HasRunner)
+        is_engine = isinstance(node, EngineBase)
         self.graph = Graph(node.model if is_engine else None, node, also and dict(also))
         modules = [(path, x) for path, x in self.graph.nodes() if isinstance(x, nnx.Pytree)]
-        self.engines: dict[str, PyTree] = {
-            f"{name_of(p)}." if p else "": x for p, x in modules if isinstance(x, HasRunner)
+        self.engines: dict[str, EngineBase] = {
+            f"{name_of(p)}." if p else "": x for p, x in modules if isinstance(x, EngineBase)
         }
         # A tree may be a new dict each time, so what it has saved is noted on the modules in it.
         self._owners = [node] if is_engine else [module for _, module in modules]
@@ -182,16 +182,16 @@ class Saveable:
         """Returns the engines' placed values, the trained leaves and those to leave out, by id."""
         placed, trained, loaded = dict[int, PyTree](), set[int](), set[int]()
         for engine in self.engines.values():
-            engine._refuse_pending("save")
-            if jax.process_count() > 1 and engine.mesh is None:
+            handle = Handle(engine)
+            handle.runner.refuse_pending("save")
+            if jax.process_count() > 1 and handle.placement.mesh is None:
                 raise CheckpointError(
                     "With several processes, only an engine with a mesh can save."
                 )
             if not engine.step.ndim:  # Vmapped engines have no runner.
-                engine._host.bind(engine)
-                engine._host.place_unlocked()
-                leaves = engine._host.graph.leaves
-                placed |= {id(leaves[name]): x for name, x in engine._host.values().items()}
+                runner = handle.bind()
+                runner.place_unlocked()
+                placed |= {id(runner.graph.leaves[name]): x for name, x in runner.values().items()}
             own = Graph.of(engine)
             trained |= {id(own.leaves[n]) for n in State.of(own, engine.optimizer.wrt).weights}
             if not include_frozen:
@@ -212,7 +212,7 @@ class Saveable:
         restoration = self.verify(checkpointer, step)
         self.apply(checkpointer, restoration)
         for engine in self.engines.values():
-            engine._run = None  # Its next `fit` goes by the checkpoint, and not by its last call.
+            Handle(engine).last_run = None  # Its next `fit` goes by the checkpoint instead.
         return restoration.manifest["extra"]
 
     def verify(
@@ -222,7 +222,7 @@ class Saveable:
         graph, layouts = self.graph, dict[int, PyTree]()
         for engine in (engine for engine in self.engines.values() if not engine.step.ndim):
             own = Graph.of(engine)
-            shardings = shardings_of(structure_of(engine, own), own)
+            shardings = shardings_of(Handle(engine).structure(own), own)
             layouts |= {id(leaf): shardings[name] for name, leaf in own.leaves.items()}
         shardings = {
             name: layouts.get(id(leaf)) or jax.tree.map(sharding_of, read(leaf))
@@ -245,10 +245,10 @@ class Saveable:
     def apply(self, checkpointer: Checkpointer, restoration: Restoration) -> None:
         with HeldInterrupts():
             for engine in self.engines.values():
-                engine._host.let_go()
+                Handle(engine).runner.let_go()
             restoration.apply()
             for engine in self.engines.values():
-                engine._host.start_over(engine, engine._may_donate())
+                Handle(engine).take_restored_arrays()
             self.leave_all_but(checkpointer)
             checkpointer.held = restoration.manifest
 

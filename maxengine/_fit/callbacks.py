@@ -80,10 +80,10 @@ class Callbacks:
 
     def get_state(self) -> dict[str, PyTree]:
         states = {name: encoded_state(name, x.get_state()) for name, x in self._stateful.items()}
-        return self._states | states  # A callback that this call lacks may come back in the next.
+        return self._states | states  # Keep absent callbacks' states, for a later call.
 
     def set_state(self, states: dict[str, PyTree], unchanged: Collection[int] = ()) -> None:
-        """Gives each callback its state in the run, or else that in which `fit` first met it."""
+        """Gives each callback its saved state, or else the state that it had at its first `fit`."""
         self._states = states
         for name, callback in self._stateful.items():
             if "first state" not in (notes := notes_on(callback)):
@@ -93,7 +93,7 @@ class Callbacks:
                 callback.set_state(decode(states[name]) if name in states else first)
 
     def take_over_from(self, earlier: "Callbacks", is_saved: bool) -> None:
-        """Goes on from the callbacks of the run's last call."""
+        """Carries the callbacks' states over from the run's previous call of `fit`."""
         same_objects = list(map(id, earlier._stateful.values()))
         self.set_state(earlier.get_state() if is_saved else {}, unchanged=same_objects)
 

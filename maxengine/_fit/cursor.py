@@ -47,7 +47,7 @@ class Cursor:
     def peek(self, count: int, *, is_before_save: bool = False) -> list[PyTree]:
         """Returns the next `count` batches, or what is left of the epoch."""
         if self.has_ended and self._following is None:
-            self.current.is_exhausted = True  # The loader's state is the next epoch's from here on.
+            self.current.is_exhausted = True  # Stop reading the loader's state for this epoch.
             self._following = _Epoch(self.batches, self.current.number + 1)
             self._following.undo_jump_of(self.current)
         epoch = self._following or self.current
@@ -55,7 +55,7 @@ class Cursor:
             # The last batch before a save gets a checksum, as does the last of an epoch.
             is_last = is_before_save and len(epoch.held) + 1 == count
             is_last |= epoch.drawn + 1 == epoch.length
-            with_checksum = self.is_saved and (is_last or _is_sampled(epoch.drawn))
+            with_checksum = self.is_saved and (is_last or _gets_a_checksum(epoch.drawn))
             if not epoch.draw(with_checksum, is_used_at_once=count == 1):
                 break
         if not epoch.drawn:
@@ -104,7 +104,7 @@ class Cursor:
         # With another number of processes each has other rows, so only the index counts.
         saved = loaders[jax.process_index()] if len(loaders) == jax.process_count() else {}
         if isinstance(epoch.source, Sampled) and loaders and not saved:
-            # Its state is the same in every process, and its batches must not be sampled again.
+            # Rollouts have one state in all processes, and must not be sampled again to seek.
             saved = {"state": loaders[0].get("state")}
         checksums = dict(saved.get("checksums", ())) if verify else {}
         self._first, self.has_ended = saved.get("first"), state["ended"]
@@ -134,14 +134,14 @@ class Cursor:
 
 
 class _Epoch:
-    """One pass over the data. It holds each batch until that is used, so that Ctrl-C loses none.
+    """One pass over the data. Each batch is held until it is used, so that Ctrl-C loses none.
 
     Attributes:
       fingerprint: The source's own string for its data, which is compared instead of batches.
       used: How many batches have been trained on.
       held: The batches drawn since.
       length: How many batches there are, if the source says so.
-      checksums: Those of a few batches, by index. They tell this data from other data.
+      checksums: The checksums of a few batches, by index, with which a resume detects other data.
       last_state: The loader's last known state, and the index of the batch that came next.
       has_failed: Whether the last draw raised, which may have ended the iterator for good.
     """
@@ -166,11 +166,13 @@ class _Epoch:
 
     def draw(self, with_checksum: bool, is_used_at_once: bool = False) -> bool:
         """Adds the next batch to `held`. Returns False if there is none."""
-        # A lone loader may yield more than its length says, but several have to stop together.
-        # Asked again after their end, some loaders would start another epoch.
+        # Never read a loader after its end, where some start another epoch. With several processes,
+        # stop at the agreed length, even if this loader has more.
         if self.is_exhausted or (self.drawn == self.length and jax.process_count() > 1):
             return False
-        if self.fingerprint is not None:  # Such a source, as rollouts, must never be read twice.
+        if (
+            self.fingerprint is not None
+        ):  # Such a source resumes from its state alone, so keep that.
             self.note_state()
         iterator = self._iterator
         if isinstance(self.source, Sampled):
@@ -192,7 +194,7 @@ class _Epoch:
             return False
         if (with_checksum or index == self._jump[1]) and self.fingerprint is None:
             check_depth("The batch", self.held[-1])
-            self.checksums = {i: x for i, x in self.checksums.items() if _is_sampled(i)}
+            self.checksums = {i: x for i, x in self.checksums.items() if _gets_a_checksum(i)}
             self.checksums[index] = checksum(self.held[-1])
             if index == self._jump[1]:
                 self._jump[2] = self.checksums[index]
@@ -216,7 +218,7 @@ class _Epoch:
             return None
 
     def note_state(self) -> None:
-        """Keeps the earlier state if the loader has run ahead, failed or ended."""
+        """Records the loader's state, unless the loader has run ahead, failed or ended."""
         if not (self.held or self.has_failed or self.is_exhausted) and (state := self.state()):
             self.last_state = state, self.used
 
@@ -232,7 +234,7 @@ class _Epoch:
             self._jump = [fresh, index, None]
 
     def undo_jump_of(self, previous: "_Epoch") -> None:
-        """Some loaders, such as Hugging Face's, start every pass from the last state given."""
+        """Rewinds a loader that starts every pass from its last restored state, as HF's do."""
         fresh, _, first_after_jump = previous._jump
         if fresh and self.source is previous.source:
             self.draw(True)
@@ -241,7 +243,7 @@ class _Epoch:
                 self.last_state = None
 
 
-def _is_sampled(index: int) -> bool:
+def _gets_a_checksum(index: int) -> bool:
     """Returns whether a batch always gets a checksum: the first eight do, and then ever fewer."""
     return index < 8 or index.bit_count() == 1
 

@@ -1,7 +1,7 @@
 """`fit` finds the run that a call belongs to, resumes it, and hands it to the loop.
 
-The rules' numbers are those of docs/runs.md. Whatever is refused here is refused before the engine
-or the directory has been changed.
+"Rule 1" and so on are the rules in docs/runs.md. Every refusal here comes before the engine or the
+directory has been changed.
 """
 
 import contextlib
@@ -22,6 +22,7 @@ from maxengine._fit.plan import Plan, split_step
 from maxengine._fit.run import Run, Status
 from maxengine._history.history import History
 from maxengine._history.record import read_record
+from maxengine._host.interface import Handle
 from maxengine._host.runner import Runner, refusing_steps
 from maxengine._numerics.norm import PyTree
 from maxengine._sharding.processes import gather
@@ -39,10 +40,10 @@ _REPEATED_STEPS = (
 
 def fit(plan: Plan, shows_progress: bool) -> History:
     engine = plan.engine
-    if not engine._host.is_lost:
+    if not plan.handle.runner.is_lost:
         engine.wait()
     with _owning_the_directory(plan):
-        run = engine._run = _open_run(plan)
+        run = plan.handle.last_run = _open_run(plan)
         notes_on(engine)["history"] = run.history
         Loop(run, shows_progress).train()
     return run.history
@@ -50,19 +51,19 @@ def fit(plan: Plan, shows_progress: bool) -> History:
 
 def _open_run(plan: Plan) -> Run:
     """Goes on with the engine's last run, resumes the directory's, or starts a new one."""
-    last, checkpointer = plan.engine._run, plan.checkpointer
-    is_last_here = last and last.plan.checkpointer is checkpointer and not plan.engine._host.is_lost
+    last, checkpointer = plan.handle.last_run, plan.checkpointer
+    can_go_on = last and last.plan.checkpointer is checkpointer and not plan.handle.runner.is_lost
     if plan.checkpoints is None:
         # The same `batches` object goes on where it stopped, unless it was used up.
-        has_same_data = is_last_here and last.cursor.batches is plan.batches
+        has_same_data = can_go_on and last.cursor.batches is plan.batches
         goes_on = has_same_data and not _is_used_up(last, plan)
         return _go_on(last, plan) if goes_on else _start(plan)
     if (latest := latest_manifest(checkpointer.store)) is not None:
-        if is_last_here and _goes_on_from(plan, checkpointer, latest):
+        if can_go_on and _goes_on_from(plan, checkpointer, latest):
             _refuse_passed_totals(plan, last.status, last.cursor.get_state(), latest["step"])
             return _go_on(last, plan)
         return _resume(plan, checkpointer, latest)
-    if is_last_here and checkpointer.held is None:  # None of its saves has succeeded.
+    if can_go_on and checkpointer.held is None:  # None of that run's saves has succeeded.
         return _go_on(last, plan)
     checkpointer.held = None
     if plan.checkpoints.fork_from is None:
@@ -73,18 +74,18 @@ def _open_run(plan: Plan) -> Run:
 
 
 def _start(plan: Plan) -> Run:
-    state, last = blank_state(plan.engine._current_step()), plan.engine._run
+    state, last = blank_state(plan.handle.current_step()), plan.handle.last_run
     run = Run(plan, state)
     run.cursor = _cursor_at(plan, state["cursor"])
     plan.callbacks.set_state({})
-    run.losses.first = last and last.losses.first  # What the engine gained earlier counts too.
+    run.losses.first = last and last.losses.first  # Progress counts from the engine's first loss.
     return run
 
 
 def _go_on(run: Run, plan: Plan) -> Run:
     """Continues the run of this engine's last call, with whatever edits have been made since."""
     is_same = run.cursor.batches is plan.batches
-    # After an error a loader is read again from its start. An iterator cannot be.
+    # After an error, a loader is opened again. An iterator can only go on.
     must_reopen = any(gather(run.cursor.has_failed)) and not isinstance(plan.batches, Iterator)
     if must_reopen or not is_same:
         run.cursor = _cursor_at(plan, run.cursor.get_state(), verify=not is_same)
@@ -95,7 +96,7 @@ def _go_on(run: Run, plan: Plan) -> Run:
 
 def _resume(plan: Plan, source: Checkpointer, manifest: Manifest) -> Run:
     """Restores a checkpoint: the latest in the run's directory, or the one to fork from."""
-    step, is_fork = plan.engine._current_step(), source is not plan.checkpointer
+    step, is_fork = plan.handle.current_step(), source is not plan.checkpointer
     # An engine that has restored this checkpoint itself keeps its arrays, with any edits.
     has_arrays = _goes_on_from(plan, source, manifest)
     if not has_arrays:
@@ -104,14 +105,14 @@ def _resume(plan: Plan, source: Checkpointer, manifest: Manifest) -> Run:
     wanted = manifest["step"] if has_arrays or is_fork else None
     restoration = plan.saveable().verify(source, wanted, only_also=has_arrays)
     state, saved_step = state_of_run(restoration.manifest), restoration.manifest["step"]
-    if is_fork:  # A branch has a record and rollbacks of its own.
+    if is_fork:  # A fork starts with an empty history, and all of its rollbacks.
         state |= {key: blank_state(step)[key] for key in ("status", "recovery", "record_files")}
     _refuse_passed_totals(plan, Status(**state["status"]), state["cursor"], saved_step)
     if not has_arrays:
         refuse_other_weights(plan.engine, restoration.manifest, state)
 
     run = Run(plan, state)
-    # The data comes before the arrays, because reading it again may step an engine in `also`.
+    # Seek in the data first: that may step an engine in `also`, which the restore then undoes.
     run.cursor = _cursor_at(plan, state["cursor"], may_step=not has_arrays)
     run.history._records = [read_record(source.store, state["record_files"])]
     verb = "Forked" if is_fork else "Resumed"
@@ -122,12 +123,12 @@ def _resume(plan: Plan, source: Checkpointer, manifest: Manifest) -> Run:
 
 def _goes_on_from(plan: Plan, source: Checkpointer, manifest: Manifest) -> bool:
     """Returns whether this is the checkpoint that the engine last saved or restored."""
-    return source.holds(manifest) and plan.engine._current_step() >= manifest["step"]
+    return source.holds(manifest) and plan.handle.current_step() >= manifest["step"]
 
 
 def _refuse_to_replace(plan: Plan, source: Checkpointer, manifest: Manifest) -> None:
-    """Rule 3: a restore may replace only an engine that has nothing to lose."""
-    step, root = plan.engine._current_step(), source.store.root
+    """Rule 3: raises if a restore would overwrite training that is not saved anywhere."""
+    step, root = plan.handle.current_step(), source.store.root
     if step in (0, state_of_run(manifest)["status"]["first_step"]):
         return
     if source is plan.checkpointer:
@@ -145,7 +146,7 @@ def _refuse_to_replace(plan: Plan, source: Checkpointer, manifest: Manifest) -> 
 
 
 def _refuse_passed_totals(plan: Plan, status: Status, position: PyTree, step: int) -> None:
-    """Rule 2: the weights that such a call returned the first time are gone."""
+    """Rule 2: raises if the run is beyond this call's end, whose weights no longer exist."""
     totals, epoch = plan.totals, position["epoch"]
     is_beyond = totals.are_reached(step - 1, epoch)
     is_beyond |= step == status.rewritten and totals.are_reached(step, epoch + position["ended"])
@@ -160,7 +161,8 @@ def _refuse_passed_totals(plan: Plan, status: Status, position: PyTree, step: in
 
 
 def _is_used_up(run: Run, plan: Plan) -> bool:
-    if not run.status.is_finished or plan.totals.are_reached(plan.engine._current_step(), 0):
+    """Returns whether the last call read its data to the end, so that this one starts anew."""
+    if not run.status.is_finished or plan.totals.are_reached(plan.handle.current_step(), 0):
         return False
     cursor, epochs = run.cursor, min(x.totals.epochs or math.inf for x in (plan, run.plan))
     if cursor.epochs_done < epochs == cursor.current.number + 1:
@@ -169,7 +171,7 @@ def _is_used_up(run: Run, plan: Plan) -> bool:
 
 
 def _cursor_at(plan: Plan, position: PyTree, may_step: bool = False, verify: bool = True) -> Cursor:
-    """Returns to a position in the data. Rule 1: with a directory, the data must be the run's."""
+    """Seeks to a position in the data. Rule 1: with checkpoints, the data must be the run's."""
     cursor = Cursor(plan.batches, position["epoch"], is_saved=plan.checkpoints is not None)
     verify &= plan.checkpoints is not None and plan.checkpoints.check_data
     with refusing_steps(() if may_step else Runner.everyone, CheckpointError(_REPEATED_STEPS)):
@@ -187,10 +189,10 @@ def _cursor_at(plan: Plan, position: PyTree, may_step: bool = False, verify: boo
 
 @contextlib.contextmanager
 def _owning_the_directory(plan: Plan) -> Iterator[None]:
-    """Locks the run's directory, and refuses steps of engines that it would not hold (rule 4)."""
+    """Locks the run's directory, and refuses steps of engines that it does not save (rule 4)."""
     with contextlib.ExitStack() as exits:
         if (checkpointer := plan.checkpointer) is not None:
-            unsaved = Runner.everyone - {x._host for x in plan.saveable().engines.values()}
+            unsaved = Runner.everyone - {Handle(x).runner for x in plan.saveable().engines.values()}
             exits.enter_context(refusing_steps(unsaved, CheckpointError(_UNSAVED_ENGINE)))
             in_first_process(lambda: exits.enter_context(locked(checkpointer.store)))
             checkpointer.is_in_fit = True

@@ -1,7 +1,7 @@
-"""Judges a run's steps, and rolls it back or ends it if the weights are damaged.
+"""Checks a run's steps, and rolls the run back or ends it if the weights are damaged.
 
-Weights that are not finite, and stalls, are certain. A finite loss may rise on purpose, so it is
-acted on only under `on_damage="rollback"` or `"raise"`, and only if a checkpoint does far better.
+Non-finite weights and stalls always need action. A finite loss may rise on purpose, so it is acted
+on only under `on_damage="rollback"` or `"raise"`, and only if a checkpoint does far better.
 """
 
 import math
@@ -31,10 +31,10 @@ class RolledBack(Exception):
 
 
 class Health:
-    """The judge of one call. Raises `RolledBack`, or `TrainingStalled` if it cannot roll back.
+    """Checks one call of `fit`. Raises `RolledBack`, or `TrainingStalled` if it cannot roll back.
 
     Attributes:
-      stall: A stall on bad data. That should cost no training, so the loop saves before it raises.
+      stall: A stall that bad data caused. The loop saves the sound weights before raising it.
     """
 
     def __init__(self, run: Run, recorder: Recorder) -> None:
@@ -44,8 +44,8 @@ class Health:
         self._budget = options.max_rollbacks if options else 0
         keep = options.keep if options else None
         self._most_good = max((keep or 3) - 1, 1)  # The latest checkpoint takes the other place.
-        self._masks = set[str]()
-        self._masks = self._nonfinite_weights()  # A weight may be -inf from the start, on purpose.
+        # A weight that holds -inf from the start, such as a mask, is not damage.
+        self._masks = set(nonfinite_among(run.plan.handle.bind().state().weights))
         self.stall: TrainingStalled | None = None
 
     def check(self, batch: PyTree, is_end: bool = False) -> None:
@@ -79,7 +79,7 @@ class Health:
 
     def _update_good_checkpoints(self, outcome: Outcome) -> None:
         losses, recovery = self._run.losses, self._recovery
-        # The loss of a step speaks for the weights before it.
+        # A step's loss is computed before its update, so it confirms the checkpoint before it.
         if (step := recovery.unconfirmed) is not None and outcome.step > step:
             if outcome.is_applied and losses.are_usual and losses.high_since is None:
                 recovery.good = [*recovery.good, step][-self._most_good :]
@@ -109,7 +109,7 @@ class Health:
         losses, recovery, warns = self._run.losses, self._recovery, self._plan.on_damage == "warn"
         since, has_target = losses.high_since or step, self._target() is not None
         rise = f"the loss has risen from {losses.level:.4g} to {loss:.4g}"
-        # Weights whose loss is not finite can never be updated again, so that is certain too.
+        # Weights with a non-finite loss can never be updated again, so act on them in any mode.
         if has_target and batch is not None and (not warns or loss == math.inf):
             if evidence := self._compare(batch, only_nonfinite=warns):
                 may_roll_back = self._plan.on_damage != "raise" or loss == math.inf
@@ -131,7 +131,7 @@ class Health:
     def undo(
         self, evidence: str, may_roll_back: bool = True, stall: TrainingStalled | None = None
     ) -> NoReturn:
-        """Goes back from damaged weights if it can and may, and otherwise ends the run."""
+        """Rolls back if that is allowed and a good checkpoint exists. Otherwise ends the run."""
         step, target = self._recorder.step, self._target()
         said = f"By step {step} the weights are damaged: {evidence}."
         if target is not None and may_roll_back and len(self._recovery.rollbacks) < self._budget:
@@ -170,7 +170,7 @@ class Health:
         return steps[-1] if steps else None
 
     def _compare(self, batch: PyTree, only_nonfinite: bool = False) -> str | None:
-        """Scores the weights and the checkpoint on one batch, and says so if that is far better."""
+        """Returns the evidence if the checkpoint does far better on this batch, or None."""
         if (target := self._target()) is None:
             return None
         losses, mine = self._run.losses, self._score(batch, self._weights_at(None))
@@ -182,21 +182,20 @@ class Health:
             self._plan.checkpointer.damaged.add(target)
             warn(str(error))
             return self._compare(batch, only_nonfinite)
-        # On strange data even untrained weights may do better, so they must by a wide gap.
+        # On unusual data even untrained weights may do better, so demand a wide gap there.
         margin = max(losses.margin, abs(theirs)) if losses.is_high(theirs) else losses.margin
         if theirs == math.inf or (mine < math.inf and mine <= theirs + margin):
             return None
         return f"their loss is {mine:.4g} where that of step {target} is {theirs:.4g}"
 
     def _score(self, batch: PyTree, weights: Values) -> float:
-        flat = self._engine._prepare(batch, self._engine.num_microbatches)
-        loss = float(self._engine._host.forward(score, flat, weights))
+        flat = self._plan.handle.training_batch(batch)
+        loss = float(self._plan.handle.runner.forward(score, flat, weights))
         return loss if math.isfinite(loss) else math.inf
 
     def _weights_at(self, step: int | None) -> Values:
-        """Returns the trained weights and their EMA, which a loss may use as its target."""
-        runner = self._engine._host
-        runner.bind(self._engine)
+        """Returns a checkpoint's trained weights and their EMA, or for None the live ones."""
+        runner = self._plan.handle.bind()
         state = runner.state()
         average = {name: x for name, x in state.optimizer.items() if name.startswith(AVERAGE)}
         if step is None:
@@ -211,8 +210,7 @@ class Health:
         return weights
 
     def _nonfinite_weights(self) -> set[str]:
-        self._engine._host.bind(self._engine)
-        return set(nonfinite_among(self._engine._host.state().weights)) - self._masks
+        return set(nonfinite_among(self._plan.handle.bind().state().weights)) - self._masks
 
     def _spent(self) -> str:
         return f"rollback {len(self._recovery.rollbacks)} of {self._budget}"

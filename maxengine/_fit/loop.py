@@ -1,8 +1,9 @@
 """The loop of one call of `fit`.
 
-A run is saved only before all of a step's callbacks or after them. It is saved before them only if
-the step's evaluation fails, and then a resume starts there. A signal only sets a flag, except
-during a wait for data.
+A checkpoint never falls between two callbacks of one step, so a resume neither repeats nor omits
+any. It is normally taken after them. If the step's evaluation fails it is taken before them, and
+the resume starts with that evaluation. SIGTERM and Ctrl-C only set a flag, which is read between
+steps, except that they interrupt a wait for data.
 """
 
 import contextlib
@@ -17,6 +18,7 @@ from maxengine._fit.health import Health, RolledBack
 from maxengine._fit.recorder import Recorder
 from maxengine._fit.run import Run, Unfinished
 from maxengine._history.progress import Progress
+from maxengine._host.interface import Handle
 from maxengine._host.signals import Signals
 from maxengine._numerics.metrics import StepMetrics
 from maxengine._numerics.norm import PyTree
@@ -32,15 +34,17 @@ class Loop:
 
     def __init__(self, run: Run, shows_progress: bool) -> None:
         self._run, self._plan, self._engine = run, run.plan, run.plan.engine
+        self._handle = run.plan.handle
         self._status, self._cursor, self._totals = run.status, run.cursor, run.plan.totals
         self._saves = run.plan.checkpoints is not None
         self._signals = Signals(can_save=self._saves)
-        self._bar = Progress(shows_progress, self._engine._current_step(), self._last_step())
+        self._bar = Progress(shows_progress, self._handle.current_step(), self._last_step())
         self._recorder = Recorder(run, self._bar)
         self._health = Health(run, self._recorder)
-        self._runners = [engine._host for engine in run.plan.saveable().engines.values()]
-        self._is_between_steps = self._has_trained = False
-        # A callback's stop stands until the totals, or EarlyStopping's patience, are raised.
+        self._runners = [Handle(x).runner for x in run.plan.saveable().engines.values()]
+        self._is_between_steps = False  # True wherever a checkpoint would resume exactly.
+        self._has_trained = False
+        # A saved run that a callback stopped stays stopped, until its limits are raised.
         if not self._saves or (self._status.totals and self._totals.exceed(self._status.totals)):
             self._status.is_stopped = False
 
@@ -105,7 +109,7 @@ class Loop:
         return is_done or self._status.is_stopped
 
     def _begin(self) -> None:
-        """Makes this call's totals the run's. Saving them shows at once if nothing can be saved."""
+        """Records this call's totals. Saving at once reveals a directory that cannot be written."""
         status, recovery, step = self._status, self._run.recovery, self._recorder.step
         if status.is_finished and status.totals not in ([], list(self._totals)):
             status.passed.append(status.totals)
@@ -114,8 +118,8 @@ class Loop:
         if not self._saves:
             return
         self._plan.saveable().leave_all_but(self._plan.checkpointer)
-        is_saved, was_edited = self._run.is_saved(step), self._engine._host.was_edited
-        if was_edited:  # No rollback may undo that, so the next checkpoint is the first good one.
+        is_saved, was_edited = self._run.is_saved(step), self._handle.runner.was_edited
+        if was_edited:  # A rollback must not undo the user's edit, so forget earlier checkpoints.
             recovery.good, recovery.unconfirmed = [], None
         if not (recovery.good or self._run.unfinished or (was_edited and is_saved)):
             recovery.note_save(step)
@@ -126,24 +130,27 @@ class Loop:
         is_before_save = plan.is_due(plan.save_every, before, before + count)
         is_before_save |= self._totals.are_reached(before + count, 0)
         self._restart_noise()
-        if self._saves and plan.callbacks.after_step:  # Tell their edits from the loader's.
-            self._engine._host.bind(self._engine)
+        if self._saves and plan.callbacks.after_step:  # Separate their edits from the loader's.
+            self._handle.bind()
             self._run.note_edits(before)
-        # The data may change what is in `also`, so with that a draw is a part of the step.
+        # Drawing a batch may change the objects in `also`, so it then counts as part of the step.
         self._is_between_steps = self._signals.is_waiting = not plan.also
         try:
             with awaiting("the data loader"):
                 return self._cursor.peek(count, is_before_save=is_before_save)
         except BaseException:
             self._signals.is_waiting = False
-            self._engine._host.bind(self._engine)  # A resume would make the loader's edit again.
-            self._is_between_steps &= not self._engine._host.was_edited
+            # If the loader has edited the engine, do not save: a resume would repeat the edit.
+            self._is_between_steps &= not self._handle.bind().was_edited
             raise
         finally:
             self._signals.is_waiting = False
 
     def _restart_noise(self, count: int = 2**31) -> None:
-        """Makes the noise of `predict` the same after a resume. Callbacks count up from 0."""
+        """Resets the counter that seeds `predict`, so that a resume draws the same random numbers.
+
+        Callbacks count up from 0, and all other callers from 2**31.
+        """
         for runner in self._runners:
             runner.forward_calls = count
 
@@ -241,7 +248,10 @@ class Loop:
         self._recorder.read()
         before = recovery.good, recovery.unconfirmed
         if is_last and self._has_trained and self._run.losses.are_usual:
-            recovery.good, recovery.unconfirmed = [], None  # These need no more protection.
+            recovery.good, recovery.unconfirmed = (
+                [],
+                None,
+            )  # The run ended well, so keep no fallback.
         recovery.note_save(step)
         try:
             self._run.save(step, wait=is_last, keeps_arrays=not self._has_trained)
@@ -255,7 +265,7 @@ class Loop:
     def _save_interrupted(self) -> None:
         """Saves the steps since the last checkpoint, so that an interruption costs none."""
         step, is_terminated = self._recorder.step, self._signals.terminated
-        # Few errors reach all processes at once, and a save in one alone would hang.
+        # Saving needs every process, so save only after an error that all of them have met.
         sources = self._cursor.current.source, *self._plan.eval_sets.values()
         is_shared = any(isinstance(x, Sampled) and x.has_failed_everywhere for x in sources)
         is_everywhere = jax.process_count() == 1 or is_terminated or is_shared or self._health.stall
@@ -271,8 +281,9 @@ class Loop:
 
     @contextlib.contextmanager
     def _following_the_engine(self) -> Iterator[None]:
-        runner = self._engine._host
-        self._run.history.clip_norm = self._engine.clip_norm
+        """Records every step that the engine takes, and saves if an error ends the loop."""
+        runner = self._handle.runner
+        self._run.history.clip_norm = self._handle.options.clip_norm
         runner.reporter.follower = self._recorder.launched
         try:
             yield
@@ -289,7 +300,7 @@ class Loop:
     def _last_step(self) -> int | None:
         """Returns where the call will end, if that is known, for the progress bar."""
         until_step, epochs, _ = self._totals
-        step, epoch = self._engine._current_step(), self._cursor.current
+        step, epoch = self._handle.current_step(), self._cursor.current
         ends = [] if until_step is None else [until_step]
         if epoch.length is not None and epochs is not None:
             ends.append(step + (epochs - epoch.number) * epoch.length - epoch.used)

@@ -1,4 +1,4 @@
-"""What a run remembers of its health: the level of its losses, and its good checkpoints."""
+"""What a run remembers to detect damage: the usual level of its loss, and its good checkpoints."""
 
 import dataclasses
 import math
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from maxengine._numerics.norm import PyTree
 
-_RECENT = 8  # The median of this many losses is judged.
+_RECENT = 8  # A rise counts once most of this many losses are high.
 _FIRST_WINDOW, _WINDOW, _WINDOWS = 4, 16, 16  # The level is the lowest median of the last windows.
 
 
@@ -23,7 +23,7 @@ class Outcome(NamedTuple):
 
 @dataclasses.dataclass
 class Losses:
-    """What the losses have shown. The fields are JSON, and a rollback restores them.
+    """Statistics of the recent losses. The fields are JSON, and a rollback restores them.
 
     Attributes:
       unjudged: Steps that have been read and not yet judged. An interruption reads steps early,
@@ -58,7 +58,7 @@ class Losses:
         # A ratio to the level will not do, since a converged classifier's loss wanders by a factor
         # of 20. A loss is suspicious once it has climbed halfway back to its value at the start.
         size, gain = abs(self.level), max(self.first - self.level, 0)
-        # Where next to nothing has been gained, as in a GAN, only a multiple of the level counts.
+        # Where the loss has hardly fallen, as in a GAN, it must reach a multiple of its level.
         self.margin = max(noise, gain / 2, size / 4 if gain > size / 4 else 2 * size)
 
     def is_high(self, loss: float) -> bool:
@@ -72,7 +72,7 @@ class Losses:
         return most_are and not self.is_high(recent[-1])
 
     def judge(self, until: float) -> Iterator[Outcome]:
-        """Takes in the steps up to `until`, and yields each once it has been taken in."""
+        """Adds the steps up to `until` to the statistics, and yields each after adding it."""
         while self.unjudged and self.unjudged[0].step <= until:
             outcome = self.unjudged.pop(0)
             if self.edits and self.edits[0] < outcome.step:  # The losses may be higher on purpose.
@@ -127,7 +127,7 @@ class Recovery:
 
     @property
     def protected(self) -> set[int]:
-        """The steps that rotation must spare."""
+        """The steps whose checkpoints `keep` must not delete."""
         others = self.unconfirmed, self.spared[0] if self.spared else None
         return {*self.good, *(step for step in others if step is not None)}
 

@@ -1,24 +1,22 @@
-"""The arguments of `fit`, checked, and the steps at which they make something due."""
+"""Checks the arguments of `fit`, and says at which steps to evaluate and to save."""
 
 import dataclasses
 import os
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from maxengine._checkpoint.encoding import state_methods
 from maxengine._checkpoint.saving import Saveable
 from maxengine._checkpoint.store import PathLike, Store
 from maxengine._fit.callbacks import Callbacks
+from maxengine._host.interface import EngineBase, Handle
 from maxengine._numerics.checks import flag, whole_number
 from maxengine._numerics.norm import PyTree
 from maxengine._sharding.processes import gather
 from maxengine._state.batch import check_iterable, checksum_of_rows
 from maxengine._state.graph import is_nnx
 from maxengine._state.sampled import Sampled
-
-if TYPE_CHECKING:
-    from maxengine._engine import Engine
 
 Batches: TypeAlias = Iterable[PyTree] | Callable[[int], Iterable[PyTree]]
 
@@ -109,7 +107,7 @@ class Totals(NamedTuple):
 class Plan:
     """What `Engine.fit` was asked for. That method documents the fields."""
 
-    engine: "Engine"
+    engine: EngineBase
     batches: Batches
     epochs: int | types.EllipsisType | None
     until_step: int | None
@@ -136,14 +134,19 @@ class Plan:
             whole_number("eval_every", self.eval_every)
             if not self.eval_sets:
                 raise ValueError("eval_every has nothing to evaluate. Pass eval_batches too.")
-        given: PyTree = self.checkpoints
-        self.save_every, self.also = given and given.every, (given and given.also) or {}
-        self.checkpointer: PyTree = given and self.saveable().checkpointer(given.directory)
+        self.handle, saving = Handle(self.engine), self.checkpoints
+        self.save_every = saving.every if saving else None
+        self.also = (saving.also if saving else None) or {}
+        self.checkpointer: PyTree = (
+            self.saveable().checkpointer(saving.directory) if saving else None
+        )
         self._periods = [x for x in (self.save_every, self.eval_every) if x is not None]
         self.block = min([whole_number("steps_per_call", self.steps_per_call), *self._periods])
-        # A step is judged this many steps later, when reading it does not make the device wait.
+        # A loss is checked this many steps after its own, when reading it costs no wait.
         self.lag = max(self.block, 2)
-        self.callbacks.check(bool(self.eval_sets), given and self.checkpointer.store.root)
+        self.callbacks.check(
+            bool(self.eval_sets), self.checkpointer and self.checkpointer.store.root
+        )
         stepping = next(
             x for x in type(self.engine).__mro__ if {"train_step", "train_steps"} & vars(x).keys()
         )
@@ -204,11 +207,11 @@ class Plan:
         return 1 if min(room, default=self.block) < self.block else self.block
 
     def is_due(self, period: int | None, before: int, step: int) -> bool:
-        """An override of `train_step` may pass a multiple of `period` without landing on it."""
+        """Returns whether a multiple of `period` lies among the steps since `before`."""
         return period is not None and step // period > before // period
 
     def checksum_of_held_out(self, metric: str) -> int | None:
-        """Returns a number that tells the data behind a result of evaluation from other data."""
+        """Returns a checksum of the data on which `metric` is evaluated, if resumes check data."""
         if self.checkpoints is None or not self.checkpoints.check_data:
             return None
         sets = (batches for prefix, batches in self.eval_sets.items() if metric.startswith(prefix))
@@ -219,7 +222,7 @@ class Plan:
         results: dict[str, PyTree] = {}
         for prefix, batches in self.eval_sets.items():
             results |= {prefix + name: x for name, x in self.engine.evaluate(batches).items()}
-            if self.engine._options.average_weights is not None:
+            if self.handle.options.average_weights is not None:
                 averaged = self.engine.evaluate(batches, averaged=True)
                 results |= {f"{prefix}averaged/{name}": x for name, x in averaged.items()}
         return results

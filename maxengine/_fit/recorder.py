@@ -22,7 +22,7 @@ from maxengine._sharding.processes import warn
 
 
 class Steps(NamedTuple):
-    """A launch, and where in the run it was."""
+    """One call of the step, with its step numbers, its epoch and the rate at the time."""
 
     launch: Launch
     numbers: range
@@ -47,10 +47,10 @@ class Recorder:
     """
 
     def __init__(self, run: Run, bar: Progress) -> None:
-        self._engine, self._run, self._bar = run.plan.engine, run, bar
-        self._writers, self._peak = run.plan.callbacks.writers, peak_of(self._engine.mesh)
+        self._handle, self._run, self._bar = run.plan.handle, run, bar
+        self._writers, self._peak = run.plan.callbacks.writers, peak_of(self._handle.placement.mesh)
         self._records = [*run.history._records, *([run.journal] if run.plan.checkpoints else [])]
-        self.step, self._logged = self._engine._current_step(), set[str]()
+        self.step, self._logged = self._handle.current_step(), set[str]()
         self.launched: list[Launch] = []
         self._unread: collections.deque[Steps] = collections.deque()
         self._calls: collections.deque[tuple[float, int]] = collections.deque(maxlen=20)
@@ -59,11 +59,11 @@ class Recorder:
         """Takes in the new launches, and returns them.
 
         Args:
-          returned: What `train_step` returned. An override may have added to the metrics, or
-            stepped under a transform of its own, which launches nothing that can be followed.
+          returned: What `train_step` returned. An override may have added to the metrics. If it
+            stepped under a transform of its own, these metrics are the only trace of the step.
         """
         if isinstance(returned, StepMetrics):
-            if not self.launched and (step := self._engine._current_step()) > self.step:
+            if not self.launched and (step := self._handle.current_step()) > self.step:
                 self.step = step - returned.loss.size
                 self.launched.append(Launch(returned))
             if self.launched and self.launched[-1].metrics.loss.size == returned.loss.size:
@@ -79,17 +79,17 @@ class Recorder:
         return new
 
     def _rate(self, steps: int) -> float:
-        """Returns steps per second. Each call waits for the one before last, so calls keep pace."""
+        """Returns steps per second, from the times of recent calls. The first three may compile."""
         total = steps + (self._calls[-1][1] if self._calls else 0)
         self._calls.append((now := time.perf_counter(), total))
         then, before = self._calls[0]
-        return (total - before) / (now - then) if len(self._calls) > 3 else np.nan  # They compile.
+        return (total - before) / (now - then) if len(self._calls) > 3 else np.nan
 
     def read(self, until: float = math.inf) -> None:
         """Waits for the steps up to `until`, and records them."""
         self.collect()  # A callback may have taken steps of its own.
         later = sum(steps.numbers[0] > until for steps in self._unread)
-        self._engine._report(leave=later)
+        self._handle.report(leave=later)
         while len(self._unread) > later:
             rows = [metrics.to_dict() for metrics in self._unread[0].metrics()]
             steps = self._unread.popleft()  # Only now, in case the wait is interrupted.
@@ -117,10 +117,10 @@ class Recorder:
         self._bar.show(row)
         for writer in self._writers:
             writer.write_row(row)
-        stall, limit = None, self._engine.max_consecutive_skips
+        stall, limit = None, self._handle.options.max_consecutive_skips
         if (skip := launch.skips.get(index)) is not None:  # The engine has logged it.
             self._add_event(Event(row["step"], "skip", f"Skipped {skip}"))
-            # At each multiple, so that a run which goes on after a stall needs nothing reset.
+            # Stall at each multiple of the limit, so that going on needs no reset of the streak.
             if limit and (report := launch.reports[index]).streak % limit == 0:
                 stall = str(stall_at(report, skip)), report.last_update
         if row["skip_reason"] != SkipReason.EMPTY:

@@ -12,16 +12,17 @@ from maxengine._checkpoint.encoding import decode, encode, encoded_state, state_
 from maxengine._checkpoint.errors import CheckpointError
 from maxengine._checkpoint.manifest import Manifest, run_in
 from maxengine._checkpoint.restoring import Restoration
-from maxengine._checkpoint.saving import part_of_also
+from maxengine._checkpoint.saving import Saveable, part_of_also
 from maxengine._checkpoint.writing import Checkpointer
 from maxengine._fit.cursor import Cursor
 from maxengine._fit.frozen import checksum_of_loaded, checksums
 from maxengine._fit.losses import Losses, Recovery
 from maxengine._fit.migration import state_of_run
 from maxengine._fit.plan import Plan
-from maxengine._fit.settings import Settings
+from maxengine._fit.settings import RunSettings
 from maxengine._history.history import History
 from maxengine._history.record import Journal
+from maxengine._host.interface import Handle
 from maxengine._numerics.metrics import StepMetrics, to_host
 from maxengine._numerics.norm import PyTree
 from maxengine._sharding.processes import gather, warn
@@ -34,11 +35,11 @@ class Status:
 
     Attributes:
       first_step: The engine's step when the run began.
-      id: Tells the run from others, for `KeepBest`.
+      id: A unique id, by which `KeepBest` recognises the run.
       totals: The `Totals` of the latest call that had work to do.
       passed: The totals of earlier calls that finished, and that the run has since gone beyond.
-      is_finished: False until that call has come to its end.
-      is_stopped: Whether a callback ended it.
+      is_finished: Whether the latest call has reached its end.
+      is_stopped: Whether a callback ended the run.
       evaluated: The step of the last evaluation.
       rewritten: A step that format 3 saved again, with the edits made between two calls.
     """
@@ -62,7 +63,7 @@ class Unfinished(NamedTuple):
 
     def encoded(self) -> PyTree:
         metrics, batch = jax.tree.map(to_host, list(map(vars, self.each_step))), None
-        with contextlib.suppress(TypeError):  # Without it, a rise in these steps is only warned of.
+        with contextlib.suppress(TypeError):  # Only a rollback needs the batch, so it may be lost.
             batch = encode(self.batch) if jax.process_count() == 1 else None
         return gather([self.before, encode(metrics), batch])
 
@@ -72,12 +73,16 @@ class Unfinished(NamedTuple):
         return cls(before, [StepMetrics(**x) for x in decode(metrics)], decode(batch))
 
 
+def _spike_rules(saveable: Saveable) -> list[object]:
+    return [Handle(engine).options.skip_spikes for engine in saveable.engines.values()]
+
+
 class Run:
-    """A run as a live process has it, from one call of `fit` to the next.
+    """The state of a run in this process, which lasts from one call of `fit` to the next.
 
     Attributes:
       plan, history: The arguments and the result of the latest call.
-      notes: What that call has to tell of how it began.
+      notes: Messages for the start of that call, such as the step that it resumed from.
       has_returned: Whether a call in this process has come to its end.
     """
 
@@ -87,13 +92,13 @@ class Run:
         self.plan, self.history, self.notes, self.has_returned = plan, History(), list[str](), False
         self.status, self.recovery = Status(**state["status"]), Recovery(**state["recovery"])
         self.journal, self.losses = Journal(state["record_files"]), Losses()
-        self.settings = Settings(plan.saveable())
+        self.settings = RunSettings(plan.saveable())
         self.frozen = state["frozen"] or (plan.checkpoints and checksums(plan.engine))
         self.unfinished = state["unfinished"] and Unfinished.decoded(state["unfinished"])
 
     def note_edits(self, step: int) -> None:
-        """Starts the losses' level afresh if the user has changed the weights or the loss."""
-        runner = self.plan.engine._host
+        """Records any edit of the weights or the loss, after which the loss may jump on purpose."""
+        runner = self.plan.handle.runner
         if runner.loss_was_edited:
             self.losses.edits.append(step)
         runner.was_edited = runner.loss_was_edited = False
@@ -105,7 +110,9 @@ class Run:
                 also[name] = gather(encoded_state(f'also["{name}"]', methods[0]()))
         self.journal.close_file()
         return {
-            **{k: dataclasses.asdict(vars(self)[k]) for k in ("status", "losses", "recovery")},
+            "status": dataclasses.asdict(self.status),
+            "losses": dataclasses.asdict(self.losses),
+            "recovery": dataclasses.asdict(self.recovery),
             "cursor": self.cursor.get_state(),
             "settings": self.settings.get_state(self.plan.saveable()),
             "callbacks": self.plan.callbacks.get_state(),
@@ -114,28 +121,28 @@ class Run:
             "loaded": checksum_of_loaded(self.plan.engine),
             "unfinished": self.unfinished and self.unfinished.encoded(),
             "record_files": self.journal.files,
-            "clip_norm": self.plan.engine.clip_norm,
+            "clip_norm": self.plan.handle.options.clip_norm,
         }
 
     def restore(
         self, source: Checkpointer, restoration: Restoration, state: PyTree, only_also: bool = False
     ) -> list[str]:
         """Restores the state that resuming and rollback share. Returns notes on what differs."""
-        engine, saveable = self.plan.engine, self.plan.saveable()
+        handle, saveable = self.plan.handle, self.plan.saveable()
         edits = False, False
         if only_also:  # The engine keeps its arrays, and so its edits.
-            engine._host.bind(engine)
-            edits = engine._host.was_edited, engine._host.loss_was_edited
-        rules = [each.skip_spikes for each in saveable.engines.values()]
+            runner = handle.bind()
+            edits = runner.was_edited, runner.loss_was_edited
+        rules = _spike_rules(saveable)
         self.settings.set_state(saveable, state["settings"])
-        if rules != [each.skip_spikes for each in saveable.engines.values()]:
-            # Only now do the guards' memories have the run's shapes.
+        if rules != _spike_rules(saveable):
+            # Another rule resizes the guards' state, so compare the arrays again.
             saveable = self.plan.saveable()
             restoration = saveable.verify(source, restoration.manifest["step"], only_also)
         saveable.apply(source, restoration)
         notes = self.settings.set_state(saveable, state["settings"])
-        engine._host.bind(engine)
-        engine._host.was_edited, engine._host.loss_was_edited = edits
+        runner = handle.bind()
+        runner.was_edited, runner.loss_was_edited = edits  # The restore itself is no edit.
         self.losses = Losses(**copy.deepcopy(state["losses"]))
         self.plan.callbacks.set_state(state["callbacks"])
         for name, x in self.plan.also.items():
@@ -169,7 +176,7 @@ class Run:
         """Starts a checkpoint. If the step has these arrays already, only its manifest is replaced.
 
         Args:
-          keeps_arrays: Whether a step that is saved keeps its arrays even after an edit.
+          keeps_arrays: If this step is saved already, keep its arrays even after an edit.
         """
         options: PyTree = self.plan.checkpoints
         has_failed = not self._finish_write()

@@ -1,6 +1,7 @@
-"""A run's settings: plain attributes, options and hyperparameters.
+"""Saves and restores a run's settings: plain attributes, options and hyperparameters.
 
-What the run changed is restored. Where the script now starts a value elsewhere, the script wins.
+A value that changed during the run is restored. But if the script has been edited to start with
+another value, the script's is used.
 """
 
 import copy
@@ -17,8 +18,8 @@ from flax import nnx
 from maxengine._checkpoint.encoding import decode, encode, state_methods
 from maxengine._checkpoint.errors import CheckpointError
 from maxengine._checkpoint.saving import Saveable
+from maxengine._host.interface import EngineBase
 from maxengine._host.references import is_users_object
-from maxengine._host.runner import HasRunner
 from maxengine._numerics.norm import PyTree
 from maxengine._numerics.spikes import SpikeRule
 from maxengine._state.graph import Graph, is_concrete, is_nnx, name_of
@@ -26,14 +27,15 @@ from maxengine._state.options import ASSIGNABLE
 from maxengine._state.state import State
 
 _PLAIN = bool, int, float, str, np.number, np.bool_, type(None)
-_FUNCTION, _CONFIG = _OBJECTS = "the function ", "the frozen config "  # Each stands as a text.
-_ADDRESS = r" at 0x\w+"  # Only that tells two lambdas apart, and only within one process.
+# Functions and frozen configs cannot be saved. They are recorded as a description with this prefix.
+_FUNCTION, _CONFIG = _OBJECTS = "the function ", "the frozen config "
+_ADDRESS = r" at 0x\w+"  # In a repr. It tells two lambdas apart, but only within one process.
 
 
-class Settings:
+class RunSettings:
     """Remembers the value with which the script started each setting.
 
-    Values are compared as text, in which NaN equals itself, and in which format 3 saved them.
+    Values are compared as text, because NaN then equals itself, and format 3 saved them as text.
     """
 
     def __init__(self, saveable: Saveable) -> None:
@@ -45,17 +47,17 @@ class Settings:
         changed = {n: x for n, x in now.items() if n not in start or _differ(x, start[n])}
         # A Counter or a deque is stored as a dict or a list, to fill the one that the script makes.
         changed = {n: x for n, x in changed.items() if n in start or type(_stored(x)) is type(x)}
-        # A model has thousands of other attributes, and those are the script's affair.
+        # Leave out a model's thousands of unchanged attributes, which the script sets again.
         kept = {*changed, *coefficients, *ASSIGNABLE} & start.keys()
         state = {"start": {name: start[name] for name in sorted(kept)}, "changed": changed}
         return {key: encode(_stored(x)) for key, x in state.items()}
 
     def set_state(self, saveable: Saveable, state: dict[str, PyTree]) -> list[str]:
-        """Restores the settings. Returns a sentence for each in which the script wins."""
+        """Restores the settings. Returns a note for each that the script has overridden."""
         start, changed, notes = decode(state["start"]), decode(state["changed"]), []
         for name in (name for name in start if name in self._start):
             old, new = start[name], self._start[name]
-            if name in changed and not _differ(new, changed[name]):  # It came from a checkpoint.
+            if name in changed and not _differ(new, changed[name]):  # An earlier restore set it.
                 self._start[name] = old
             elif _differ(*(re.sub(_ADDRESS, "", x) if type(x) is str else x for x in (new, old))):
                 changed.pop(name, None)
@@ -65,7 +67,7 @@ class Settings:
                     variable.set_value(jnp.full_like(variable.get_value(), self._start[name]))
         wanted, now = self._start | changed, _attributes(saveable)
         objects = {name for name, x in (now | wanted).items() if str(x).startswith(_OBJECTS)}
-        # What the run only added, such as a cached function or a result, replaced nothing.
+        # Ignore objects that the run only added, such as a cached function or a result.
         used = {n for n, x in start.items() if x or str(changed.get(n)).startswith(_FUNCTION)}
         for name in (n for n in objects & changed.keys() & used if now.get(n) != changed[n]):
             raise CheckpointError(
@@ -101,7 +103,10 @@ def _assign(owner: object, key: str, value: PyTree) -> None:
 
 
 def _has_settings(x: PyTree) -> bool:
-    """A user's object counts if it is all plain. A flag beside an open file is no setting."""
+    """Returns whether an object's plain attributes are settings.
+
+    A user's own object qualifies only if all are plain: a flag beside an open file is no setting.
+    """
     if isinstance(x, type | ModuleType) or not hasattr(x, "__dict__"):
         return False
     if dataclasses.is_dataclass(x):
@@ -127,7 +132,7 @@ def _attributes(saveable: Saveable) -> dict[str, PyTree]:
             found[name_of(path)] = kind + re.sub(f"(?<!<lambda>){_ADDRESS}", "", repr(node))
         own = {key: x for key, x in own.items() if "_pytree__" not in key}
         own = {key: copy.deepcopy(x) for key, x in own.items() if _is_plain(_stored(x))}
-        if isinstance(node, HasRunner):
+        if isinstance(node, EngineBase):
             own |= {key: getattr(node, key) for key in ASSIGNABLE}
             own["skip_spikes"] = own["skip_spikes"] and dataclasses.astuple(own["skip_spikes"])
             own["grad_dtype"] = getattr(own["grad_dtype"], "name", None)

@@ -236,7 +236,7 @@ def _column(record: Record, name: str) -> np.ndarray:
 def _first_and_last(record: Record, name: str) -> str:
     values = record.column(name)
     counts = np.isfinite(values)
-    if not counts_when_skipped(name):
+    if not counts_when_skipped(name, record.scalars):
         counts &= record.column("skipped") == 0
     if not counts.any():
         return "none"

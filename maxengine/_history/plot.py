@@ -99,7 +99,7 @@ def _line(
     """Draws a curve, and returns its colour. Skipped steps are NaN or spikes, and are left out."""
     is_evaluation = key.startswith("eval/")
     shown = np.isfinite(columns[key])
-    if not counts_when_skipped(key):
+    if not counts_when_skipped(key, columns):
         shown &= ~columns["skipped"]
     x, y = columns["step"][shown].astype(float), columns[key][shown].astype(float)
     rollbacks = np.flatnonzero(np.diff(x) <= 0) + 1  # The line breaks where the run went back.

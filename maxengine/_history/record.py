@@ -20,6 +20,7 @@ Row: TypeAlias = dict[str, PyTree]  # One step, as `StepMetrics.to_dict` gives i
 ARRAY_BYTES = 64 * 2**20  # Of the arrays in aux, only the latest are kept, up to this size.
 _OVERHEAD = 256  # What Python needs to keep one array, beyond its numbers.
 _BLOCK = 1024  # Rows.
+_OF_THE_UPDATE = "loss", "grad_norm", "clip_scale", "weight", "throughput"
 
 
 class Event(NamedTuple):
@@ -166,11 +167,14 @@ def read_record(store: Store, files: int) -> Record:
 
 
 def main_metric(names: Container[str]) -> str:
-    """Returns the one that shows progress. On rollouts the loss stays near 0, and says nothing."""
-    return "reward" if "reward" in names and "idle_groups" in names else "loss"
+    """Returns the column that shows progress. In RL the loss stays near 0, and says nothing."""
+    return "reward" if "reward" in names else "loss"
 
 
-def counts_when_skipped(name: str) -> bool:
-    """Returns whether a column means something at a skipped step, as a batch's rewards do."""
-    of_answers = "reward", "answer_length", "cut_off", "turns", "idle_groups"
-    return name.partition("/")[0] in ("eval", "skipped", "skip_reason", *of_answers)
+def counts_when_skipped(name: str, names: Container[str]) -> bool:
+    """Returns whether a column, of a run with these `names`, means something at a skipped step.
+
+    In RL a step is skipped if its rewards are all equal. Its aux still describes those samples.
+    """
+    is_always_valid = name.startswith("eval/") or name in ("skipped", "skip_reason")
+    return is_always_valid or ("reward" in names and name not in _OF_THE_UPDATE)

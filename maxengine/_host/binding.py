@@ -12,6 +12,7 @@ from maxengine._sharding.layout import gradient_layouts, lay_out, own_spec
 from maxengine._sharding.mesh import Placement
 from maxengine._sharding.placing import bytes_on_a_device, default_sharding, place, refuse_narrowing
 from maxengine._state.graph import Graph, Values, is_concrete, is_variable, read
+from maxengine._state.options import Options
 from maxengine._state.state import State
 from maxengine._step.structure import Structure
 
@@ -20,10 +21,12 @@ from maxengine._step.structure import Structure
 BRANCHING_PLATFORMS = {"cpu"}
 
 
-def structure_of(engine: PyTree, graph: Graph) -> Structure:
-    """Returns all that a step needs to know of `engine`, whose leaves are `graph`."""
-    state, placement = State.of(graph, engine.optimizer.wrt), engine._placement
-    variables, treedef = jax.tree.flatten(engine.optimizer.opt_state, is_leaf=is_variable)
+def structure_of(
+    optimizer: nnx.Optimizer, graph: Graph, placement: Placement, options: Options
+) -> Structure:
+    """Returns all that a step needs to know of an engine whose leaves are `graph`."""
+    state = State.of(graph, optimizer.wrt)
+    variables, treedef = jax.tree.flatten(optimizer.opt_state, is_leaf=is_variable)
     for variable in variables:
         if not is_variable(variable):
             raise TypeError(
@@ -31,7 +34,7 @@ def structure_of(engine: PyTree, graph: Graph) -> Structure:
                 "Put the Variable back, and change values with `variable[...] = value`."
             )
     name_by_id = {id(leaf): name for name, leaf in graph.leaves.items()}
-    opt_state, options = [name_by_id[id(variable)] for variable in variables], engine._options
+    opt_state = [name_by_id[id(variable)] for variable in variables]
     specs = {} if placement.mesh is None else lay_out(placement, graph, state)
     normalised = _normalised(graph)
     in_model = (n for n in state.statistics if graph.paths[n][0] == "model" and n not in normalised)
@@ -43,7 +46,7 @@ def structure_of(engine: PyTree, graph: Graph) -> Structure:
         names=state.replace(dict.fromkeys(graph.leaves)),
         placement=placement,
         specs=specs,
-        tx=engine.optimizer.tx,
+        tx=optimizer.tx,
         opt_state=opt_state,
         opt_state_treedef=treedef,
         gradient_specs=gradient_layouts(placement, state, specs),

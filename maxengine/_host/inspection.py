@@ -4,6 +4,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from maxengine._host.interface import Handle
 from maxengine._host.runner import Runner
 from maxengine._numerics.metrics import SkipReason
 from maxengine._numerics.norm import PyTree
@@ -13,15 +14,15 @@ from maxengine._state.state import State
 from maxengine._step.averaging import averaged_weights, read_average
 
 
-def copy_model(engine: PyTree, runner: Runner, averaged: bool) -> PyTree:
+def copy_model(handle: Handle, averaged: bool) -> PyTree:
+    engine = handle.engine
     state = State.of(Graph.of(engine), engine.optimizer.wrt)
     copy = Graph(model := nnx.clone(engine.model, graph=True))
     if averaged:
         if under_transform():
             copy.assign(averaged_weights(state))
         else:
-            runner.bind(engine)
-            copy.assign(runner.forward(read_average).weights)
+            copy.assign(handle.bind().forward(read_average).weights)
     # A weight that is frozen here may be one that another engine trains.
     donated_soon = Runner.donated_soon()
     for name, value in copy.values().items():
@@ -35,10 +36,10 @@ def copy_model(engine: PyTree, runner: Runner, averaged: bool) -> PyTree:
     return model
 
 
-def summary(engine: PyTree) -> dict[str, str]:
+def summary(handle: Handle) -> dict[str, str]:
     """Returns the lines that describe an engine to a person."""
-    graph, placement, options = Graph.of(engine), engine._placement, engine._options
-    state = State.of(graph, engine.optimizer.wrt)
+    engine, placement, options = handle.engine, handle.placement, handle.options
+    state = State.of(graph := Graph.of(engine), engine.optimizer.wrt)
 
     def count(group: Values) -> str:
         leaves = (graph.leaves[name] for name in group)

@@ -48,8 +48,8 @@ def out_of_reach(graph: Graph, names: dict[str, str]) -> Iterator[None]:
         graph.assign(values)
 
 
-class Origin:
-    """Numbers for the modules with which an engine was built. Copies of the engine keep them.
+class ModuleIds:
+    """Ids for detecting shared modules that were copied. Copies of an engine keep its ids.
 
     All instances compare equal, so that engines which are built alike share their programs.
     """
@@ -63,7 +63,7 @@ class Origin:
         self.engine = next(self._numbers)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Origin)
+        return isinstance(other, ModuleIds)
 
     def __hash__(self) -> int:
         return 0
@@ -72,17 +72,17 @@ class Origin:
 _latest_trace: list[PyTree] = [None, []]  # A trace, and the engines that have stepped in it.
 
 
-def refuse_split_modules(origin: Origin, graph: Graph) -> None:
+def refuse_split_modules(ids: ModuleIds, graph: Graph) -> None:
     """Raises if two engines that shared a module step in one trace, each with a copy of it."""
     trace, leaves = jax.extend.core.get_opaque_trace_state(), set(map(id, graph.leaves.values()))
     if trace != _latest_trace[0]:
         _latest_trace[:] = trace, []
     for other, other_leaves in _latest_trace[1]:
-        once_shared = other.engine != origin.engine and other.modules & origin.modules
+        once_shared = other.engine != ids.engine and other.modules & ids.modules
         if once_shared and not leaves & other_leaves:
             raise ValueError(
                 "Two engines that share a module were passed through a JAX transform, which gave "
                 "each a copy of it, so neither would see the other's updates. Use nnx.scan or "
                 "nnx.jit, which keep the module shared."
             )
-    _latest_trace[1].append((origin, leaves))
+    _latest_trace[1].append((ids, leaves))

@@ -27,7 +27,6 @@ _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _FOLDERS_OF_LIBRARIES = {"site-packages", "dist-packages"}
 # These count wherever they are, since containers install them from source.
 _LIBRARIES = {"maxengine", "jax", "jaxlib", "flax", "optax", "numpy", "transformers"}
-_HOOKS = "loss", "logits", "hidden_states", "project"
 _CONTAINERS = list, tuple, set, frozenset, dict
 # Code that uses only these does not depend on what a container or an array holds.
 _BLIND_TO_CONTENTS = {"shape", "dtype", "ndim", "size", "append", "extend", "add", "__setitem__"}
@@ -53,9 +52,10 @@ class References:
         self.attributes = {"__call__": None}  # The names that any function reads as attributes.
         self._objects: list[tuple[object, str]] = []  # The user's objects that are passed around.
         self._seen: dict[object, object] = {}  # Holding each object keeps its id unique.
+        self._hooks: tuple[str, ...] = engine_type.traced_methods  # type: ignore[attr-defined]
         self._queue = collections.deque([(loss_fn, "loss_fn")])
-        self._roots = {id(loss_fn), *(id(getattr(engine_type, hook, None)) for hook in _HOOKS)}
-        for hook in _HOOKS:  # These may be inherited from this package, and then be patched.
+        self._roots = {id(loss_fn), *(id(getattr(engine_type, hook, None)) for hook in self._hooks)}
+        for hook in self._hooks:  # These may be inherited from this package, and then be patched.
             self._use(self._attribute(engine_type, hook, hook), hook)
         while self._queue:
             while self._queue:
@@ -100,7 +100,7 @@ class References:
 
     def _watch_class_attribute(self, cls: type, key: str, name: str) -> None:
         for base in cls.__mro__:  # Not by getattr, which may bind a new method each time.
-            if _is_users(base) or key in _HOOKS:
+            if _is_users(base) or key in self._hooks:
                 reader = functools.partial(vars(base).get, key)
                 self.places.setdefault((id(base), key), (reader, name))
             if key in vars(base):
@@ -169,8 +169,8 @@ class References:
                 if isinstance(member, types.FunctionType):
                     self._place(getattr, member, "__code__", key)
                     self._watch_class_attribute(cls, key, key)
-                    if key in _HOOKS and any(
-                        id(getattr(cls, x, None)) in self._roots for x in _HOOKS
+                    if key in self._hooks and any(
+                        id(getattr(cls, x, None)) in self._roots for x in self._hooks
                     ):
                         self._use(member, key)
 

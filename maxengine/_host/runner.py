@@ -1,40 +1,42 @@
-"""Runs step functions on a live engine: it compiles, donates and writes back."""
+"""Runs step functions on a live engine: compiles them, donates arrays, and stores the results.
+
+A user may change the engine between any two calls, so each call starts with `Runner.bind`.
+"""
 
 import contextlib
 import contextvars
-import dataclasses
 import itertools
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, ClassVar, TypeAlias
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
 from maxengine._host import binding, program
+from maxengine._host.cache import Program, Programs
 from maxengine._host.flops import count_flops
 from maxengine._host.misuse import out_of_reach
 from maxengine._host.out_of_memory import Need, explained
 from maxengine._host.reporting import Launch, Reporter
 from maxengine._host.signals import HeldInterrupts
-from maxengine._host.watch import OUTSIDE, Constants, Watch, changed_settings, same_objects
+from maxengine._host.watch import OUTSIDE, Watch, changed_settings, same_objects
 from maxengine._numerics.metrics import EvalMetrics, StepMetrics
 from maxengine._numerics.norm import PyTree
+from maxengine._sharding.mesh import Placement
 from maxengine._sharding.placing import duplicate
 from maxengine._sharding.processes import awaiting
 from maxengine._state.batch import Batch
 from maxengine._state.graph import Graph, Values, is_abstract, read, signature
+from maxengine._state.options import Options
 from maxengine._state.state import State
 from maxengine._step import step
 from maxengine._step.accumulator import Accumulator
 from maxengine._step.jaxprs import computes_in_float16, inputs_read
 from maxengine._step.loss import Aux
-from maxengine._step.structure import Structure
 
-_Jitted: TypeAlias = tuple[PyTree, dict[object, "_Facts"]]
 _KEPT_STRUCTURES = 4  # Enough to switch between train and eval mode without compiling again.
-_KEPT_PROGRAMS = 16
 _LOST = (
     "The engine's state was lost when a step failed on the device, or a restore half-way. "
     "Call restore() with a checkpoint, or build a new engine."
@@ -50,7 +52,7 @@ _refusals: contextvars.ContextVar[PyTree] = contextvars.ContextVar("refusals", d
 
 @contextlib.contextmanager
 def refusing_steps(runners: Iterable["Runner"], error: Exception) -> Iterator[None]:
-    """A context in which a step of any of these runners raises, and changes nothing."""
+    """Returns a context in which these runners raise `error` in place of taking a step."""
     token = _refusals.set((*_refusals.get(), (weakref.WeakSet(runners), error)))
     try:
         yield
@@ -58,44 +60,19 @@ def refusing_steps(runners: Iterable["Runner"], error: Exception) -> Iterator[No
         _refusals.reset(token)
 
 
-@dataclasses.dataclass
-class _Facts:
-    """What is known of a program that has been compiled for one signature of its arguments."""
-
-    flops: float = 0.0
-    need: Need = dataclasses.field(default_factory=Need)
-    is_read: list[bool] | None = None  # Whether it reads each argument, once that has been asked.
-
-
-@dataclasses.dataclass(eq=False)
-class _Programs:
-    """The programs for one structure of an engine.
-
-    Attributes:
-      key, settings: What must be equal for an engine to use them.
-      jitted: For each step function and way of donating, its jitted form and its signatures.
-      read: The leaves that any of them reads, if the engine has large NumPy arrays.
-    """
-
-    key: object
-    settings: Constants
-    structure: Structure
-    jitted: dict[object, _Jitted] = dataclasses.field(default_factory=dict)
-    read: set[str] = dataclasses.field(default_factory=set)
-
-
 class Runner:
     """An engine's compiled programs, and the arrays that they run on.
 
     Attributes:
       structure, graph, shardings: The engine as `bind` last found it.
-      abstract: Whether it holds shapes and no values.
+      abstract: Whether the engine holds shapes and no values.
+      accepted_sources: The source of batches that the engine checked last, if any.
       pending: What `forward_backward` has added since the last update.
-      is_lost: Whether its arrays are gone, until a restore.
-      launches: How many calls have updated the weights, or skipped.
+      is_lost: Whether the engine's arrays were deleted by a failed step. A restore clears it.
+      launches: How many training calls have been made, including those that were skipped.
       forward_calls: Counts the calls of `predict` and `eval_step` since the last step, so that
-        each draws other noise.
-      was_edited: Set when `bind` finds any change that no step made. `fit` clears it.
+        each draws different random numbers.
+      was_edited: Set when `bind` finds that the user has changed the engine. `fit` clears it.
       loss_was_edited: Set when such a change can move the loss, as new weights do.
     """
 
@@ -107,28 +84,33 @@ class Runner:
     pending_aux: list[Aux]  # The aux of each pending batch.
     _pending_flops: float
     _only_batch: Batch | None  # The pending batch, if there is only one.
-    _nested: set[str]  # The Variables with a dict or a list, which can change in place.
-    _moving_the_loss: set[str]  # The leaves whose edit may raise the loss on purpose.
+    _nested: set[str]  # The Variables that hold a dict or a list, which can change in place.
+    _moving_the_loss: set[str]  # If the user edits one of these, a jump in the loss is expected.
     _others: Values  # The placed value of each leaf that is not donated.
 
     def __init__(self) -> None:
         self.discard_gradients()
         self.launches = self.forward_calls = 0
         self.is_lost = self.was_edited = self.loss_was_edited = self._has_met_float16 = False
-        self.reporter = Reporter()
-        self._need = Need()  # Of the program that was launched last.
-        self._names: list[str] = []  # Of the Variables: first the `_donated` ones, then the others.
+        self.reporter, self.accepted_sources = Reporter(), weakref.WeakSet[object]()
+        self._need = Need()  # The memory of the last program, for out-of-memory errors.
+        self._names: list[str] = []  # The Variables' names. The first `_donated` are donated.
         self._seen: list[PyTree] = []  # What each Variable held after the last call.
         self._owned: list[PyTree] = []  # The arrays that the engine made itself, and so may delete.
+        # Carries the donated values into a program, and its results out. See `program.jit`.
         self._holder: nnx.Variable = nnx.Variable(None, hijax=False, ref=False)
         self._watch: PyTree = None  # A `Watch`, once `bind` has succeeded.
-        self._known: list[_Programs] = []  # The last is in use.
-        self._buffers: Values | None = None
+        self._known: list[Programs] = []  # For recent structures. The last is in use.
+        self._buffers: Values | None = None  # On a CPU, reused memory for large gradients.
         self.everyone.add(self)
         weakref.finalize(self, self.reporter.drain)
 
-    def bind(self, engine: PyTree) -> None:
-        """Takes in whatever the user has changed or assigned since the last call."""
+    def bind(self, engine: PyTree, placement: Placement, options: Options) -> None:
+        """Catches up with the user's changes to the engine since the last call.
+
+        Usually there are none, or only new values of the same shapes. Any other change flattens the
+        engine again, and may need other programs.
+        """
         self.check_alive()
         if self._seen:
             now = list(map(program.get_value, self._variables))
@@ -143,9 +125,9 @@ class Runner:
             if is_same and not self.abstract and all(map(self._still_fits, assigned)):
                 self._place(assigned)
                 return
-        self._watch, self._seen = None, []  # In case the engine turns out to be unusable.
+        self._watch, self._seen = None, []  # If the rest raises, the next call starts over.
         self.graph = Graph.of(engine)
-        self.structure = binding.structure_of(engine, self.graph)
+        self.structure = binding.structure_of(engine.optimizer, self.graph, placement, options)
         if self._has_met_float16:
             self.structure = self.structure.with_loss_scaling()
         self._is_in_eval_mode = binding.is_in_eval_mode(engine.model)
@@ -161,6 +143,7 @@ class Runner:
         self._choose_programs(Watch(engine, self.graph, self.structure))
 
     def _still_fits(self, name: str) -> bool:
+        """Returns whether a leaf's new value has the shape and the layout that are compiled in."""
         value = read(self.graph.leaves[name])
         same_type = signature(value) == self._signatures[name]
         return same_type and binding.fits_layout(self.structure, value, self.shardings[name])
@@ -172,12 +155,14 @@ class Runner:
         self._owns_all = False
 
     def _describe_values(self) -> None:
+        """Records the leaves' shapes, against which later calls compare new values."""
         values, names = self.values(), self.structure.names
         self.abstract = is_abstract(values)
         self._signatures = {name: signature(value) for name, value in values.items()}
         self._shapes = {getattr(x, "shape", ()) for x in jax.tree.leaves(values)}
         self._nested = {name for name in self._names if not hasattr(values[name], "shape")}
-        # A coefficient that a callback sets at each step must not keep the loss from being judged.
+        # Scalars are left out. A callback may set a coefficient at every step, and `fit` would
+        # then never see enough steps between two edits to detect a rising loss.
         tables = {name for name in names.statistics if getattr(values[name], "size", 0) > 1}
         batch_stats = set(self.structure.batch_stats)
         self._moving_the_loss = {*names.weights, *names.frozen, *tables} - batch_stats
@@ -192,24 +177,25 @@ class Runner:
                 self._known.remove(found)
                 break
         else:
-            found = _Programs(key, watch.settings, new)
+            found = Programs(key, watch.settings, new)
         if previous is not None and found is not previous:
             self.was_edited = self.loss_was_edited = True
             paths = list(changed_settings(previous.settings, watch.settings))
             if any(path[:1] == (OUTSIDE,) for path in paths):
                 program.forget_traces_of_helpers()
-            if not found.jitted:
+            if found.is_empty:
                 self.reporter.note_recompilation(paths[0] if paths else None)
         self._known = [*self._known, found][-_KEPT_STRUCTURES:]
         self.structure, self._watch = found.structure, watch
         watch.lock(found.read)
 
     def place_unlocked(self) -> None:
-        """Copies to the devices again the NumPy arrays whose writes are not watched."""
+        """Copies the writable NumPy arrays to the devices again, since they may have changed."""
         names = self._watch.unlocked
         self._others |= binding.place_leaves(self.structure, self.graph, self.shardings, names)
 
     def _lock_what_is_read(self, traced: PyTree, args: PyTree) -> None:
+        """Makes the NumPy arrays that a program reads read-only, so no write can go unnoticed."""
         names = [name for name, x in self._others.items() for _ in jax.tree.leaves(x)]
         is_read = inputs_read(traced.traced.jaxpr.jaxpr)[-len(names + jax.tree.leaves(args)) :]
         self._known[-1].read.update(itertools.compress(names, is_read))
@@ -232,11 +218,11 @@ class Runner:
             self._buffers = {n: _zeros(x) for n, x in self._buffer_shapes.items()}
         buffers = self._buffers if donate and fn is step.train_step else {}
         with self.structure.placement.context():
-            jitted, flops = self._compile(fn, (arg,), buffers, trains=True, donate=donate)
+            compiled = self._compile(fn, (arg,), buffers, trains=True, donate=donate)
             if donate:
-                self._claim(arg.leaves if isinstance(arg, Batch) else [])
+                self.claim(arg.leaves if isinstance(arg, Batch) else [])
             with HeldInterrupts():
-                (held, kept), (metrics, report) = self._call(jitted, (arg,), buffers)
+                (held, kept), (metrics, report) = self._call(compiled.jitted, (arg,), buffers)
                 program.write_back(self._variables, held)
                 self._seen[: self._donated] = held
                 self._owned, self._owns_all = held if donate else [], donate
@@ -244,7 +230,7 @@ class Runner:
                 self.launches, self.forward_calls = self.launches + 1, 0
                 batch = arg if isinstance(arg, Batch) else self._only_batch
                 names, has_rate = self.structure.order, self.structure.learning_rate is not None
-                flops += self._pending_flops
+                flops = compiled.flops + self._pending_flops
                 self.reporter.expect(Launch(metrics, report, batch, names, has_rate, flops))
                 self.discard_gradients()
         return metrics
@@ -253,26 +239,26 @@ class Runner:
         """Adds a batch to the pending gradients."""
         if (total := self.pending) is None:
             total = self.forward(step.zero_gradients)
-            if self.structure.placement.mesh is None:  # Not yet committed, it would compile again.
+            if self.structure.placement.mesh is None:  # Uncommitted arrays would compile again.
                 total = jax.device_put(total, self.shardings["step"])
-        # Always all of the statistics, so that the first batch and later ones share a program.
+        # Pass every statistic, written or not, so that the first batch compiles as later ones do.
         writes = {name: self._others[name] for name in self.structure.names.statistics}
         fn, args = step.forward_backward, (batch, writes | total.writes, total.with_(writes={}))
         with self.structure.placement.context():
-            jitted, flops = self._compile(fn, args, {}, trains=False, donate=donate)
+            compiled = self._compile(fn, args, {}, trains=False, donate=donate)
             with HeldInterrupts():
-                _, (metrics, added) = self._call(jitted, args, {})
+                _, (metrics, added) = self._call(compiled.jitted, args, {})
                 self.pending = added.with_(writes=total.writes | added.writes, aux={})
                 self.pending_aux.append(added.aux)
-                self._pending_flops += flops
+                self._pending_flops += compiled.flops
                 self._only_batch = batch if len(self.pending_aux) == 1 else None
         return metrics
 
     def forward(self, fn: step.StepFunction, *args: PyTree) -> PyTree:
         """Runs a function that changes nothing."""
         with self.structure.placement.context():
-            jitted, _ = self._compile(fn, args, {}, trains=False, donate=False)
-            return self._call(jitted, args, {})[1]
+            compiled = self._compile(fn, args, {}, trains=False, donate=False)
+            return self._call(compiled.jitted, args, {})[1]
 
     def lower(self, batch: Batch, donate: bool) -> tuple[jax.stages.Lowered, Values]:
         """Lowers `train_step`. Also returns the shapes of the buffers that it keeps."""
@@ -281,21 +267,19 @@ class Runner:
             traced = self._trace(step.train_step, (batch,), buffers, trains=True, donate=donate)
             return traced.lower(), buffers
 
-    def _jit(self, fn: step.StepFunction, *, trains: bool, donate: bool) -> _Jitted:
-        programs = self._known[-1].jitted
-        found = programs.pop((fn, donate), None)
-        if found is None:
-            found = program.jit(fn, self.structure, self._holder, trains=trains, donate=donate), {}
-            if len(programs) >= _KEPT_PROGRAMS:
-                del programs[next(iter(programs))]
-        programs[fn, donate] = found  # The least recently used one is first.
-        return found
+    def _program(
+        self, fn: step.StepFunction, args: PyTree, *, trains: bool, donate: bool
+    ) -> Program:
+        def jit() -> PyTree:
+            return program.jit(fn, self.structure, self._holder, trains=trains, donate=donate)
+
+        return self._known[-1].get((fn, donate), signature(args), jit)
 
     def _trace(
         self, fn: step.StepFunction, args: PyTree, buffers: PyTree, *, trains: bool, donate: bool
     ) -> PyTree:
-        """Traces `fn`, and again with the loss scaled if it turns out to need that."""
-        jitted, _ = self._jit(fn, trains=trains, donate=donate)
+        """Traces `fn`. If it computes in float16, traces it again with loss scaling."""
+        jitted = self._program(fn, args, trains=trains, donate=donate).jitted
         program.write_back([self._holder], [(self._seen[: self._donated], buffers)])
         try:
             with out_of_reach(self.graph, self._watch.out_of_reach):
@@ -312,46 +296,53 @@ class Runner:
             )
         self._has_met_float16 = True
         self.structure, unscaled = self.structure.with_loss_scaling(), self._known[-1]
-        self._known = [_Programs(unscaled.key, unscaled.settings, self.structure)]
+        self._known = [Programs(unscaled.key, unscaled.settings, self.structure)]
         return self._trace(fn, args, buffers, trains=trains, donate=donate)
 
     def _compile(
         self, fn: step.StepFunction, args: PyTree, buffers: PyTree, *, trains: bool, donate: bool
-    ) -> tuple[PyTree, float]:
-        """Compiles ahead of the call, while Ctrl-C still works. Also returns the model's FLOPs."""
+    ) -> Program:
+        """Returns the program for these arguments, compiled now, while Ctrl-C still works."""
         if self.abstract:
             raise ValueError(
                 "This engine holds shapes and no values, so it can only be lowered. "
                 "Call restore() first, or build it outside nnx.eval_shape."
             )
-        jitted, compiled_for = self._jit(fn, trains=trains, donate=donate)
-        types = signature(args)
-        if types not in compiled_for:
-            facts = _Facts()
-            if not jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+        found = self._program(fn, args, trains=trains, donate=donate)
+        batch = args[0] if args and isinstance(args[0], Batch) else None
+
+        def fields_read() -> list[bool]:
+            if found.is_read is None:
                 traced = self._trace(fn, args, buffers, trains=trains, donate=donate)
+                found.is_read = inputs_read(traced.traced.jaxpr.jaxpr)
+            return found.is_read[-len(jax.tree.leaves(args)) :]
+
+        if not found.is_compiled:
+            if batch is not None and step.calls_loss(fn):
+                for index, key in batch.required_fields().items():
+                    if not fields_read()[index]:
+                        raise ValueError(f"The loss does not read {batch.name(index)}. {key.why}")
+            if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+                self._watch.lock(list(self._watch.unlocked))
+            else:
+                traced = self._trace(fn, args, buffers, trains=trains, donate=donate)
+                # Loss scaling, if tracing turned it on, has replaced all programs.
+                found = self._program(fn, args, trains=trains, donate=donate)
                 if self._watch.unlocked:
                     self._lock_what_is_read(traced, args)
-                with explained(facts.need):
-                    facts.need = Need.of_step(traced.lower().compile(), self.shardings["step"])
-                facts.need.check_host()
+                with explained(found.need):
+                    found.need = Need.of_step(traced.lower().compile(), self.shardings["step"])
+                found.need.check_host()
                 if fn in step.DIFFERENTIATING:
-                    facts.flops = count_flops(traced.traced.jaxpr.jaxpr)
-            else:
-                self._watch.lock(list(self._watch.unlocked))
-            jitted, compiled_for = self._jit(fn, trains=trains, donate=donate)
-            compiled_for[types] = facts
-            self._watch.reset()  # Tracing ran the user's code, which may keep a log.
+                    found.flops = count_flops(traced.traced.jaxpr.jaxpr)
+            found.is_compiled = True
+            self._watch.reset()  # Tracing ran the user's code, which may change its own state.
             if self._is_in_eval_mode and trains:
                 self.reporter.warn_once("eval mode", _IN_EVAL_MODE)
-        facts = compiled_for[types]
-        self._need = facts.need
-        if args and isinstance(args[0], Batch) and args[0].overflowed:
-            if facts.is_read is None:
-                traced = self._trace(fn, args, buffers, trains=trains, donate=donate)
-                facts.is_read = inputs_read(traced.traced.jaxpr.jaxpr)
-            args[0].refuse_overflow(facts.is_read[-len(jax.tree.leaves(args)) :])
-        return jitted, facts.flops
+        self._need = found.need
+        if batch is not None and batch.overflowed:
+            batch.refuse_overflow(fields_read())
+        return found
 
     def _call(self, jitted: PyTree, args: PyTree, buffers: PyTree) -> tuple[PyTree, PyTree]:
         """Returns the holder's new values and the result. Stores the other values that changed."""
@@ -374,8 +365,11 @@ class Runner:
             self._variables[index].set_raw_value(value)
         return carried, result
 
-    def _claim(self, batch_leaves: list[PyTree]) -> None:
-        """Copies each array to be donated that came from the user, or that is in use elsewhere."""
+    def claim(self, batch_leaves: list[PyTree]) -> None:
+        """Makes the arrays safe to donate, by copying each that anything else may still read.
+
+        Those are the arrays that the user assigned, and those that the batch or another leaf holds.
+        """
         arrays = (x for x in batch_leaves if isinstance(x, jax.Array))
         lent = {id(x) for x in arrays if x.shape in self._shapes}
         if self._owns_all and (not lent or lent.isdisjoint(map(id, self._owned))):
@@ -414,12 +408,19 @@ class Runner:
             self.lose(error)
             raise
 
+    def refuse_pending(self, method: str) -> None:
+        if self.pending is not None:
+            raise RuntimeError(
+                f"{method}() was called with gradients from forward_backward() pending. "
+                "Call update() to apply them, or discard_gradients() to drop them."
+            )
+
     def check_alive(self) -> None:
         if self.is_lost:
             raise RuntimeError(_LOST)
 
     def lose(self, error: BaseException) -> None:
-        """Notes that a step failed on the device after it was given the state."""
+        """Records that a step failed on the device after the state was donated to it."""
         self.is_lost, self._buffers = True, None
         self.discard_gradients()
         self.reporter.unread.clear()
@@ -430,15 +431,7 @@ class Runner:
         self.reporter.drain()
         self.discard_gradients()
         self._seen, self._others, self._owned, self._buffers = [], {}, [], None
-        self._watch, self.is_lost = None, True  # It is lost until all have been replaced.
-
-    def start_over(self, engine: PyTree, donate: bool) -> None:
-        """Takes the restored arrays as its own."""
-        self.is_lost, self.forward_calls = False, 0
-        if not engine.step.ndim:  # An engine built under vmap only steps under vmap.
-            self.bind(engine)
-            if donate:
-                self._claim([])
+        self._watch, self.is_lost = None, True  # The engine is unusable until the restore ends.
 
 
 def _zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
@@ -448,22 +441,3 @@ def _zeros(like: jax.ShapeDtypeStruct) -> jax.Array:
 
 def _ids(tree: PyTree) -> set[int]:
     return set(map(id, jax.tree.leaves(tree)))
-
-
-class HasRunner:
-    """Keeps an engine's host state in slots, where NNX does not look, so a copy starts with none.
-
-    In attributes it would travel with every copy, and one engine could train another. In a weak
-    table it would keep alive any engine whose `loss_fn` refers back to it.
-    """
-
-    __slots__ = ("_host", "_run")
-    _host: Runner
-    _run: PyTree  # The run of the last call of `fit`, or None.
-
-    if not TYPE_CHECKING:  # A type checker would take this to allow any attribute.
-
-        def __getattr__(self, name: str) -> object:
-            if name in HasRunner.__slots__:
-                object.__setattr__(self, name, Runner() if name == "_host" else None)
-            return object.__getattribute__(self, name)

@@ -7,9 +7,10 @@ import jax
 import optax
 from flax import nnx
 
-from maxengine._host.binding import place_leaves, shardings_of, single_device, structure_of
+from maxengine._host.binding import place_leaves, shardings_of, single_device
+from maxengine._host.interface import Handle
 from maxengine._host.runner import Runner
-from maxengine._numerics.norm import PyTree, widen
+from maxengine._numerics.norm import widen
 from maxengine._sharding.layout import chosen_spec
 from maxengine._sharding.placing import duplicate
 from maxengine._sharding.replicas import check_same_weights
@@ -39,14 +40,15 @@ def check_arguments(model: object, tx: object, loss_fn: object, overrides_loss: 
 
 
 def attach_optimizer(
-    engine: PyTree, tx: optax.GradientTransformation, wrt: nnx.filterlib.Filter
+    handle: Handle, tx: optax.GradientTransformation, wrt: nnx.filterlib.Filter
 ) -> None:
     """Gives the engine its optimizer. On a mesh, also lays out the model."""
+    engine: PyTree = handle.engine
     wrt = trainable_in(engine.model) if wrt is TRAINABLE else wrt
     wrt = tuple(wrt) if isinstance(wrt, list) else wrt  # jit hashes it.
     state = State.of(graph := Graph.of(engine), wrt)
-    weights, options = state.weights, engine._options
-    if options.reduce_once and engine._placement.strategy == "fsdp":
+    weights, options = state.weights, handle.options
+    if options.reduce_once and handle.placement.strategy == "fsdp":
         raise ValueError(
             "reduce_once keeps whole gradients on each device, which strategy='fsdp' is there to "
             "avoid. Use 'ddp' or 'zero1', or leave it out."
@@ -71,34 +73,34 @@ def attach_optimizer(
             engine.optimizer.average = nnx.data(as_params(graph.paths, variables))
 
     abstract = is_abstract(weights)
-    if engine._placement.mesh is None:
+    if handle.placement.mesh is None:
         single_device(graph, state)
         # Some optimizers keep the weights that they start from, which another engine may donate.
         first = jax.eval_shape(init, weights) if abstract else init(weights)
         donated_soon = Runner.donated_soon()
         attach(jax.tree.map(lambda x: duplicate(x) if id(x) in donated_soon else x, first))
         if options.offload_optimizer and not (abstract or under_transform()):
-            structure = structure_of(engine, graph := Graph.of(engine))
+            structure = handle.structure(graph := Graph.of(engine))
             place_leaves(structure, graph, shardings_of(structure, graph), structure.offloaded)
         return
-    _record_layouts(engine, graph)
+    _record_layouts(handle, graph)
     bare = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), weights)
     attach(jax.eval_shape(init, bare))
     if not abstract:
-        _fill_on_mesh(engine, init)
+        _fill_on_mesh(handle, init)
 
 
-def _record_layouts(engine: PyTree, graph: Graph) -> None:
+def _record_layouts(handle: Handle, graph: Graph) -> None:
     arrays = {name: x for name, x in graph.values().items() if hasattr(x, "shape")}
-    chosen = ((n, chosen_spec(engine._placement, n, graph.leaves[n], x)) for n, x in arrays.items())
+    chosen = ((n, chosen_spec(handle.placement, n, graph.leaves[n], x)) for n, x in arrays.items())
     known = tuple((name, spec) for name, spec in chosen if spec is not None)
-    engine._placement = dataclasses.replace(engine._placement, chosen=known)
+    handle.placement = dataclasses.replace(handle.placement, chosen=known)
 
 
-def _fill_on_mesh(engine: PyTree, init: Callable[[Values], tuple[optax.OptState, Values]]) -> None:
+def _fill_on_mesh(handle: Handle, init: Callable[[Values], tuple[optax.OptState, Values]]) -> None:
     """Lays out the state that exists, then creates the optimizer's directly in its shards."""
-    graph, placement = Graph.of(engine), engine._placement
-    structure = structure_of(engine, graph)
+    graph, placement = Graph.of(handle.engine), handle.placement
+    structure = handle.structure(graph)
     new = structure.names.optimizer.keys() - {"optimizer.step"}
     existing = [name for name in graph.leaves if name not in new]
 
@@ -126,10 +128,10 @@ def _fill_on_mesh(engine: PyTree, init: Callable[[Values], tuple[optax.OptState,
         graph.assign(jax.jit(create, out_shardings=layouts)(weights()))
 
 
-def note_shared_arrays(engine: PyTree) -> None:
+def note_shared_arrays(handle: Handle) -> None:
     """Remembers which frozen leaves hold one array, which is lost on leaving `nnx.eval_shape`."""
     first: dict[int, str] = {}
-    frozen = State.of(Graph.of(engine), engine.optimizer.wrt).frozen
+    frozen = State.of(Graph.of(handle.engine), handle.engine.optimizer.wrt).frozen
     ids = {name: list(map(id, jax.tree.leaves(value))) for name, value in frozen.items()}
     again = [name for name, own in ids.items() if own and first.setdefault(own[0], name) != name]
-    engine._placement = dataclasses.replace(engine._placement, repeated=tuple(again))
+    handle.placement = dataclasses.replace(handle.placement, repeated=tuple(again))

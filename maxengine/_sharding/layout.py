@@ -10,7 +10,8 @@ from flax import nnx
 from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from maxengine._sharding.mesh import Placement, axes_of, restrict
+from maxengine._sharding.axes import axes_of
+from maxengine._sharding.mesh import Placement, restrict
 from maxengine._state.graph import Graph, Leaf, Path, Values
 from maxengine._state.state import State
 
@@ -123,7 +124,7 @@ def lay_out(placement: Placement, graph: Graph, state: State) -> Values:
             spec = specs[weight]
         if placement.strategy == "ddp":
             return spec
-        return spread(placement.mesh, placement.batch_axes, spec, x.shape)
+        return spread(placement.mesh, placement.axes.fsdp, spec, x.shape)
 
     def spec_of(name: str, x: Array) -> PartitionSpec:
         if name in state.optimizer:
@@ -131,7 +132,7 @@ def lay_out(placement: Placement, graph: Graph, state: State) -> Values:
         if (chosen := chosen_spec(placement, name, graph.leaves[name], x)) is not None:
             return chosen
         if _strategy_splits(placement, name in state.weights, graph.leaves[name]):
-            return spread(placement.mesh, placement.batch_axes, PartitionSpec(), jnp.shape(x))
+            return spread(placement.mesh, placement.axes.fsdp, PartitionSpec(), jnp.shape(x))
         return PartitionSpec()
 
     for name, value in graph.values().items():  # The model comes before the optimizer.
@@ -146,7 +147,7 @@ def _strategy_splits(placement: Placement, trained: bool, leaf: Leaf) -> bool:
 
 def as_written(placement: Placement, graph: Graph, state: State, specs: Values) -> Values:
     """Returns `specs` without what "fsdp" added: the layouts that the model's code expects."""
-    others = set(placement.mesh.axis_names) - set(placement.batch_axes)
+    others = set(placement.mesh.axis_names) - set(placement.axes.fsdp)
     added = [
         name
         for name, leaf in graph.leaves.items()
@@ -163,7 +164,7 @@ def gradient_layouts(placement: Placement, state: State, specs: Values) -> Value
         return {name: specs[name] for name in state.weights if name in specs}
 
     def split(name: str, x: Array, spec: PartitionSpec) -> PartitionSpec:
-        wider = spread(placement.mesh, placement.batch_axes, spec, x.shape)
+        wider = spread(placement.mesh, placement.axes.fsdp, spec, x.shape)
         return _fitted(placement, name, wider, x)
 
     weights = state.weights.items()

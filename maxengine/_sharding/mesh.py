@@ -3,8 +3,7 @@
 import contextlib
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TypeVar
 
 import jax
@@ -13,16 +12,11 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from maxengine._numerics.metrics import is_reduction
 from maxengine._numerics.norm import PyTree
+from maxengine._sharding.axes import Axes, axes_of, shards_along
 from maxengine._state.batch import Batch
 
 Result = TypeVar("Result")
 STRATEGIES = ("ddp", "zero1", "fsdp")
-
-
-def axes_of(entries: Iterable[str | tuple[str, ...] | None]) -> tuple[str, ...]:
-    """Returns the mesh axes that the entries of a PartitionSpec name."""
-    groups = (entry if isinstance(entry, tuple) else (entry,) for entry in entries)
-    return tuple(axis for group in groups for axis in group if axis is not None)
 
 
 def with_auto_axes(mesh: Mesh) -> Mesh:
@@ -67,7 +61,7 @@ class Placement:
                 option = "batch_spec" if strategy == "ddp" else f"strategy={strategy!r}"
                 raise ValueError(f"{option} needs a mesh. Pass mesh=, or call jax.set_mesh first.")
             return cls.none()
-        batch_spec = PartitionSpec(mesh.axis_names[0]) if batch_spec is None else batch_spec
+        batch_spec = PartitionSpec(Axes.of(mesh).rows) if batch_spec is None else batch_spec
         if not isinstance(batch_spec, PartitionSpec):
             raise TypeError(
                 f"batch_spec={batch_spec!r} is not a PartitionSpec. "
@@ -75,7 +69,7 @@ class Placement:
             )
         placement = cls(mesh, batch_spec, strategy)
         placement.check_axes("batch_spec", batch_spec)
-        if strategy != "ddp" and not placement.batch_axes:
+        if strategy != "ddp" and not placement.axes.fsdp:
             raise ValueError(
                 f"strategy={strategy!r} shards over the axes that split the rows, and "
                 f"batch_spec={batch_spec} has none. Name one first in batch_spec, or use 'ddp'."
@@ -98,12 +92,12 @@ class Placement:
                 raise ValueError(f"{owner} names the axis {axis!r} twice. Use it once.")
 
     @functools.cached_property
-    def batch_axes(self) -> tuple[str, ...]:
-        return axes_of(tuple(self.batch_spec)[:1])
+    def axes(self) -> Axes:
+        return Axes.of(self.mesh, self.batch_spec)
 
     @functools.cached_property
     def row_shards(self) -> int:
-        return math.prod(self.mesh.shape[axis] for axis in self.batch_axes)
+        return shards_along(self.axes.rows, self.mesh)
 
     @functools.cached_property
     def spans_processes(self) -> bool:
@@ -115,7 +109,7 @@ class Placement:
         if not self.spans_processes:
             return 0, 1
         processes = np.vectorize(lambda device: device.process_index)(self.mesh.devices)
-        axes = [self.mesh.axis_names.index(axis) for axis in self.batch_axes]
+        axes = [self.mesh.axis_names.index(axis) for axis in self.axes.rows]
         return data_shards(processes, axes)[jax.process_index()]
 
     @functools.cached_property
@@ -149,14 +143,15 @@ class Placement:
         """Raises unless the mesh divides every field. Host arrays hold this process's rows."""
         for index, (x, shape) in enumerate(zip(batch.leaves, batch.shapes, strict=True)):
             for dim, (length, entry) in enumerate(zip(shape, self.batch_spec, strict=False)):
-                shards = math.prod(self.mesh.shape[axis] for axis in axes_of([entry]))
+                shards = shards_along(axes_of([entry]), self.mesh)
                 parts = 1 if dim or is_global(x) else self.data_shard[1]
                 if length % (shards := shards // parts) and not (ragged and not dim and parts == 1):
                     unit = f"entries on axis {dim}" if dim else "rows"
                     raise ValueError(
                         f"{batch.name(index)} has {length} {unit}, which the mesh's {shards} "
                         f"shards along {entry!r} do not divide. Pad it to "
-                        f"{length + -length % shards} and mask the padding, or drop the remainder."
+                        f"{length + -length % shards} and mask the padding, drop the remainder, "
+                        "or name fewer axes in batch_spec."
                     )
 
     def context(self) -> contextlib.AbstractContextManager[object]:
@@ -182,7 +177,10 @@ class Placement:
         if self.mesh is None:
             yield inputs
             return
-        with jax.sharding.use_abstract_mesh(auto := self._auto_mesh.abstract_mesh):
+        with (
+            jax.sharding.use_abstract_mesh(auto := self._auto_mesh.abstract_mesh),
+            self.axes.in_use(),
+        ):
             anywhere = NamedSharding(auto, PartitionSpec())
             yield jax.reshard(inputs, anywhere) if self.mesh.explicit_axes else inputs
 

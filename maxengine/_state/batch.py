@@ -39,6 +39,16 @@ class _Fields:
         return record
 
 
+class MustRead(str):
+    """The key of a field without which a batch means something else.
+
+    A loss that ignores the field is refused with the message `why`. Being a key, the mark survives
+    copying, stacking and `jax.device_put`.
+    """
+
+    why: str
+
+
 def _is_leaf(x: object) -> bool:
     """Treats a list of numbers as one array, and an RNG stream as a leaf that must advance."""
     while isinstance(x, list) and x:
@@ -53,18 +63,20 @@ def _is_list_of_numbers(x: object) -> bool:
     return isinstance(x, list) and _is_leaf(x)
 
 
-def _open_containers(tree: PyTree) -> PyTree:
+def _open_containers(tree: PyTree, forks: bool = True) -> PyTree:
     """Replaces the mappings and dataclasses that JAX takes for leaves with pytrees."""
 
     def open_one(x: PyTree) -> PyTree:
-        if isinstance(x, nnx.RngStream):
+        if isinstance(x, nnx.RngStream) and forks:
             # The step gets a copy, so the user's stream has to advance here.
             return nnx.vmap(lambda stream: stream.fork())(x) if x.key.ndim else x.fork()
         if isinstance(x, Mapping):
-            return _open_containers(dict(x))
+            return _open_containers(dict(x), forks)
         if dataclasses.is_dataclass(x):
-            fields = {f.name: _open_containers(getattr(x, f.name)) for f in dataclasses.fields(x)}
-            return _Fields(type(x), fields)
+            fields = {f.name: getattr(x, f.name) for f in dataclasses.fields(x)}
+            return _Fields(
+                type(x), {name: _open_containers(y, forks) for name, y in fields.items()}
+            )
         return x
 
     return jax.tree.map(open_one, tree, is_leaf=_is_leaf)
@@ -179,13 +191,28 @@ class Batch:
 
     def name(self, index: int) -> str:
         """Returns how a user would write leaf `index`, such as `batch["labels"]`."""
-        blank = _open_containers(self.treedef.unflatten([""] * len(self.leaves)))
-        path = jax.tree.leaves_with_path(blank)[index][0]
-        return "batch" + jax.tree_util.keystr(path).replace("'", '"')
+        return "batch" + jax.tree_util.keystr(self._paths()[index]).replace("'", '"')
+
+    def _paths(self) -> list[jax.tree_util.KeyPath]:
+        blank = _open_containers(self.treedef.unflatten([""] * len(self.leaves)), forks=False)
+        return [path for path, _ in jax.tree.leaves_with_path(blank)]
+
+    def required_fields(self) -> dict[int, MustRead]:
+        """Returns the keys that are `MustRead`, by the indices of their leaves."""
+        keys = (getattr(path[-1], "key", None) if path else None for path in self._paths())
+        return {index: key for index, key in enumerate(keys) if isinstance(key, MustRead)}
 
     def replace(self, leaves: list[PyTree]) -> "Batch":
         batch = Batch(leaves, self.treedef, self.stacked)
         batch.overflowed = self.overflowed
+        return batch
+
+    def rearranged(self, tree: PyTree) -> "Batch":
+        """Returns `tree`, which was made from this batch. A field that overflowed stays marked."""
+        batch, marked = Batch.of(tree, self.stacked), set(map(self.name, self.overflowed))
+        batch.overflowed += [
+            i for i in range(len(batch.leaves)) if marked and batch.name(i) in marked
+        ]
         return batch
 
     def refuse_overflow(self, is_read: Sequence[bool]) -> None:

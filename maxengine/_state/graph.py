@@ -162,3 +162,8 @@ def notes_on(x: object) -> dict[str, PyTree]:
         except TypeError:  # It has slots. Kept alive, it cannot pass its id on to another object.
             _NOTES[id(x)]["owner"] = x
     return _NOTES[id(x)]
+
+
+def noted(x: object, key: str) -> PyTree:
+    """Returns an entry of `notes_on(x)`, or None. It is much faster for an object with no notes."""
+    return _NOTES.get(id(x), {}).get(key)

@@ -55,6 +55,11 @@ class Options:
             decay = real_number("average_weights", self.average_weights, below=1)
             fields["average_weights"] = decay
 
+    @property
+    def may_donate(self) -> bool:
+        # To find a NaN or an Inf, JAX runs the step again on the same arrays.
+        return self.donate and not (jax.config.jax_debug_nans or jax.config.jax_debug_infs)  # type: ignore[attr-defined]
+
 
 def _spike_rule(value: object) -> SpikeRule | None:
     if value is None or isinstance(value, SpikeRule):

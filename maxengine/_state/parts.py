@@ -7,7 +7,7 @@ from flax import nnx
 from jax.sharding import Mesh
 
 from maxengine._numerics.norm import PyTree
-from maxengine._state.graph import Graph, Path
+from maxengine._state.graph import Graph, Path, noted, notes_on
 
 TRAINABLE = nnx.All(nnx.Param)  # The default of `wrt`, which stands for `trainable_in(model)`.
 
@@ -24,7 +24,7 @@ class Part(nnx.Module):
         return tx
 
     def accept_data(self, source: object, trains: bool) -> None:
-        """Raises unless it can be trained, or evaluated, on this batch or source of batches."""
+        """Raises unless it can be trained, or evaluated, on this source of batches."""
 
 
 def outermost(root: object, is_wanted: Callable[[object], bool]) -> Iterator[tuple[Path, PyTree]]:
@@ -44,3 +44,20 @@ def trainable_in(model: object) -> nnx.filterlib.Filter:
     base = {id(x) for part in parts for p, x in nnx.iter_graph(part) if p in part.frozen_paths}
     paths = [graph.paths[name][1:] for name, x in graph.leaves.items() if id(x) in base]
     return nnx.All(nnx.Param, nnx.Not(nnx.filterlib.PathIn(*paths))) if paths else nnx.Param
+
+
+def made_by(source: object, batch: dict[str, PyTree]) -> dict[str, PyTree]:
+    """Returns the batch. For as long as its first array lives, `source_of` finds its source.
+
+    A loop of the user's own shows an engine only its batches, and not what made them.
+    """
+    notes_on(next(iter(batch.values())))["source"] = source
+    return batch
+
+
+def source_of(batch: PyTree) -> object:
+    """Returns the source that `made_by` noted for a batch, or None."""
+    for field in batch.values() if isinstance(batch, dict) else ():
+        if (source := noted(field, "source")) is not None:
+            return source
+    return None

@@ -10,11 +10,13 @@ class Sampled(Iterator[PyTree]):
     """An endless iterator over a set of examples, which `fit` and `evaluate` take in passes.
 
     Attributes:
+      engine: The engine whose model it samples. Any other refuses its batches.
       fingerprint: What a checkpoint records of the data, since no batch can be drawn twice.
       older_fingerprints: What the checkpoints of earlier releases record instead.
       has_failed_everywhere: Whether the last draw raised in all processes, which can then save.
     """
 
+    engine: object
     fingerprint: str
     older_fingerprints: tuple[str, ...] = ()
     has_failed_everywhere = False

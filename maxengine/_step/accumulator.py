@@ -97,7 +97,7 @@ class Accumulator:
         """Returns the layout of each field on a mesh."""
         placement, grads, others = structure.placement, structure.gradient_specs, PartitionSpec()
         if self.count.ndim:
-            axes, others = placement.batch_axes, PartitionSpec(placement.batch_axes)
+            axes, others = placement.axes.rows, PartitionSpec(placement.axes.rows)
             rest = set(placement.mesh.axis_names) - set(axes)
             grads = jax.tree.map(lambda spec: PartitionSpec(axes, *restrict(spec, rest)), grads)
         return jax.tree.map(lambda _: others, self).with_(

@@ -26,7 +26,7 @@ def scan_on_each_shard(
     structure: Structure, body: Body, values: Values, carry: PyTree, batch: Batch
 ) -> tuple[Values, PyTree, PyTree]:
     """As `scan_microbatches`, with no collective inside. `carry` has a leading axis of shards."""
-    axes = structure.placement.batch_axes
+    axes = structure.placement.axes.rows
     by_shard, replicated = PartitionSpec(axes), PartitionSpec()
     local = dataclasses.replace(structure, placement=Placement.none(), specs={}, gradient_specs={})
 

@@ -16,6 +16,7 @@ from maxengine._state.graph import Values, changes, is_key, shapes
 from maxengine._state.state import State
 from maxengine._step import loss as losses
 from maxengine._step.accumulator import Accumulator, accumulate, training_scan
+from maxengine._step.averaging import OnAverage
 from maxengine._step.microbatches import scan_batches, scan_microbatches
 from maxengine._step.per_shard import fold_in
 from maxengine._step.structure import Structure
@@ -95,6 +96,11 @@ def apply_gradients(
 
 # The step functions whose backward pass may need loss scaling.
 DIFFERENTIATING = train_step, train_steps, forward_backward, measure_batch
+
+
+def calls_loss(fn: StepFunction) -> bool:
+    """Returns whether a step function trains on or evaluates the engine's loss."""
+    return fn in DIFFERENTIATING or (fn.fn if isinstance(fn, OnAverage) else fn) is eval_step
 
 
 def _checked_pending(state: State, total: Accumulator) -> Accumulator:

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 
 from maxengine._numerics.metrics import StepMetrics
 from maxengine._numerics.norm import PyTree, clip_scale, rescale, squared_norms
-from maxengine._sharding.mesh import axes_of
+from maxengine._sharding.axes import axes_of
 from maxengine._state.graph import Values
 from maxengine._state.state import State
 from maxengine._step.accumulator import Accumulator

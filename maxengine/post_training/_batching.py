@@ -7,14 +7,14 @@ from typing import TypeAlias
 import numpy as np
 
 from maxengine._numerics.checks import whole_number
-from maxengine.post_training._tokens import Batch, PyTree
+from maxengine.post_training._tokens import Fields, PyTree
 
 Example: TypeAlias = dict[str, PyTree]  # Arrays, or for a pair, such dicts.
 
 _BATCHES_IN_VIEW = 8  # With this many batches' worth of tokens to choose from, rows fill well.
 
 
-def pad(examples: Iterable[Batch], *, length: int, rows: int) -> Iterator[Example]:
+def pad(examples: Iterable[Fields], *, length: int, rows: int) -> Iterator[Example]:
     """Puts each example in a row of its own, in order.
 
     >>> example = {"tokens": [5, 6], "loss_mask": [0, 1], "advantages": 0.5}
@@ -36,7 +36,7 @@ def pad(examples: Iterable[Batch], *, length: int, rows: int) -> Iterator[Exampl
     return (assemble([[x] for x in group], length, rows, packed=False) for group in groups)
 
 
-def pack(examples: Iterable[Batch], *, length: int, rows: int) -> Iterator[Example]:
+def pack(examples: Iterable[Fields], *, length: int, rows: int) -> Iterator[Example]:
     """Puts as many whole examples in each row as fit. It reads eight batches' worth ahead.
 
     >>> examples = [{"tokens": t, "loss_mask": [True] * len(t)} for t in ([5, 6], [7, 8, 9])]
@@ -82,12 +82,12 @@ def _packed(stream: Iterator[Example], length: int, rows: int) -> Iterator[Examp
         yield assemble(filled, length, rows, packed=True)
 
 
-def _checked(examples: Iterable[Batch], length: int, rows: int) -> Iterator[Example]:
+def _checked(examples: Iterable[Fields], length: int, rows: int) -> Iterator[Example]:
     whole_number("length", length)
     whole_number("rows", rows)
     kinds: dict[str, object] = {}
 
-    def convert(place: str, example: Batch, part: str = "") -> Example:
+    def convert(place: str, example: Fields, part: str = "") -> Example:
         is_mapping = isinstance(example, Mapping) and len(example) > 0
         if is_mapping and not part and all(isinstance(x, Mapping) for x in example.values()):
             return {key: convert(f'{place}["{key}"]', x, key) for key, x in example.items()}

@@ -10,15 +10,23 @@ from flax import nnx
 from jax import Array
 
 from maxengine import Mean
+from maxengine._forest import Forest
 from maxengine._state.parts import TRAINABLE
-from maxengine.post_training._room import Room
-from maxengine.post_training._tokens import Batch, nan_if_packed
+from maxengine.post_training._tokens import Fields, nan_if_packed
+
+_NUMBERINGS = {"segment_ids", "positions", "parents"}
+NO_BRANCHES = (
+    'The batch has branches, in "parents", and the model would not be given them, so each would '
+    "attend to the others. Pass branches=False to chat_batches, or give the model an argument "
+    "parents= and override neither logits nor hidden_states."
+)
 
 
 class LanguageModel(Protocol):
     """What the engines use of an NNX model. Only `__call__` is required.
 
-    A method gets `segment_ids`, `positions`, `is_padding` and `room` only if it names them.
+    A method gets `segment_ids`, `positions` and `is_padding` only if it names them. One that names
+    `parents` is given a `Forest`'s rows, and may also name `ends`, or `forest` for all at once.
 
     Attributes:
       trainable: An NNX filter for the variables to train, unless the engine is given `wrt`.
@@ -34,25 +42,12 @@ class LanguageModel(Protocol):
         """Returns logits, as [rows, length, vocabulary]. Those at `t` predict token `t + 1`."""
 
     def hidden_states(
-        self, tokens: Array, segment_ids: Array, positions: Array, is_padding: Array
+        self, tokens: Array, segment_ids: Array, positions: Array, is_padding: Array, parents: Array
     ) -> Array:
         """Runs the model up to its head. With `project`, all logits are never held at once."""
 
     def project(self, hidden: Array) -> Array:
         """Runs the head. Each token's logits may depend on its own hidden state alone."""
-
-    def answer_states(self, prompt: Array, answers: Array, room: Room | None) -> Array:
-        """Runs each prompt once for all of its answers. It needs `project`.
-
-        Args:
-          prompt: [G, P], padded on the right with negative ids.
-          answers: [G, n, A], padded likewise.
-          room: A bound on the real tokens, with which the model can leave the padding out.
-
-        Returns:
-          For each answer, the hidden state of its prompt's last token and then those of its own
-          tokens: [G, n, A + 1, width].
-        """
 
     def score(self, hidden: Array) -> Array:
         """A reward model's head, from [..., width] to [..., 1]. `RewardEngine` can add one."""
@@ -75,14 +70,14 @@ class Abilities:
       overrides_logits: Whether the engine's own `logits` is what runs.
       overrides_inputs: Whether the engine passes a batch to the model in a way of its own.
       separates_documents: Whether packed rows are safe.
-      shares_prompts: Whether groups go to `answer_states`.
+      takes_forests: Whether the model is given forests, and not flat rows.
     """
 
     has_halves: bool
     overrides_logits: bool
     overrides_inputs: bool
     separates_documents: bool
-    shares_prompts: bool
+    takes_forests: bool
 
     @property
     def splits_head(self) -> bool:
@@ -98,14 +93,12 @@ class Abilities:
         latest = next((names for names in overrides if names & {"logits", *halves}), set())
         overrides_logits = "logits" in overridden and (latest.isdisjoint(halves) or not has_halves)
         overrides_inputs = not overridden.isdisjoint({"logits", "hidden_states"})
-        method = getattr(model, "hidden_states" if has_halves else "__call__", None)
-        return cls(
-            has_halves,
-            overrides_logits,
-            overrides_inputs,
-            separates_documents=overrides_inputs or method is None or _takes(method, "segment_ids"),
-            shares_prompts=hasattr(model, "answer_states") and not overrides_inputs,
-        )
+        is_called = callable(model) and not has_halves
+        method = getattr(model, "__call__" if is_called else "hidden_states", None)
+        names = inspect.signature(method).parameters if callable(method) else ["segment_ids"]
+        takes_forests = "parents" in names and not overrides_inputs
+        separates = overrides_inputs or takes_forests or "segment_ids" in names
+        return cls(has_halves, overrides_logits, overrides_inputs, separates, takes_forests)
 
 
 def default_options(model: nnx.Module) -> dict[str, Any]:
@@ -137,27 +130,22 @@ def own_method(model: nnx.Module, name: str) -> Callable[..., Array]:
     return getattr(model, name)
 
 
-def _takes(method: Callable[..., Array], argument: str) -> bool:
-    return argument in inspect.signature(method).parameters
-
-
-def call_on(method: Callable[..., Array], batch: Batch) -> Array:
-    """Calls a model's method on the tokens, and on the fields that it names."""
-    extras = {x: batch[x] for x in ("segment_ids", "positions") if x in batch and _takes(method, x)}
-    if "padding" in batch and _takes(method, "is_padding"):
-        extras["is_padding"] = batch["padding"] != 0
-    result = method(batch["tokens"], **extras)
-    if "segment_ids" in extras or batch.get("segment_ids") is None:
+def call_on(method: Callable[..., Array], inputs: Forest | Fields) -> Array:
+    """Calls a model's method on the tokens, and on whichever other inputs it names."""
+    names = inspect.signature(method).parameters.keys()
+    if isinstance(inputs, Forest):
+        given = {x: getattr(inputs, x) for x in names & {*_NUMBERINGS, "ends"}}
+        given |= {"is_padding": inputs.padding, "forest": inputs}
+        return method(inputs.tokens, **{x: given[x] for x in names & given})
+    given = {x: inputs[x] for x in names & _NUMBERINGS if x in inputs}
+    if "padding" in inputs and "is_padding" in names:
+        given["is_padding"] = inputs["padding"] != 0
+    if inputs.get("parents") is not None and "parents" not in given:
+        raise ValueError(NO_BRANCHES)
+    result = method(inputs["tokens"], **given)
+    if "segment_ids" in given or inputs.get("segment_ids") is None:
         return result
-    return result + nan_if_packed(batch, result)
-
-
-def takes_room(model: Any) -> bool:
-    return _takes(model.answer_states, "room")
-
-
-def answer_states(model: Any, prompt: Array, answers: Array, room: Room | None) -> Array:
-    return model.answer_states(prompt, answers, **({"room": room} if takes_room(model) else {}))
+    return result + nan_if_packed(inputs, result)
 
 
 def why_it_mixes(model: nnx.Module) -> str:

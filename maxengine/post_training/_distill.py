@@ -10,13 +10,14 @@ from flax import nnx
 from jax import Array
 
 from maxengine import Mean
-from maxengine.post_training._contract import answer_states, check_tokenizer, tokenizer_of
+from maxengine.post_training._contract import check_tokenizer, tokenizer_of
 from maxengine.post_training._engine import M, TokenEngine, coefficient
-from maxengine.post_training._groups import Groups, describe_answers, is_grouped
 from maxengine.post_training._head import Scores
-from maxengine.post_training._metrics import MeanOrNan
+from maxengine.post_training._layout import LaidOut
+from maxengine.post_training._metrics import MeanOrNan, describe_answers
 from maxengine.post_training._reference import frozen
-from maxengine.post_training._tokens import Batch, field
+from maxengine.post_training._sizing import any_width
+from maxengine.post_training._tokens import Fields, field
 
 
 class DistillEngine(TokenEngine[M]):
@@ -63,21 +64,13 @@ class DistillEngine(TokenEngine[M]):
     def loaded_modules(self) -> list[nnx.Pytree]:
         return [self.model, self.teacher]
 
-    def loss(self, model: M, batch: Batch) -> tuple[Mean, dict[str, Mean]]:
+    @any_width
+    def loss(self, model: M, batch: Fields) -> tuple[Mean, dict[str, Mean]]:
         field(batch, "loss_mask")  # Without one, the prompts would be learned too.
-        teacher, groups = frozen(self.teacher), Groups.of(batch) if is_grouped(batch) else None
-        if groups and all(self._abilities(x).shares_prompts for x in (model, teacher)):
-            targets, weights = (x.reshape(len(x), -1) for x in (groups.targets, groups.mask))
-            largest = jnp.maximum(groups.answers.max(axis=(1, 2)), groups.prompt.max(axis=1))
-            halves = [self._halves_of_groups(x, groups) for x in (model, teacher)]
-        else:
-            rows = self._rows(groups.flat() if groups else batch)
-            targets, weights = rows.targets, rows.by_predictor(rows.mask)
-            largest = rows.inputs["tokens"].max(axis=-1)
-            halves = [self._halves(x, rows.inputs) for x in (model, teacher)]
-        (ours, project_ours), (theirs, project_theirs) = halves
-        width, size = ours.shape[-1], self._vocabulary_of(project_ours, ours)
-        shared = _shared_ids(size, self._vocabulary_of(project_theirs, theirs), model, teacher)
+        layout = self._lay_out(batch, model, teacher := frozen(self.teacher))
+        ours, project_ours, size = self._halves(model, layout)
+        theirs, project_theirs, their_size = self._halves(teacher, layout)
+        width, shared = ours.shape[-1], _shared_ids(size, their_size, model, teacher)
 
         def score(both: Array, targets: Array) -> Scores:
             student = project_ours(both[..., :width].astype(ours.dtype))[..., :shared]
@@ -86,22 +79,18 @@ class DistillEngine(TokenEngine[M]):
 
         both = jnp.concatenate([ours, jax.lax.stop_gradient(theirs)], axis=-1)
         # Each chunk holds two sets of logits.
-        scores = self._in_chunks(score, 2 * size, both, targets)
-        scores = self._nan_if_beyond(scores, targets, largest, model, size)
-        entropy, agrees = (MeanOrNan.of(x, where=weights) for x in scores[1:])
-        loss = Mean.of(scores[0], where=weights)
+        scores = self._in_chunks(score, 2 * size, *layout.paired_with_targets(both))
+        scores = self._nan_if_broken(scores, layout, model, size)
+        losses, *others = map(layout.scores_in_batch, scores)
+        entropy, agrees = (MeanOrNan.of(x, where=layout.mask) for x in others)
+        loss = Mean.of(losses, where=layout.mask)
         return loss, {"agreement": agrees, "entropy": entropy} | describe_answers(batch)
 
-    def _halves(self, model: M, inputs: Batch) -> tuple[Array, Any]:
-        """Returns a model's hidden states and its head. With no split, those are its logits."""
-        if self._abilities(model).splits_head:
-            return self.hidden_states(model, inputs), lambda hidden: self.project(model, hidden)
-        return self.logits(model, inputs), lambda logits: logits
-
-    def _halves_of_groups(self, model: M, groups: Groups) -> tuple[Array, Any]:
-        """As `_halves`, with each prompt computed once, and a row for each group."""
-        hidden = answer_states(model, groups.prompt, groups.answers[..., :-1], groups.room)
-        return hidden.reshape(len(hidden), -1, hidden.shape[-1]), lambda x: self.project(model, x)
+    def _halves(self, model: M, layout: LaidOut) -> tuple[Array, Any, int]:
+        """Returns a model's hidden states, its head and the size of its vocabulary."""
+        states, head = self._states_and_head(model, layout)
+        project = head or (lambda logits: logits)
+        return states, project, jax.eval_shape(lambda x: project(x), states).shape[-1]
 
     def _divergence(self, student: Array, teacher: Array) -> Scores:
         temperature = self.temperature[...]

@@ -5,16 +5,19 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax import Array
 
 from maxengine import Mean
+from maxengine._forest import PADDING
 from maxengine.post_training._engine import M, TokenEngine, coefficient
-from maxengine.post_training._groups import is_grouped, paired
 from maxengine.post_training._reference import ReferenceEngine
+from maxengine.post_training._sizing import SizedBatch, any_width, size_of
 from maxengine.post_training._tokens import (
-    Batch,
+    Fields,
     field,
+    is_grouped,
     is_on_host,
     is_packed,
     nan_if_packed,
@@ -63,11 +66,11 @@ class DPOEngine(ReferenceEngine[M]):
         self.label_smoothing = coefficient("label_smoothing", label_smoothing, below=0.5)
         super().__init__(model, tx, reference=reference, dropout=dropout, **options)
 
-    def check_batch(self, batch: Batch) -> None:
+    def check_batch(self, batch: Fields) -> None:
         refuse_packed_pairs(self, batch)
         super().check_batch(batch)
 
-    def _reward(self, model: M, answers: Batch) -> tuple[Array, Array]:
+    def _reward(self, model: M, answers: Fields) -> tuple[Array, Array]:
         field(answers, "loss_mask")
         logprobs, mask, _, _ = self.score_tokens(model, answers)
         reference = self._reference_scores(answers, mask)
@@ -79,7 +82,8 @@ class DPOEngine(ReferenceEngine[M]):
         rewards = self.beta[...] * ((logprobs - reference) * mask).sum(axis=-1)
         return rewards + nan_if_packed(answers, rewards), mask.any(axis=-1)
 
-    def loss(self, model: M, batch: Batch) -> tuple[Mean, dict[str, Mean]]:
+    @any_width
+    def loss(self, model: M, batch: Fields) -> tuple[Mean, dict[str, Mean]]:
         chosen, rejected, real = score_pairs(functools.partial(self._reward, model), batch)
         margin = chosen - rejected
         flipped = self.label_smoothing[...]
@@ -93,7 +97,7 @@ class DPOEngine(ReferenceEngine[M]):
 
 
 def score_pairs(
-    score: Callable[[Batch], tuple[Array, Array]], batch: Batch
+    score: Callable[[Fields], tuple[Array, Array]], batch: Fields
 ) -> tuple[Array, Array, Array]:
     """Returns the chosen and the rejected answers' scores, and which pairs are not padding.
 
@@ -102,7 +106,7 @@ def score_pairs(
     """
     parts: list[Any] = [field(batch, "chosen"), field(batch, "rejected")]
     if is_grouped(batch):
-        scores, is_real = score(paired(batch))
+        scores, is_real = score(_paired(batch))
         return scores[:, 0], scores[:, 1], is_real.all(axis=1)
     (chosen, has_chosen), (rejected, has_rejected) = map(score, parts)
     if len(chosen) != len(rejected):  # One row would be compared with all of the others.
@@ -112,9 +116,28 @@ def score_pairs(
     return chosen, rejected, has_chosen & has_rejected
 
 
-def refuse_packed_pairs(engine: TokenEngine, batch: Batch) -> None:
+def _paired(batch: Fields) -> Fields:
+    """Turns a grouped batch of `chosen` and `rejected` into one with two answers to each prompt."""
+    parts: list[Fields] = [field(batch, "chosen"), field(batch, "rejected")]  # type: ignore[list-item]
+    length = max(field(part, "tokens").shape[-1] for part in parts)
+
+    def stacked(name: str) -> Array:
+        arrays = [jnp.asarray(field(part, name, part["tokens"].shape)) for part in parts]
+        if name == "tokens":
+            arrays = [x.astype(jnp.int32) for x in arrays]
+        filler = PADDING if name == "tokens" else 0
+        widths = [[(0, 0), (0, length - x.shape[-1])] for x in arrays]
+        pairs = zip(arrays, widths, strict=True)
+        return jnp.stack([jnp.pad(x, width, constant_values=filler) for x, width in pairs], axis=1)
+
+    names = {"tokens", "loss_mask", *parts[0], *parts[1]}
+    fields = {name: stacked(name) for name in sorted(names)}
+    return SizedBatch({"prompt": batch["prompt"], **fields}, size_of(batch))
+
+
+def refuse_packed_pairs(engine: TokenEngine, batch: Fields) -> None:
     for part in token_batches(batch):
-        if (engine._memo.is_new(part) or is_on_host(part)) and is_packed(part):
+        if (frozenset(part) not in engine._memo.forms or is_on_host(part)) and is_packed(part):
             raise ValueError(
                 f"{type(engine).__name__} scores one answer in each row, so it cannot take a "
                 "packed batch. Use pad."

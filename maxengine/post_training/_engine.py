@@ -1,47 +1,43 @@
 """What all engines for language models share: scoring tokens, with a model that is checked."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import flax.errors
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 from jax import Array
 
 from maxengine import Engine
-from maxengine._state.batch import Batch as FlatBatch
+from maxengine._forest import USUAL_LEVELS, Forest
+from maxengine._sharding.axes import Axes, shards_along
+from maxengine._sharding.processes import warn
 from maxengine.post_training import _tokens
-from maxengine.post_training._check import (
-    id_beyond_the_vocabulary,
-    measure_leaks,
-    refuse_leaks,
-    refuse_noise,
-)
+from maxengine.post_training._check import Memo, examine, refuse_leaks, sample_of, unknown_id
 from maxengine.post_training._contract import (
+    NO_BRANCHES,
     Abilities,
-    answer_states,
     call_on,
     check_tokenizer,
     default_options,
     input_vocabulary,
     own_method,
-    takes_room,
     why_it_mixes,
 )
-from maxengine.post_training._groups import Groups, is_grouped
-from maxengine.post_training._head import Scores, Shards, score_in_chunks
-from maxengine.post_training._memo import Memo
-from maxengine.post_training._room import with_room, with_room_of, without_room
-from maxengine.post_training._rows import Rows, refuse_ignored_fields, with_usual_fields
-from maxengine.post_training._sources import source_of
-from maxengine.post_training._tokens import Batch, TokenScores, field, token_batches
+from maxengine.post_training._head import Score, Scores, Sharing, score_in_chunks
+from maxengine.post_training._layout import LaidOut
+from maxengine.post_training._sizing import SizedBatch, Splits, levels_of, size_of, sized
+from maxengine.post_training._tokens import Fields, TokenScores, field, is_grouped, token_batches
 
 M = TypeVar("M", bound=nnx.Module)
+Head: TypeAlias = Callable[[Array], Array]
 
 
 def coefficient(name: str, value: float, *, below: float = math.inf) -> nnx.Variable:
@@ -70,11 +66,13 @@ class TokenEngine(Engine[M]):
     True
 
     Args:
-      check_model: Whether to refuse a model whose scores depend on later tokens, other documents
-        or padding. It is tried on the first batch, and on the first packed or padded one.
+      check_model: Whether to refuse a model whose scores depend on later tokens, other texts or
+        padding. It is tried on the first batch, and on the first packed, padded or branching one.
       model, tx, **options: As for `Engine`. `wrt` and `mesh` default to the model's `trainable`
         and `mesh`, if it has them.
     """
+
+    traced_methods: ClassVar[tuple[str, ...]] = "loss", "logits", "hidden_states", "project"
 
     def __init__(
         self,
@@ -84,15 +82,15 @@ class TokenEngine(Engine[M]):
         check_model: bool = True,
         **options: Any,
     ) -> None:
-        options = default_options(model) | options
+        defaults = default_options(model)
+        options, is_loaded_on_a_mesh = defaults | options, defaults["mesh"] is not None
         super().__init__(model, tx, None, **options)
         self.check_model, self._memo = check_model, Memo()
-        spec = options.get("batch_spec")
-        if self.mesh is not None and spec is None:
-            spec = self.mesh.axis_names
-        self._row_axes = tuple(jax.tree.leaves(tuple(spec or ())[:1]))
+        # Under FSDP the head stays split, and each chunk's tokens go to it.
+        self._has_split_head = options.get("strategy") == "fsdp" or is_loaded_on_a_mesh
+        self._axes = Axes.of(self.mesh, options.get("batch_spec"))
 
-    def logits(self, model: M, batch: Batch) -> Array:
+    def logits(self, model: M, batch: Fields) -> Array:
         """Computes the logits of every token. Override it for a model with other inputs.
 
         Args:
@@ -104,12 +102,12 @@ class TokenEngine(Engine[M]):
           One vector per token, unshifted: `model(tokens)`, with the batch's `segment_ids` and
           `positions` as keywords if the model names them.
         """
-        rows = Rows.of(self._with_usual_fields(batch), is_padding="padding" not in batch)
+        rows = LaidOut.as_rows(self._with_usual_fields(batch), moves_padding="padding" not in batch)
         if self._abilities(model).has_halves:
-            return rows.in_place(self.project(model, self.hidden_states(model, rows.inputs)))
-        return rows.in_place(call_on(model.__call__, rows.inputs))  # type: ignore[attr-defined]
+            return rows.in_batch(self.project(model, self.hidden_states(model, rows.inputs)))
+        return rows.in_batch(call_on(model.__call__, rows.inputs))  # type: ignore[attr-defined]
 
-    def hidden_states(self, model: M, batch: Batch) -> Array:
+    def hidden_states(self, model: M, batch: Fields) -> Array:
         """Runs the model up to its head. By default it calls the model's method of this name.
 
         Args:
@@ -133,27 +131,24 @@ class TokenEngine(Engine[M]):
         """
         return own_method(model, "project")(hidden)
 
-    def score_tokens(self, model: M, batch: Batch) -> TokenScores:
+    def score_tokens(self, model: M, batch: Fields) -> TokenScores:
         """Scores the tokens that count. The class's docstring has an example.
 
         Args:
           model: The model, or another of its kind such as a reference.
-          batch: Has `tokens`, and may have `loss_mask`, `segment_ids` and `positions`. With a
-            `prompt` of shape [G, P], `tokens` are its answers, of shape [G, n, A] or [G, A].
+          batch: Has `tokens`, and may have `loss_mask`, `segment_ids`, `positions` and `parents`.
+            With a `prompt` of shape [G, P], `tokens` are its answers, of shape [G, n, A] or [G, A].
 
         Returns:
           Their log-probabilities, and more. Gradients flow through `logprobs` and `entropy`.
         """
-        field(batch, "tokens")
-        if is_grouped(batch):
-            return self._score_groups(model, Groups.of(batch))
-        rows = self._rows(batch)
+        layout = self._lay_out(batch, model)
         with self._scoring_mode(model):
-            scores = self._score_targets(model, rows.inputs, rows.targets)
-        logprobs, entropy, correct = map(rows.by_token, scores)
-        return TokenScores(logprobs, rows.mask, correct, entropy)
+            scores = self._score_layout(model, layout)
+        logprobs, entropy, correct = map(layout.scores_in_batch, scores)
+        return TokenScores(logprobs, layout.mask, correct, entropy)
 
-    def logprobs(self, batch: Batch) -> Array:
+    def logprobs(self, batch: Fields) -> Array:
         """Scores every token of a batch in eval mode, whatever its `loss_mask`. Changes nothing.
 
         Args:
@@ -162,45 +157,71 @@ class TokenEngine(Engine[M]):
         Returns:
           The log-probabilities, in the shape of `tokens`.
         """
-        return self.predict(_all_logprobs, batch)
+        field(batch, "tokens")
+        scores = self.predict(_all_logprobs, self._with_size(batch, repads=True))
+        if missing := np.shape(batch["tokens"])[-1] - scores.shape[-1]:  # If negative, it crops.
+            return jax.lax.pad(scores, 0.0, [(0, 0, 0)] * (scores.ndim - 1) + [(0, missing, 0)])
+        return scores
 
-    def check_batch(self, batch: Batch) -> None:
+    def batch_for_loss(self, batch: Fields, stacked: bool) -> Fields:
+        """Counts the real tokens, so that a model which takes forests computes little padding."""
+        size = size_of(batch := self._with_size(batch, stacked, hasattr(self.loss, "any_width")))
+        if size and size.tokens not in self._memo.sizes:
+            self._memo.sizes.add(size.tokens)
+            warn(f"Compiling for a new size, of {size.tokens:,} tokens at a time on each device.")
+        return batch
+
+    def check_data_source(self, source: object, trains: bool) -> None:
+        """Also refuses a tokenizer whose ids are not those of every model of this engine."""
+        super().check_data_source(source, trains)
+        tokenizer = getattr(source, "tokenizer", None)
+        if hasattr(tokenizer, "backend_tokenizer"):  # A user's loader may hold any other kind.
+            for each in [*vars(self).values()]:
+                check_tokenizer(each, tokenizer)
+            if trains and hasattr(self.model, "check_tokenizer"):
+                self.model.tokenizer = tokenizer  # type: ignore[attr-defined]
+
+    def check_batch(self, batch: Fields) -> None:
         """Refuses a batch that the model would get wrong, and a model that leaks."""
         if self._memo.is_checking:  # The check itself predicts on this batch.
             return
         for part in token_batches(batch):
             # Reading values on a device waits for it, so only the first such batch is read.
-            if self._memo.is_new(part) or _tokens.is_on_host(part):
-                self._check_part(part if is_grouped(part) else self._with_usual_fields(part))
-                self._memo.note(part)
+            if frozenset(part) not in self._memo.forms or _tokens.is_on_host(part):
+                self._check_part(self._with_usual_fields(part))
+                self._memo.forms.add(frozenset(part))
 
-    def explain_skip(self, batch: Batch) -> str | None:
+    def explain_skip(self, batch: Fields) -> str | None:
         for part in token_batches(batch):
-            if fault := id_beyond_the_vocabulary(part, self._memo.vocabulary, scored_too=True):
+            if fault := self._fault_in(self._with_usual_fields(part), has_failed=True):
                 return fault
-            if not is_grouped(part) and self._would_mix(self._with_usual_fields(part)):
-                return why_it_mixes(self.model)
         return None
 
-    def _check_part(self, batch: Batch) -> None:
-        if not is_grouped(batch) and self._would_mix(batch):
-            raise ValueError(why_it_mixes(self.model))
-        self._check_model_on(batch)
-        if self.check_model and _tokens.is_on_host(batch):
-            fault = id_beyond_the_vocabulary(batch, self._memo.vocabulary, scored_too=False)
-            if fault:
-                raise ValueError(fault)
+    def _fault_in(self, batch: Fields, *, has_failed: bool) -> str | None:
+        """Says what the model would get wrong in a batch, if anything."""
+        if not self._abilities(self.model).separates_documents and _tokens.is_packed(batch):
+            return why_it_mixes(self.model)
+        if has_failed and not size_of(batch) and levels_of(batch) > USUAL_LEVELS:
+            return "A recurrent model needs trees that are nested so deeply as NumPy arrays."
+        if has_failed or (self.check_model and _tokens.is_on_host(batch)):
+            return unknown_id(batch, self._memo.vocabulary, scored_too=has_failed)
+        return None
 
-    def _check_model_on(self, batch: Batch) -> None:
-        kind = self._memo.kind_of(batch)
-        if kind is None:
-            return
+    def _check_part(self, batch: Fields) -> None:
+        fault = self._fault_in(batch, has_failed=False)
+        if not fault and (kind := self._memo.new_kinds(batch)):
+            self._check_model_on(batch)  # Only this finds out the vocabulary.
+            self._memo.checked |= kind
+            fault = self._fault_in(batch, has_failed=False)
+        if fault:
+            raise ValueError(fault)
+
+    def _check_model_on(self, batch: Fields) -> None:
         self._memo.is_checking = True
         try:
-            found = self.predict(_examine, batch)
+            found = self.predict(_examine, self._with_size(sample_of(batch)))
         except (TypeError, AttributeError, KeyError, NotImplementedError) as error:
             if not self.check_model:  # A subclass's loss may call the model in a way of its own.
-                self._memo.checked |= kind
                 return
             error.add_note(
                 f"This is from the model check, which calls {type(self.model).__name__} through "
@@ -212,72 +233,52 @@ class TokenEngine(Engine[M]):
             self._memo.is_checking = False
         with jax.set_mesh(None):
             found = jax.device_get(jax.tree.map(lambda x: x.max(axis=0), found))
-        self._memo.vocabulary = int(found["vocabulary"])
-        name, is_half = type(self.model).__name__, bool(found["is_half"])
-        refuse_noise(float(found["noise"]), name, is_half)
-        refuse_leaks(found["leaks"], name, is_half)
-        self._memo.checked |= kind
+        self._memo.vocabulary = int(found.pop("vocabulary"))
+        if found:
+            refuse_leaks(type(self.model).__name__, **found)
 
-    def _abilities(self, model: M) -> Abilities:
+    def _abilities(self, model: nnx.Module) -> Abilities:
         """Not kept, because a notebook may redefine a method at any time."""
         subclasses = itertools.takewhile(lambda x: x is not TokenEngine, type(self).__mro__)
         return Abilities.of(model, [set(vars(each)) for each in subclasses])
 
-    def _annotated(self, batch: FlatBatch, *, rows_stay: bool = True) -> FlatBatch:
-        if not rows_stay:
-            return without_room(batch)
-        if self._abilities(self.model).shares_prompts and takes_room(self.model):
-            return with_room(batch, self._placement, self.num_microbatches)
-        return batch
-
-    def _prepare(self, batch: Any, count: int | None = None, stacked: bool = False) -> FlatBatch:
-        source = source_of(batch) if count and isinstance(batch, dict) else None
-        if self._memo.is_new_source(source):
-            self._accept_data(source, trains=True)
-            self._memo.note_source(source)
-        return super()._prepare(batch, count, stacked)
-
-    def _accept_data(self, source: object, trains: bool) -> None:
-        """Rollouts must be this engine's, and a tokenizer must have the ids of all its models."""
-        if getattr(source := source_of(source), "sampled_engine", self) is not self:
-            raise ValueError(
-                "These rollouts were made for another engine, whose model and temperature they "
-                "sample. Call rollouts again with this one. To use the other's answers on purpose, "
-                "copy each batch with jax.tree.map(np.array, batch)."
-            )
-        self._accept_tokenizer(getattr(source, "tokenizer", None), trains)
-
-    def _accept_tokenizer(self, tokenizer: Any, trains: bool) -> None:
-        if hasattr(tokenizer, "backend_tokenizer"):  # A user's loader may hold any other kind.
-            for each in [*vars(self).values()]:
-                check_tokenizer(each, tokenizer)
-            if trains and hasattr(self.model, "check_tokenizer"):
-                self.model.tokenizer = tokenizer  # type: ignore[attr-defined]
-
-    def _with_usual_fields(self, batch: Batch) -> Batch:
-        """An override has its own way with other fields, such as an attention mask."""
-        if "padding" in batch or self._abilities(self.model).overrides_inputs:
+    def _with_size(self, batch: Fields, stacked: bool = False, repads: bool = False) -> Fields:
+        models = self.model, getattr(self, "teacher", None), getattr(self, "reference", None)
+        if not all(self._abilities(x).takes_forests for x in models if isinstance(x, nnx.Module)):
             return batch
-        refuse_ignored_fields(batch)
-        return with_usual_fields(batch)
+        shards = shards_along(self._axes.rows, self.mesh)
+        is_shared = self.mesh is not None and self.mesh.is_multi_process
+        splits = Splits(self.data_shard[1], shards, self.num_microbatches, is_shared)
+        # An override could lose the size, and would then compute all the added padding.
+        repads &= type(self).score_tokens is TokenEngine.score_tokens
+        return sized(batch, splits, stacked, repads)
 
-    def _rows(self, batch: Batch) -> Rows:
+    def _with_usual_fields(self, batch: Fields) -> Fields:
+        """An override has its own way with other fields, such as an attention mask."""
+        is_own = "padding" in batch or self._abilities(self.model).overrides_inputs
+        return batch if is_own or is_grouped(batch) else _tokens.with_usual_fields(batch)
+
+    def _lay_out(self, batch: Fields, *models: M) -> LaidOut:
+        """Returns a layout that all of these models take."""
+        field(batch, "tokens")
+        batch, abilities = self._with_usual_fields(batch), list(map(self._abilities, models))
+        if all(x.takes_forests for x in abilities):
+            return LaidOut.as_forest(batch)
+        if batch.get("parents") is not None:
+            raise ValueError(NO_BRANCHES)
         # An override of `logits` may put a prefix, such as an image, where the negative ids are.
-        is_padding = not self._abilities(self.model).overrides_logits
-        return Rows.of(self._with_usual_fields(batch), is_padding=is_padding)
+        return LaidOut.as_rows(batch, moves_padding=not abilities[0].overrides_logits)
 
-    def _would_mix(self, batch: Batch) -> bool:
-        """Returns whether the documents of a packed row would attend to each other."""
-        is_safe = self._abilities(self.model).separates_documents
-        return not is_safe and bool(_tokens.is_packed(batch))
+    def _probe(self, model: M, layout: LaidOut) -> Array:
+        """Returns a number for each token that depends on its own text alone, up to that token."""
+        return self._score_layout(model, layout)[0]
 
-    def _probe(self, model: M, inputs: Batch, targets: Array) -> Array:
-        """Returns the number at each position that the model check compares."""
-        return self._score_targets(model, inputs, targets)[0]
+    def _vocabulary(self, model: M, layout: LaidOut) -> int:
+        def logits() -> Array:
+            states, head = self._states_and_head(nnx.clone(model), layout)
+            return states if head is None else head(states)
 
-    def _vocabulary(self, model: M, inputs: Batch) -> int:
-        logits = jax.eval_shape(lambda x: self.logits(nnx.clone(model), x), inputs)
-        return input_vocabulary(model, logits.shape[-1])
+        return input_vocabulary(model, jax.eval_shape(logits).shape[-1])
 
     def _scoring_mode(self, model: M) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
@@ -288,109 +289,61 @@ class TokenEngine(Engine[M]):
     def _tempered(self, logits: Array) -> Array:
         return logits
 
-    def _score_targets(self, model: M, inputs: Batch, targets: Array) -> Scores:
-        if self._abilities(model).splits_head:
-            hidden = self.hidden_states(model, inputs)
-            _tokens.check_logits(hidden, inputs["tokens"])
-            scores, vocabulary = self._score_hidden(model, hidden, targets)
+    def _states_and_head(self, model: M, layout: LaidOut) -> tuple[Array, Head | None]:
+        """Returns the hidden states and the head. A model with no split gives logits and None."""
+        if splits_head := self._abilities(model).splits_head:
+            states = self.hidden_states(model, layout.inputs)
+        elif isinstance(layout.inputs, Forest):
+            states = call_on(model.__call__, layout.inputs)  # type: ignore[attr-defined]
         else:
-            logits = self.logits(model, inputs)
-            _tokens.check_logits(logits, inputs["tokens"])
-            scores = _tokens.score_all(self._tempered(logits), targets)
-            vocabulary = logits.shape[-1]
-        largest = inputs["tokens"].max(axis=-1)
-        return self._nan_if_beyond(scores, targets, largest, model, vocabulary)
+            states = self.logits(model, layout.inputs)
+        _tokens.check_logits(states, layout.fields["tokens"])
+        return states, functools.partial(self.project, model) if splits_head else None
 
-    def _nan_if_beyond(
-        self, scores: Scores, targets: Array, largest: Array, model: M, vocabulary: int
-    ) -> Scores:
+    def _score_layout(self, model: M, layout: LaidOut) -> Scores:
+        """Returns the scores of `layout.paired_with_targets`."""
+        states, head = self._states_and_head(model, layout)
+        states, targets = layout.paired_with_targets(states)
+        if head is not None:
+
+            def score(hidden: Array, targets: Array) -> Scores:
+                return _tokens.score_logits(self._tempered(head(hidden)), targets)
+
+            rows = states.reshape(len(states), -1, states.shape[-1])
+            try:
+                size = jax.eval_shape(head, rows).shape[-1]
+                scores = self._in_chunks(score, size, rows, targets)
+                return self._nan_if_broken(scores, layout, model, size)
+            except flax.errors.TraceContextError:  # A head that writes state can be run only once.
+                states = head(rows).reshape(*targets.shape, -1)
+        scores = _tokens.score_all(self._tempered(states), targets)
+        return self._nan_if_broken(scores, layout, model, states.shape[-1])
+
+    def _nan_if_broken(self, scores: Scores, layout: LaidOut, model: M, vocabulary: int) -> Scores:
         """JAX clamps an index that is too large. On the device that cannot be refused."""
-        if not self.check_model:
-            return scores
-        is_beyond = (largest >= input_vocabulary(model, vocabulary))[..., None] & (targets >= 0)
-        return scores[0] + jnp.where(is_beyond, jnp.nan, 0), scores[1], scores[2]
+        is_beyond = layout.fields["tokens"].max(axis=-1) >= input_vocabulary(model, vocabulary)
+        is_broken = (is_beyond & self.check_model) | layout.overflows
+        return scores[0] + jnp.where(is_broken[..., None], jnp.nan, 0), scores[1], scores[2]
 
-    def _score_hidden(self, model: M, hidden: Array, targets: Array) -> tuple[Scores, int]:
-        """Scores targets through the head. Also returns the size of the vocabulary."""
-
-        def logits_of(hidden: Array) -> Array:
-            return self._tempered(self.project(model, hidden))
-
-        def score(hidden: Array, targets: Array) -> Scores:
-            return _tokens.score_logits(logits_of(hidden), targets)
-
-        rows = len(hidden), -1
-        flat = hidden.reshape(*rows, hidden.shape[-1]), targets.reshape(rows)
-        try:
-            size = self._vocabulary_of(logits_of, flat[0])
-            scores = self._in_chunks(score, size, *flat)
-        except flax.errors.TraceContextError:  # A head that writes state can be run only once.
-            logits = logits_of(flat[0])
-            scores, size = _tokens.score_all(logits, flat[1]), logits.shape[-1]
-        return jax.tree.map(lambda x: x.reshape(targets.shape), scores), size
-
-    @staticmethod
-    def _vocabulary_of(project: Callable[[Array], Array], hidden: Array) -> int:
-        return jax.eval_shape(lambda x: project(x), hidden).shape[-1]
-
-    def _in_chunks(
-        self, score: Callable[[Array, Array], Scores], size: int, hidden: Array, targets: Array
-    ) -> Scores:
-        mesh = jax.sharding.get_abstract_mesh()
-        if mesh.explicit_axes:  # The chunks' gathers could not say how to shard their results.
-            scores = score(jnp.where(targets[..., None] >= 0, hidden, 0), jnp.maximum(targets, 0))
-            return jax.tree.map(lambda x: jnp.where(targets >= 0, x, jnp.zeros_like(x)), scores)
-        axes = tuple(axis for axis in self._row_axes if axis in mesh.auto_axes)
-        count = math.prod(mesh.shape[axis] for axis in axes)
+    def _in_chunks(self, score: Score, size: int, hidden: Array, targets: Array) -> Scores:
         device = jax.devices()[0] if self.mesh is None else self.mesh.devices.flat[0]
-        is_split = self._placement.strategy == "fsdp" or default_options(self.model)["mesh"]
-        head_axes = tuple(mesh.auto_axes) if is_split and count > 1 else ()
-        shards = Shards(1 if len(hidden) % count else count, axes, device.platform, head_axes)
-        return score_in_chunks(score, size, hidden, targets, shards)
-
-    def _score_groups(self, model: M, groups: Groups) -> TokenScores:
-        mask = groups.mask.reshape(groups.shape)
-        if not self._abilities(model).shares_prompts:
-            flat = TokenEngine.score_tokens(self, model, groups.flat())
-            logprobs, _, correct, entropy = map(groups.from_flat, flat)
-            return TokenScores(logprobs, mask, correct, entropy)
-        with self._scoring_mode(model):
-            # An answer's last token predicts nothing.
-            hidden = answer_states(model, groups.prompt, groups.answers[..., :-1], groups.room)
-            scores, size = self._score_hidden(model, hidden, groups.targets)
-        largest = jnp.maximum(groups.answers.max(axis=-1), groups.prompt.max(axis=-1)[:, None])
-        scores = self._nan_if_beyond(scores, groups.targets, largest, model, size)
-        logprobs, entropy, correct = (x.reshape(groups.shape) for x in scores)
-        return TokenScores(logprobs, mask, correct, entropy)
+        sharing = Sharing.of(len(hidden), device.platform, self._has_split_head)
+        scores = score_in_chunks(score, size, hidden, targets.reshape(hidden.shape[:2]), sharing)
+        return jax.tree.map(lambda x: x.reshape(targets.shape), scores)
 
 
-def _all_logprobs(engine: TokenEngine, batch: Batch) -> Array:
+def _all_logprobs(engine: TokenEngine, batch: Fields) -> Array:
     everything = {"loss_mask": field(batch, "tokens") >= 0}
     if batch.get("segment_ids") is not None and "loss_mask" in batch:  # Less what `pad` added.
         everything["loss_mask"] &= (batch["segment_ids"] != 0) | (batch["loss_mask"] != 0)
-    return engine.score_tokens(engine.model, with_room_of(batch, {**batch, **everything})).logprobs
+    everything = SizedBatch({**batch, **everything}, size_of(batch))
+    return engine.score_tokens(engine.model, everything).logprobs
 
 
-def _examine(engine: TokenEngine, batch: Batch) -> dict[str, Array]:
+def _examine(engine: TokenEngine, batch: Fields) -> dict[str, Array]:
     """Runs the model check, with a row of results for each of the batch's, as `predict` needs."""
-    count, flat = len(batch["tokens"]), batch
-    if is_grouped(batch):  # One answer to each prompt will do.
-        groups = Groups.of(batch)
-        flat = groups._replace(answers=groups.answers[:, :1], mask=groups.mask[:, :1]).flat()
-    rows = engine._rows(flat)
-
-    def score(inputs: Batch, targets: Array) -> Array:
-        # A clone, so that each variant gets the same noise and may write to its own state.
-        return engine._probe(nnx.clone(engine.model), inputs, targets)
-
-    leaks, noise, is_half = jnp.zeros((count, 3)), jnp.zeros(count), False
-    if engine.check_model and rows.targets.ndim == 2:
-        once = jax.jit(score, inline=True)  # So that looking at it costs no second trace.
-        is_half = "f16[" in str(once.trace(rows.inputs, rows.targets).jaxpr)  # Or bf16, anywhere.
-        leaks = measure_leaks(once, rows.inputs, rows.targets)
-        if engine._must_be_deterministic() and nnx.state(engine.model, nnx.RngState):
-            model = nnx.clone(engine.model)  # The second pass goes on with the first one's streams.
-            first, second = (engine._probe(model, rows.inputs, rows.targets) for _ in range(2))
-            noise = jnp.nan_to_num(jnp.abs(first - second)).max(axis=-1)
-    size = jnp.full(count, engine._vocabulary(engine.model, rows.inputs))
-    return {"leaks": leaks, "noise": noise, "vocabulary": size, "is_half": jnp.full(count, is_half)}
+    layout = engine._lay_out(batch, engine.model)
+    found: dict[str, Any] = {"vocabulary": engine._vocabulary(engine.model, layout)}
+    if engine.check_model and layout.targets.ndim == 2:
+        found |= examine(engine._probe, engine.model, layout, engine._must_be_deterministic())
+    return {k: jnp.broadcast_to(x, (len(batch["tokens"]), *jnp.shape(x))) for k, x in found.items()}

@@ -13,10 +13,10 @@ from jax.typing import ArrayLike
 
 from maxengine import Mean
 from maxengine.post_training._engine import M, coefficient
-from maxengine.post_training._groups import describe_answers, is_grouped
-from maxengine.post_training._metrics import MeanOrNan
+from maxengine.post_training._metrics import MeanOrNan, describe_answers
 from maxengine.post_training._reference import ReferenceEngine
-from maxengine.post_training._tokens import Batch, document_sums, field
+from maxengine.post_training._sizing import any_width
+from maxengine.post_training._tokens import Fields, document_sums, field
 
 # A token beyond these gives no gradient, where it would swamp the step or make it infinite.
 _LARGEST_LOG_RATIO = 20.0
@@ -147,7 +147,7 @@ class GRPOEngine(ReferenceEngine[M]):
                 raise ValueError(f"{name}={value!r} {remedy}")
         super().__setattr__(name, value)
 
-    def check_batch(self, batch: Batch) -> None:
+    def check_batch(self, batch: Fields) -> None:
         super().check_batch(batch)
         lacks_reference = self.reference is None and "reference_logprobs" not in batch
         beta = self.beta.get_raw_value()
@@ -165,7 +165,8 @@ class GRPOEngine(ReferenceEngine[M]):
             return logits
         return logits.astype(jnp.result_type(logits, "f4")) / self.temperature
 
-    def loss(self, model: M, batch: Batch) -> tuple[Mean, dict[str, Mean]]:
+    @any_width
+    def loss(self, model: M, batch: Fields) -> tuple[Mean, dict[str, Mean]]:
         field(batch, "loss_mask")
         logprobs, mask, _, entropy = self.score_tokens(model, batch)
         logprobs = jnp.maximum(logprobs, _SMALLEST_LOGPROB)
@@ -193,7 +194,7 @@ class GRPOEngine(ReferenceEngine[M]):
         means: dict[str, Mean] = {name: MeanOrNan.of(x, where=mask) for name, x in aux.items()}
         return loss, means | _describe_rollouts(batch, old, mask)
 
-    def _old_logprobs(self, batch: Batch, now: Array, mask: Array) -> Array:
+    def _old_logprobs(self, batch: Fields, now: Array, mask: Array) -> Array:
         if batch.get("old_logprobs") is None:
             return now
         old = jnp.where(mask, field(batch, "old_logprobs", mask.shape), 0)
@@ -203,11 +204,11 @@ class GRPOEngine(ReferenceEngine[M]):
         is_fresh = field(batch, "sampled_at", mask.shape[:1]) == self.step[...]
         return jnp.where(jnp.expand_dims(is_fresh, range(1, mask.ndim)), now, old)
 
-    def _document_sums(self, values: Array, batch: Batch) -> Array:
-        return document_sums(values, batch if is_grouped(batch) else self._with_usual_fields(batch))
+    def _document_sums(self, values: Array, batch: Fields) -> Array:
+        return document_sums(values, self._with_usual_fields(batch))
 
     def _clipped_objective(
-        self, batch: Batch, logprobs: Array, old: Array, mask: Array, shares: Array
+        self, batch: Fields, logprobs: Array, old: Array, mask: Array, shares: Array
     ) -> tuple[Array, Array]:
         """Returns PPO's objective for each token, and whether clipping removed its gradient."""
         dual_clip, now = self.dual_clip, jax.lax.stop_gradient(logprobs)
@@ -234,12 +235,12 @@ def _k3(log_ratio: Array) -> Array:
     return jnp.expm1(log_ratio) - log_ratio
 
 
-def _per_token(batch: Batch, name: str, mask: Array) -> Array:
+def _per_token(batch: Fields, name: str, mask: Array) -> Array:
     values = field(batch, name, mask.shape[:-1], mask.shape)
     return jnp.where(mask, values.reshape(*mask.shape[:-1], -1), 0)
 
 
-def _describe_rollouts(batch: Batch, old: Array, mask: Array) -> dict[str, Mean]:
+def _describe_rollouts(batch: Fields, old: Array, mask: Array) -> dict[str, Mean]:
     if not (means := describe_answers(batch)):
         return {}
     advantages, tokens = (batch[name].reshape(len(mask), -1) for name in ("advantages", "tokens"))

@@ -13,10 +13,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
-from maxengine.post_training._groups import take
+from maxengine._forest import take
+from maxengine._sharding.axes import Axes, shards_along
 from maxengine.post_training._tokens import PyTree
 
 Scores: TypeAlias = tuple[Array, Array, Array]  # As `score_logits` returns them.
+Score: TypeAlias = Callable[[Array, Array], Scores]  # Of hidden states and targets.
 
 # The bytes of one chunk's logits on a device. A CPU wants them near its caches, and an accelerator
 # wants enough tokens to be worth reading the head for.
@@ -24,7 +26,7 @@ _BUDGETS = {"cpu": 64 * 2**20}
 _ACCELERATOR_BUDGET = 512 * 2**20
 
 
-class Shards(NamedTuple):
+class Sharing(NamedTuple):
     """How the devices share the work.
 
     Attributes:
@@ -36,7 +38,13 @@ class Shards(NamedTuple):
     number: int
     axes: tuple[str, ...]
     platform: str
-    head_axes: tuple[str, ...] = ()
+    head_axes: tuple[str, ...]
+
+    @classmethod
+    def of(cls, rows: int, platform: str, has_split_head: bool) -> "Sharing":
+        count = shards_along(axes := Axes.current().rows)
+        head_axes = jax.sharding.get_abstract_mesh().auto_axes if has_split_head else ()
+        return cls(1 if rows % count else count, axes, platform, tuple(head_axes) * (count > 1))
 
     @property
     def workers(self) -> int:
@@ -48,7 +56,7 @@ class Scorer(NamedTuple):
     """Scores chunks, given a function of `(head, hidden, targets)` for one device's."""
 
     one_shard: Callable[[Sequence[Array], Array, Array], Scores]
-    devices: Shards
+    devices: Sharing
 
     def __call__(self, head: Sequence[Array], hidden: Array, targets: Array) -> Scores:
         return self.on_each(functools.partial(self.one_shard, head), hidden, targets)
@@ -73,7 +81,7 @@ class Scorer(NamedTuple):
         return jax.lax.with_sharding_constraint(zeros, spec)
 
 
-def _by_vocabulary(x: Array, devices: Shards) -> Array:
+def _by_vocabulary(x: Array, devices: Sharing) -> Array:
     """Splits a matrix of a sharded head along its longer axis."""
     if not devices.head_axes or jnp.ndim(x) != 2:
         return x
@@ -82,16 +90,15 @@ def _by_vocabulary(x: Array, devices: Shards) -> Array:
 
 
 def score_in_chunks(
-    score: Callable[[Array, Array], Scores],
-    vocabulary: int,
-    hidden: Array,
-    targets: Array,
-    devices: Shards,
+    score: Score, vocabulary: int, hidden: Array, targets: Array, devices: Sharing
 ) -> Scores:
     """Returns `score(hidden, targets)`, with zeros where a target is negative.
 
     Each token's scores must depend on its own hidden state alone.
     """
+    if jax.sharding.get_abstract_mesh().explicit_axes:  # A gather could not say how to shard.
+        scores = score(jnp.where(targets[..., None] >= 0, hidden, 0), jnp.maximum(targets, 0))
+        return jax.tree.map(lambda x: jnp.where(targets >= 0, x, jnp.zeros_like(x)), scores)
     shards, shape, width = devices.number, targets.shape, hidden.shape[targets.ndim :]
     hidden, targets = hidden.reshape(shards, -1, *width), targets.reshape(shards, -1)
     tokens = targets.shape[1]

@@ -1,4 +1,4 @@
-"""A kind of value in aux that the engines share."""
+"""The metrics that several engines report."""
 
 import dataclasses
 
@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from maxengine._numerics.metrics import Mean, nonzero
+from maxengine.post_training._tokens import Fields, field, is_grouped
 
 
 @jax.tree_util.register_dataclass
@@ -17,3 +18,21 @@ class MeanOrNan(Mean):
     @property
     def value(self) -> Array:
         return jnp.where(self.weight == 0, jnp.nan, self.total / nonzero(self.weight))
+
+
+def describe_answers(batch: Fields) -> dict[str, Mean]:
+    """Returns the metrics of a batch from `rollouts`, and none for any other."""
+    if not is_grouped(batch) or "finished" not in batch:
+        return {}
+    lengths = (batch["tokens"] >= 0).sum(axis=-1)
+    values = {"answer_length": lengths, "cut_off": field(batch, "finished", lengths.shape) == 0}
+    if "turns" in batch:
+        values["turns"] = field(batch, "turns", lengths.shape)
+    # The groups that fill up an evaluation's last batch have no tokens.
+    means = {name: Mean.of(x, where=lengths > 0) for name, x in values.items()}
+    for name in batch:
+        if name == "rewards" or name.startswith("rewards/"):
+            rewards = field(batch, name, lengths.shape)
+            column = name.replace("rewards", "reward", 1)
+            means[column] = MeanOrNan.of(rewards, where=jnp.isfinite(rewards))
+    return means

@@ -13,7 +13,7 @@ from jax import Array
 
 from maxengine._state.graph import is_concrete
 from maxengine.post_training._engine import M, TokenEngine
-from maxengine.post_training._tokens import Batch, field
+from maxengine.post_training._tokens import Fields, field
 
 
 class ReferenceEngine(TokenEngine[M]):
@@ -51,7 +51,7 @@ class ReferenceEngine(TokenEngine[M]):
         refs = [[weakref.ref(x) for x in each if is_concrete(x)] for each in arrays]
         self._memo.copied = (refs[0], refs[1] if is_placed else [])
 
-    def check_batch(self, batch: Batch) -> None:
+    def check_batch(self, batch: Fields) -> None:
         self._follow_the_model()
         super().check_batch(batch)
 
@@ -74,7 +74,7 @@ class ReferenceEngine(TokenEngine[M]):
     def _scoring_mode(self, model: M) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext() if self.dropout else _in_eval_mode(model)
 
-    def _reference_scores(self, batch: Batch, mask: Array) -> Array | None:
+    def _reference_scores(self, batch: Fields, mask: Array) -> Array | None:
         """Returns the reference's log-probabilities, from the batch if it has them."""
         if batch.get("reference_logprobs") is not None:
             return jnp.where(mask, field(batch, "reference_logprobs", mask.shape), 0)

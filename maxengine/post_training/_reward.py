@@ -10,11 +10,13 @@ from flax import nnx
 from jax import Array
 
 from maxengine import Mean
-from maxengine.post_training._contract import answer_states, default_options
+from maxengine._forest import take
+from maxengine.post_training._contract import default_options
 from maxengine.post_training._dpo import refuse_packed_pairs, score_pairs
 from maxengine.post_training._engine import M, TokenEngine
-from maxengine.post_training._groups import Groups, is_grouped
-from maxengine.post_training._tokens import Batch, PyTree, nan_if_packed
+from maxengine.post_training._layout import LaidOut
+from maxengine.post_training._sizing import any_width
+from maxengine.post_training._tokens import Fields, PyTree, nan_if_packed
 
 
 class ScoreHead(nnx.Module):
@@ -60,7 +62,7 @@ class RewardEngine(TokenEngine[M]):
         options["wrt"] = nnx.Any((default_options(model) | options)["wrt"], head)
         super().__init__(model, tx, **options)
 
-    def scores(self, batch: Batch) -> PyTree:
+    def scores(self, batch: Fields) -> PyTree:
         """Scores each row in eval mode. Changes nothing.
 
         Args:
@@ -69,65 +71,57 @@ class RewardEngine(TokenEngine[M]):
         Returns:
           One number for each row or answer. For pairs, a dict of `chosen` and `rejected`.
         """
-        return self.predict(_scores, batch)
+        return self.predict(_scores, self._with_size(batch, repads=True))
 
-    def check_batch(self, batch: Batch) -> None:
+    def check_batch(self, batch: Fields) -> None:
         refuse_packed_pairs(self, batch)
         super().check_batch(batch)
 
-    def _probe(self, model: M, inputs: Batch, targets: Array) -> Array:
+    def _probe(self, model: M, layout: LaidOut) -> Array:
         """A new head gives only zeros, so the model check looks at the hidden states."""
-        hidden = self.hidden_states(model, inputs).astype(jnp.float32)
+        hidden = jnp.float32(
+            layout.paired_with_targets(self.hidden_states(model, layout.inputs))[0]
+        )
         return hidden @ jnp.cos(jnp.arange(hidden.shape[-1])) / hidden.shape[-1] ** 0.5
 
-    def _vocabulary(self, model: M, inputs: Batch) -> int:
+    def _vocabulary(self, model: M, layout: LaidOut) -> int:
         if self._abilities(model).has_halves:
-            return super()._vocabulary(model, inputs)
+            return super()._vocabulary(model, layout)
         return jnp.iinfo(jnp.int32).max  # With no head for tokens, it is not known.
 
-    def loss(self, model: M, batch: Batch) -> tuple[Mean, dict[str, Mean]]:
+    @any_width
+    def loss(self, model: M, batch: Fields) -> tuple[Mean, dict[str, Mean]]:
         chosen, rejected, real = score_pairs(functools.partial(self._score_rows, model), batch)
         margin = chosen - rejected
         aux = {"accuracy": Mean.of(margin > 0, where=real), "margin": Mean.of(margin, where=real)}
         return Mean.of(jax.nn.softplus(-margin), where=real), aux
 
-    def _score_rows(self, model: M, batch: Batch) -> tuple[Array, Array]:
+    def _score_rows(self, model: M, batch: Fields) -> tuple[Array, Array]:
         """Returns each row's score, and whether it has a token to take that from."""
-        if is_grouped(batch):
-            groups = Groups.of(batch)
-            if self._abilities(model).shares_prompts:
-                hidden = answer_states(model, groups.prompt, groups.answers, groups.room)[:, :, 1:]
-                results = _at_the_last(model, hidden, groups.mask != 0)
-            else:
-                results = self._score_rows(model, groups.flat())
-            return results[0].reshape(groups.shape[:-1]), results[1].reshape(groups.shape[:-1])
-        rows = self._rows(batch)
-        counts = ~rows.inputs["padding"]
-        if rows.inputs.get("loss_mask") is not None:
-            counts &= rows.inputs["loss_mask"] != 0
-        elif rows.inputs.get("segment_ids") is not None:
-            counts &= rows.inputs["segment_ids"] != 0
-        scores, is_real = _at_the_last(model, self.hidden_states(model, rows.inputs), counts)
-        return scores + nan_if_packed(rows.inputs, scores), is_real
+        layout, batch = self._lay_out(batch, model), self._with_usual_fields(batch)
+        counts = jnp.asarray(batch["tokens"]) >= 0
+        if (given := batch.get("loss_mask", batch.get("segment_ids"))) is not None:
+            counts &= given != 0
+        hidden = self.hidden_states(model, layout.inputs)
+        # Each row's last token, as a place in the layout. The other states are never read.
+        last = jnp.where(counts, jnp.arange(counts.shape[-1]), 0).max(axis=-1, keepdims=True)
+        places = layout.in_batch(jnp.indices(layout.targets.shape)[-1])
+        places = jnp.take_along_axis(places, last, axis=-1).reshape(len(hidden), -1)
+        if (scores := model.score(take(hidden, places))).shape[-1] != 1:  # type: ignore[attr-defined]
+            raise ValueError(
+                f"model.score gives {scores.shape[-1]} numbers, as a classifier does, and a reward "
+                "is one. Delete it with `del model.score`, and RewardEngine adds its own."
+            )
+        scores = jnp.float32(scores[..., 0]) + jnp.where(layout.overflows, jnp.nan, 0)[..., None]
+        scores, is_real = scores.reshape(counts.shape[:-1]), counts.any(axis=-1)
+        return jnp.where(is_real, scores, 0) + nan_if_packed(batch, scores), is_real
 
 
 def _in_the_head(path: tuple[Any, ...], variable: object) -> bool:
     return path[:1] == ("score",)
 
 
-def _at_the_last(model: Any, hidden: Array, counts: Array) -> tuple[Array, Array]:
-    last = jnp.where(counts, jnp.arange(counts.shape[-1]), 0).max(axis=-1)
-    state = jnp.take_along_axis(hidden, last[..., None, None], axis=-2)[..., 0, :]
-    is_real = counts.any(axis=-1)
-    if (scores := model.score(state)).shape[-1] != 1:
-        raise ValueError(
-            f"model.score gives {scores.shape[-1]} numbers, as a classifier does, and a reward is "
-            "one. Delete it with `del model.score`, and RewardEngine adds its own."
-        )
-    return jnp.where(is_real, scores[..., 0].astype(jnp.float32), 0), is_real
-
-
-def _scores(engine: RewardEngine, batch: Batch) -> PyTree:
+def _scores(engine: RewardEngine, batch: Fields) -> PyTree:
     score = functools.partial(engine._score_rows, engine.model)
     if "tokens" in batch:
         return score(batch)[0]

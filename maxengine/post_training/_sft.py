@@ -2,7 +2,8 @@
 
 from maxengine import Mean
 from maxengine.post_training._engine import M, TokenEngine
-from maxengine.post_training._tokens import Batch, field
+from maxengine.post_training._sizing import any_width
+from maxengine.post_training._tokens import Fields, field
 
 
 class SFTEngine(TokenEngine[M]):
@@ -16,7 +17,8 @@ class SFTEngine(TokenEngine[M]):
     2.0
     """
 
-    def loss(self, model: M, batch: Batch) -> tuple[Mean, dict[str, Mean]]:
+    @any_width
+    def loss(self, model: M, batch: Fields) -> tuple[Mean, dict[str, Mean]]:
         field(batch, "loss_mask")  # Without one, the prompts would be learned too.
         logprobs, mask, correct, _ = self.score_tokens(model, batch)
         return Mean.of(-logprobs, where=mask), {"accuracy": Mean.of(correct, where=mask)}

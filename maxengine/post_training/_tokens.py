@@ -1,15 +1,17 @@
 """Which tokens of a batch count, and what a vector of logits says of one."""
 
+import copy
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 PyTree: TypeAlias = Any  # Any tree of containers, with arrays as leaves.
-Batch: TypeAlias = Mapping[str, PyTree]  # The user's own fields, whatever they are.
+Fields: TypeAlias = Mapping[str, PyTree]  # The user's own fields, whatever they are.
 
 
 class TokenScores(NamedTuple):
@@ -80,7 +82,7 @@ def token_logprobs(logits: ArrayLike, tokens: ArrayLike) -> Array:
     return jnp.roll(score_all(logits, next_tokens(tokens))[0], 1, axis=-1)
 
 
-def field(batch: Batch, name: str, *shapes: tuple[int, ...]) -> Array:
+def field(batch: Fields, name: str, *shapes: tuple[int, ...]) -> Array:
     """Returns `batch[name]`, or raises if it is missing or has none of the given shapes."""
     if not isinstance(batch, Mapping) or name not in batch:
         found = list(batch) if isinstance(batch, Mapping) else type(batch).__name__
@@ -93,7 +95,44 @@ def field(batch: Batch, name: str, *shapes: tuple[int, ...]) -> Array:
     return batch[name]
 
 
-def document_starts(batch: Batch) -> Array:
+def is_grouped(batch: Fields) -> bool:
+    """A grouped batch holds each prompt once: `prompt` is [G, P], and `tokens` is [G, n, A]."""
+    return batch.get("prompt") is not None
+
+
+def with_usual_fields(batch: Fields) -> Fields:
+    """Marks padding and documents by negative ids and `segment_ids`, however they were given.
+
+    It computes with NumPy on NumPy's arrays, so that on the host it compiles nothing.
+    """
+    tokens, mask, added = field(batch, "tokens"), batch.get("attention_mask"), {}
+    xp: PyTree = np if all(isinstance(x, np.ndarray) for x in batch.values()) else jnp
+    if batch.get("position_ids") is not None:
+        raise ValueError(
+            'The batch has "position_ids", which would be ignored. Name it "positions".'
+        )
+    if mask is not None and jnp.shape(mask) != tokens.shape:
+        raise ValueError(
+            f'batch["attention_mask"] has shape {jnp.shape(mask)}, and would be ignored. Mark '
+            'documents with "segment_ids" and padding with -100, or override logits to use it.'
+        )
+    if mask is not None:
+        added["tokens"] = xp.where(mask != 0, tokens.astype("i4"), -100)
+    if batch.get("segment_ids") is None and batch.get("parents") is not None:
+        added["segment_ids"] = xp.cumsum(batch["parents"] < 0, axis=-1)
+    elif batch.get("segment_ids") is None and jnp.shape(batch.get("positions", 0)) == tokens.shape:
+        starts = batch["positions"] == 0
+        # A start with no second token has nothing to score, and is most likely padding.
+        is_alone = starts & (xp.roll(batch["positions"], -1, axis=-1) != 1)
+        added["segment_ids"] = xp.where(is_alone, 0, xp.cumsum(starts, axis=-1) + 1)
+        given = batch.get("loss_mask", tokens >= 0)
+        added["loss_mask"] = xp.where(is_alone, xp.zeros_like(given), given)
+    batch = copy.copy(batch) if isinstance(batch, dict) else dict(batch)  # It may have a size.
+    batch.update(added)
+    return batch
+
+
+def document_starts(batch: Fields) -> Array:
     """Returns where each document has its first token, which nothing comes before."""
     shape = field(batch, "tokens").shape
     if batch.get("segment_ids") is None:
@@ -102,7 +141,7 @@ def document_starts(batch: Batch) -> Array:
     return (jnp.roll(segments, 1, axis=-1) != segments).at[..., 0].set(True)
 
 
-def is_packed(batch: Batch) -> Array | bool:
+def is_packed(batch: Fields) -> Array | bool:
     """Returns whether any row has several documents. Segment 0 is padding unless it is scored."""
     if batch.get("segment_ids") is None:
         return False
@@ -113,18 +152,18 @@ def is_packed(batch: Batch) -> Array | bool:
     return (real & (segments != largest)).any()
 
 
-def nan_if_packed(batch: Batch, like: Array) -> Array:
+def nan_if_packed(batch: Fields, like: Array) -> Array:
     """On the device nothing can be refused, so the step is skipped instead."""
     return jnp.where(is_packed(batch), jnp.nan, 0).astype(like.dtype)
 
 
-def is_on_host(batch: Batch) -> bool:
+def is_on_host(batch: Fields) -> bool:
     """Returns whether a batch's ids and masks can be read without waiting for a device."""
-    names = "tokens", "loss_mask", "segment_ids", "positions", "attention_mask", "prompt"
+    names = "tokens", "loss_mask", "segment_ids", "positions", "parents", "attention_mask", "prompt"
     return not any(isinstance(batch.get(name), jax.Array) for name in names)
 
 
-def token_batches(batch: Batch) -> Iterator[Batch]:
+def token_batches(batch: Fields) -> Iterator[Fields]:
     """Yields the batch if it has tokens, and otherwise its parts that do, as DPO's answers."""
     if not isinstance(batch, Mapping):
         return
@@ -137,7 +176,7 @@ def token_batches(batch: Batch) -> Iterator[Batch]:
             yield {**shared, **part}
 
 
-def loss_mask(batch: Batch, leading_ids_are_padding: bool) -> Array:
+def loss_mask(batch: Fields, leading_ids_are_padding: bool) -> Array:
     """Returns which tokens count: those with a true mask and a real id that start no document."""
     tokens = field(batch, "tokens")
     given = batch.get("loss_mask") is not None
@@ -148,7 +187,7 @@ def loss_mask(batch: Batch, leading_ids_are_padding: bool) -> Array:
     return jnp.where(counts, mask, jnp.zeros_like(mask))
 
 
-def document_sums(values: Array, batch: Batch) -> Array:
+def document_sums(values: Array, batch: Fields) -> Array:
     """Returns, at each token, the sum of `values` over that token's document."""
     if batch.get("segment_ids") is None:
         return jnp.broadcast_to(values.sum(axis=-1, keepdims=True), values.shape)

@@ -52,7 +52,7 @@ def test_a_weight_that_is_already_nan_is_named_before_any_input(warnings_of):
 
 
 def test_applied_steps_pay_nothing_for_causes(monkeypatch):
-    monkeypatch.setattr("maxengine._engine.cause_of_skip", pytest.fail)
+    monkeypatch.setattr("maxengine._host.interface.cause_of_skip", pytest.fail)
     engine = make_engine()
     with compilations() as compiled:
         train(engine, make_batches(4))

@@ -25,27 +25,20 @@ class Toy(nnx.Module):
         self.embed, self.tokenizer = nnx.Embed(40, 8, rngs=nnx.Rngs(0)), make_tokenizer()
         self.head = nnx.Linear(8, 40, rngs=nnx.Rngs(1))
 
-    def __call__(self, tokens, segment_ids=None, positions=None):
-        return self.project(self.hidden_states(tokens, segment_ids, positions))
+    def __call__(self, tokens, segment_ids=None, positions=None, parents=None):
+        return self.project(self.hidden_states(tokens, segment_ids, positions, parents=parents))
 
-    def hidden_states(self, tokens, segment_ids=None, positions=None):
-        sees = jnp.tri(tokens.shape[1])
+    def hidden_states(self, tokens, segment_ids=None, positions=None, parents=None):
+        sees = jnp.tri(length := tokens.shape[1])
         if segment_ids is not None:
             sees *= segment_ids[:, :, None] == segment_ids[:, None]
-        positions = jnp.arange(tokens.shape[1]) if positions is None else positions
+        if parents is not None:  # The sum over all numbers of steps up the tree.
+            sees = jnp.linalg.inv(jnp.eye(length) - (parents[..., None] == jnp.arange(length)))
+        positions = jnp.arange(length) if positions is None else positions
         return sees @ (self.embed(tokens) / (1 + positions[..., None]))
 
     def project(self, hidden):
         return self.head(hidden)
-
-    def answer_states(self, prompt, answers):
-        def states(x, positions):
-            return self.embed(jnp.maximum(x, 0)) * ((x >= 0) / (1 + positions))[..., None]
-
-        lengths = (prompt >= 0).sum(axis=1)[:, None, None]
-        start = states(prompt, jnp.arange(prompt.shape[1])).sum(axis=1)[:, None, None]
-        own = states(answers, lengths + jnp.arange(answers.shape[-1]))
-        return start + jnp.pad(own, [(0, 0), (0, 0), (1, 0), (0, 0)]).cumsum(axis=2)
 
     def with_own_loss(self, compute, wrt):
         return compute()
@@ -69,19 +62,19 @@ def test_a_model_has_every_name_and_its_methods_agree(make):
     @jax.jit
     def ways(model):
         places = jnp.arange(24)[None]
-        prompt = jnp.where(jnp.arange(5) < jnp.array([[5], [3]]), TOKENS[:, :5], -100)
-        answers = jnp.stack([TOKENS[0, 5:9], TOKENS[1, 3:7]])[:, None]
+        tree = jnp.concatenate([TOKENS[:1, :5], TOKENS[1:, 5:9], TOKENS[:1, 5:9]], axis=1)
+        parents, depths = places[:, :13].at[0, 9].set(5) - 1, np.r_[:9, 5:9][None]
         return (
             model(TOKENS),
             model.project(model.hidden_states(TOKENS)),
             model(TOKENS.reshape(1, 24), segment_ids=places // 12, positions=places % 12),
-            model.project(model.answer_states(prompt, answers)),
+            model(tree, positions=depths, parents=parents),
         )
 
-    logits, split, packed, grouped = ways(model)
+    logits, split, packed, branched = ways(model)
     np.testing.assert_allclose(split, logits, atol=1e-5)
     np.testing.assert_allclose(packed.reshape(logits.shape), logits, atol=1e-4)
-    np.testing.assert_allclose(grouped[:, 0], [logits[0, 4:9], logits[1, 2:7]], atol=1e-4)
+    np.testing.assert_allclose(branched[0, 9:], logits[0, 5:9], atol=1e-4)
     model.check_tokenizer(model.tokenizer)
     with pytest.raises(ValueError, match="id"):
         model.check_tokenizer(make_tokenizer(alphabet="zyx"))

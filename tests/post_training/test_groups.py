@@ -100,7 +100,7 @@ def test_any_model_takes_groups_and_a_decoder_needs_fewer_operations():
             np.asarray(engine.logprobs(GROUPS))[ANSWERS >= 0], rows, atol=1e-4
         )
     long = GROUPS | {"prompt": np.tile(PROMPT, 4)}
-    shared, repeated = (x.lower(long).cost_analysis()["flops"] for x in engines)
+    shared, repeated = (x.lower(long).compile().cost_analysis()["flops"] for x in engines)
     assert shared < 0.6 * repeated
 
 

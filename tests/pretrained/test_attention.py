@@ -11,7 +11,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from forests import random_parents, text_of
 from helpers import make_mesh
+from maxengine.post_training import Forest
 from maxengine.pretrained.model import attention, device
 from maxengine.pretrained.model.attention import Layout, fused, tiled
 from maxengine.pretrained.model.attention.layout import needed_tiles
@@ -19,31 +21,20 @@ from maxengine.pretrained.model.attention.layout import needed_tiles
 SCALE = 0.4
 
 
-def random_rows(rng, kind, length):
-    """Returns the arguments of `Layout.of` for two rows."""
-    starts = rng.random((2, length)) < rng.choice([0, 0.03, 0.3])
-    segments = parents = starts.cumsum(axis=1)
-    places = np.arange(length)
-    positions = places - np.maximum.accumulate(np.where(starts, places, 0), axis=1)
-    if kind == "scattered":
-        segments = parents = rng.integers(3, size=(2, length))
-        positions = np.broadcast_to(places, (2, length))
-    if kind == "groups":  # Every third segment is a prompt, and the next two answer it.
-        parents = segments // 3 * 3
-        lengths = (parents[:, :, None] == segments[:, None, :]).sum(axis=-1)
-        positions = positions + np.where(segments == parents, 0, lengths)
-    is_padding = (places >= rng.integers(length, size=(2, 1))) & (rng.random() < 0.5)
-    return is_padding, segments, parents, positions
+def random_rows(rng, length):
+    """Returns the parents of two rows."""
+    return np.stack([random_parents(rng, length, rng.choice([0, 0.03, 0.3])) for _ in range(2)])
+
+
+def layout_of(parents):
+    return Layout.of(Forest.of(parents, parents < -1, parents, None, levels=2)[0])
 
 
 def dense(query, key, value, cotangent, rows, window):
     """Returns the result and the three gradients, from their definitions and in float64."""
-    is_padding, segments, parents, positions = rows
-    mask = np.zeros((2, *[len(segments[0])] * 2), bool)
-    for row, i, j in np.ndindex(mask.shape):
-        is_related = segments[row, j] in (segments[row, i], parents[row, i])
-        is_seen = j < i and is_related and positions[row, i] - positions[row, j] < window
-        mask[row, i, j] = i == j or (is_seen and not is_padding[row, [i, j]].any())
+    mask = np.zeros((*rows.shape, rows.shape[1]), bool)
+    for row, place in np.ndindex(rows.shape):
+        mask[row, place, text_of(rows[row], place)[-window:]] = True
     shared = query.shape[2] // key.shape[2]
     keys, values = key.repeat(shared, axis=2), value.repeat(shared, axis=2)
     weights = np.exp(SCALE * np.einsum("rqhf,rshf->rhqs", query, keys)) * mask[:, None]
@@ -61,7 +52,7 @@ def dense(query, key, value, cotangent, rows, window):
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def with_gradients(attend, tile, query, key, value, cotangent, rows, window):
-    rest = Layout.of(*rows), window, SCALE, *tile
+    rest = layout_of(rows), window, SCALE, *tile
     result, pull_back = jax.vjp(lambda *heads: attend(*heads, *rest), query, key, value)
     return result, *pull_back(cotangent)
 
@@ -86,17 +77,16 @@ def xla_in_place_of_cudnn():
 )
 @settings(max_examples=15)
 @given(
-    kind=st.sampled_from(["documents", "scattered", "groups"]),
     window=st.sampled_from([1, 5, 17, 40, 2**30]),
     seed=st.integers(0, 10**6),
 )
 def test_results_and_gradients_are_the_dense_ones(
-    attend, tile, lengths, is_on_a_mesh, kind, window, seed
+    attend, tile, lengths, is_on_a_mesh, window, seed
 ):
     rng = np.random.default_rng(seed)
     length, mesh = int(rng.choice(lengths)), make_mesh(data=2, model=2) if is_on_a_mesh else None
     arrays = [rng.normal(size=(2, length, heads, 8)) for heads in (4, 2, 2, 4)]
-    rows = random_rows(rng, kind, length)
+    rows = random_rows(rng, length)
     expected = dense(*arrays, rows, window)
     with jax.set_mesh(mesh):
         if mesh is not None:
@@ -107,24 +97,23 @@ def test_results_and_gradients_are_the_dense_ones(
 
 
 @pytest.mark.parametrize(
-    ("segments", "parents", "window", "real", "count"),
+    ("forks", "window", "count"),
     [
-        ([0] * 8, [0] * 8, 99, 32, 36),
-        ([0, 0, 1, 1, 2, 2, 3, 3], [0, 0, 1, 1, 2, 2, 3, 3], 99, 32, 12),
-        ([0, 0, 1, 2, 3, 4, 5, 6], [0] * 8, 99, 32, 3 + 6 * 3),
-        ([0] * 8, [0] * 8, 4, 32, 15),
-        ([0] * 8, [0] * 8, 99, 8, 3 + 6),
+        ({}, 99, 36),
+        (dict.fromkeys([8, 16, 24], -1), 99, 12),
+        (dict.fromkeys(range(12, 32, 4), 7), 99, 3 + 6 * 3),
+        ({}, 4, 15),
+        (dict.fromkeys(range(8, 32), -1), 99, 3 + 6),
     ],
     ids=["causal", "documents", "answers", "window", "padding"],
 )
-def test_only_the_tiles_that_can_be_seen_are_visited(segments, parents, window, real, count):
-    places, numbers = np.arange(32)[None], np.repeat([[segments], [parents]], 4, axis=-1)
-    assert needed_tiles(Layout.of(places >= real, *numbers, places), window, 4).sum() == count
+def test_only_the_tiles_that_can_be_seen_are_visited(forks, window, count):
+    parents = jnp.array([[forks.get(place, place - 1) for place in range(32)]])
+    assert needed_tiles(layout_of(parents), window, 4).sum() == count
 
 
 def test_no_array_of_a_long_row_has_its_length_twice():
-    heads, numbers = np.zeros((1, 5000, 2, 8), "f4"), np.zeros((1, 5000), int)
-    rows = numbers < 0, numbers, numbers, numbers
+    heads, rows = np.zeros((1, 5000, 2, 8), "f4"), np.arange(-1, 4999)[None]
     for attend in attention.attend, fused.attend:
         text = str(with_gradients.trace(attend, (), *[heads] * 4, rows, 9).jaxpr)
         shapes = [np.array(x.split(","), int) for x in re.findall(r"\w\[([\d,]+)\]", text)]

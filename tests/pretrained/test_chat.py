@@ -2,7 +2,6 @@
 
 import json
 import string
-from unittest import mock
 
 import numpy as np
 import optax
@@ -26,7 +25,9 @@ GOOD = {"prompt": "a", "completion": "b"}
 def read(source, template=PLAIN, **options):
     """Returns the text of each document, with what is learned in brackets."""
     tokenizer, texts = make_tokenizer(template, ALPHABET), []
-    for batch in chat_batches(source, tokenizer, **{"length": 99, "rows": 1} | options):
+    for batch in chat_batches(
+        source, tokenizer, **{"length": 99, "rows": 1, "branches": False} | options
+    ):
         for segment in range(1, batch["segment_ids"].max() + 1):
             own = batch["segment_ids"] == segment
             texts.append(shown(tokenizer, batch["tokens"][own], batch["loss_mask"][own]))
@@ -214,23 +215,6 @@ def test_only_the_tokens_that_frame_a_turn_stay_text():
         learned = batch["tokens"][batch["loss_mask"]].tolist()
         assert learned[0] == think and turn not in learned and learned.index(2) == len(learned) - 1
         assert tokenizer.decode(learned) == answer + "<end>"
-
-
-@pytest.mark.parametrize("template", [PLAIN, FORGETFUL])
-def test_a_long_conversation_is_written_in_linear_time_if_its_template_allows(template):
-    messages = [x for n in range(40) for x in exchange(f"q{n}", f"hm|a{n}")]
-    tokenizer = make_tokenizer(template, ALPHABET)
-    with mock.patch.object(
-        tokenizer, "apply_chat_template", wraps=tokenizer.apply_chat_template
-    ) as fn:
-        batches = chat_batches([messages], tokenizer, length=999, rows=40, shuffle=False)
-    [batch], written = batches, sum(len(call.args[0]) for call in fn.call_args_list)
-    learned = tokenizer.decode(batch["tokens"][batch["loss_mask"]]).split("<end>")[:-1]
-    assert sorted(learned) == sorted(f"hm|a{n}" for n in range(40))
-    if template == PLAIN:
-        ids = tokenizer.apply_chat_template(messages)["input_ids"]
-        assert batch["tokens"][batch["segment_ids"] > 0].tolist() == ids
-        assert written < 15 * len(messages)  # Prefix by prefix, it would be 80 times.
 
 
 def test_a_huge_example_in_a_list_never_reaches_the_tokenizer():

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 
 from helpers import DATA, assert_close, assert_same_bits, make_mesh, snapshot, train
 from maxengine import Checkpoints
-from maxengine.post_training import GRPOEngine, Room, SFTEngine
+from maxengine.post_training import GRPOEngine, SFTEngine
 from maxengine.pretrained import LoRA, chat_batches, export, generate, load, rollouts
 from maxengine.pretrained.model import recurrence, remat, weights
 from maxengine.pretrained.sampling import decoding
@@ -69,11 +69,12 @@ class TestEveryFamily:
                 packed[owners == row], alone[row, : len(rows[row])], atol=1e-4
             )
 
-        inputs = padded(prompts, 72), np.array([padded(each, 66) for each in answers])
-        in_one_row = jax.jit(lambda x, *ids: x.project(x.answer_states(*ids, Room(2, 250))))
-        grouped = in_one_row(model, *inputs).reshape(6, 67, -1)
+        tokens = np.array([padded(each, 66) for each in answers])
+        engine = SFTEngine(model, optax.sgd(0.0), check_model=False)
+        grouped = engine.logprobs({"prompt": padded(prompts, 72), "tokens": tokens}).reshape(6, 66)
         for index, row in enumerate(rows):
-            wanted = alone[index, len(prompts[index // 3]) - 1 : len(row)]
+            start, scores = len(prompts[index // 3]), np.asarray(jax.nn.log_softmax(alone[index]))
+            wanted = scores[np.arange(start - 1, len(row) - 1), row[start:]]
             np.testing.assert_allclose(grouped[index, : len(wanted)], wanted, atol=1e-4)
 
     def test_the_sampler_agrees_with_the_training_pass(self, name):

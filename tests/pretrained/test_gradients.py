@@ -66,7 +66,7 @@ def delta_rule_inputs(dtype):
 
 
 def delta_rule(tokens):
-    order = recurrence.Order(jnp.zeros(tokens.rate.shape[:2], int), None)
+    order = recurrence.Order.of_texts(jnp.ones(tokens.rate.shape[:2], bool))
     return recurrence.delta_rule(tokens, order, None)
 
 

@@ -16,18 +16,17 @@ import pytest
 from flax import nnx
 
 from cards import products
-from helpers import TESTS, assert_close, collective_sizes, compilations, make_mesh, snapshot, train
+from helpers import TESTS, assert_close, collective_sizes, make_mesh, snapshot, train
 from maxengine import Engine
 from maxengine._host import out_of_memory
-from maxengine._state.batch import Batch
-from maxengine.post_training import DPOEngine, GRPOEngine, Room, SFTEngine
-from maxengine.pretrained import Decoder, LoRA, chat_batches, load
+from maxengine.post_training import SFTEngine
+from maxengine.pretrained import LoRA, load
 from maxengine.pretrained.model import attention, device, remat
 from maxengine.pretrained.model.families import read_config
 from maxengine.pretrained.model.linear import Linear
 from maxengine.pretrained.model.lora import attach
 from sizes import written
-from tiny import MODELS, TOKENS, edited, make_tokenizer, tuned
+from tiny import MODELS, TOKENS, edited, tuned
 
 BATCH = {"tokens": np.tile(TOKENS, (4, 1)), "loss_mask": np.ones((8, 12), bool)}
 
@@ -143,96 +142,6 @@ def test_a_sharded_head_is_never_gathered(tmp_path, lora):
     assert max(collective_sizes(engine.lower(rows_of(8, 256)).compile())) < 8000 * 16
 
 
-def log_normal_pairs(count, outliers=0):
-    sizes = np.random.default_rng(0).lognormal(4, 0.5, (count, 3)).astype(int)
-    sizes[:outliers] *= 8
-    return [{"prompt": "a" * p, "chosen": "b" * c, "rejected": "c" * r} for p, c, r in sizes]
-
-
-@pytest.mark.parametrize("outliers", [0, 2])
-def test_over_four_fifths_of_the_tokens_of_pairs_are_real_in_a_few_shapes(outliers):
-    engine = DPOEngine(tuned(), optax.sgd(0.1))
-    batches = list(
-        chat_batches(log_normal_pairs(400, outliers), make_tokenizer(), length=4096, rows=4)
-    )
-    sizes = [engine._annotated(Batch.of(batch)).unpack().room.tokens for batch in batches]
-    ids = [x for batch in batches for x in jax.tree.leaves(batch) if x.dtype != bool]
-    assert sum((x >= 0).sum() for x in ids) > 0.85 * sum(sizes) and len(set(sizes)) <= 7
-
-
-def ragged(rng, *shape):
-    lengths = rng.integers(1, shape[-1] // 4, (*shape[:-1], 1))
-    return np.where(np.arange(shape[-1]) < lengths, rng.integers(40, size=shape), -100)
-
-
-def groups(seed=0):
-    rng = np.random.default_rng(seed)
-    batch = {"prompt": ragged(rng, 16, 40), "tokens": ragged(rng, 16, 3, 50)}
-    return batch | {"loss_mask": batch["tokens"] >= 0, "advantages": rng.normal(size=(16, 3))}
-
-
-@pytest.fixture
-def rooms(monkeypatch):
-    seen, run = [], Decoder.answer_states
-
-    def spy(self, prompt, answers, room=None):
-        seen.append(room)
-        return run(self, prompt, answers, room)
-
-    monkeypatch.setattr(Decoder, "answer_states", spy)
-    return seen
-
-
-@pytest.mark.parametrize(
-    ("axes", "options", "together"),
-    [
-        ({}, {"num_microbatches": 2}, 8),
-        pytest.param({"data": 4, "model": 2}, {"num_microbatches": 2}, 2, marks=pytest.mark.slow),
-    ],
-)
-def test_packed_groups_train_as_padded_ones(rooms, axes, options, together):
-    model = tuned("gemma3", mesh=make_mesh(**axes) if axes else None)
-    packed = trained(model, groups(), GRPOEngine, reference=False, **options)
-    assert {room.groups for room in rooms} == {together}
-    padded = trained(tuned("gemma3"), jax.device_put(groups()), GRPOEngine, reference=False)
-    assert rooms[-1] is None
-    assert_close(packed, padded, 1e-4)
-
-
-@pytest.mark.slow
-def test_a_block_of_steps_has_the_room_of_its_largest_and_like_batches_share_a_program(rooms):
-    small, large = groups(), groups(1) | {"prompt": np.ones((16, 40), int)}
-    engines = [GRPOEngine(tuned(), optax.sgd(0.1), check_model=False) for _ in range(2)]
-    engines[0].train_steps(jax.tree.map(lambda *x: np.stack(x), small, large))
-    train(engines[1], [small, large])
-    assert_close(*(snapshot(x.model, nnx.LoRAParam) for x in engines), 1e-4)
-    with compilations() as compiled:
-        train(engines[1], [jax.tree.map(np.flipud, small), large])
-    assert not compiled and len(set(rooms)) == 2
-
-
-@pytest.mark.slow
-def test_diagnosis_on_a_mesh_blames_only_the_broken_group():
-    model = tuned(mesh=make_mesh(data=2), dtype=jnp.float32)
-    engine, batch = GRPOEngine(model, optax.sgd(0.1), reference=False, check_model=False), groups()
-    batch = jax.tree.map(lambda x: x[:4], batch)
-    batch["tokens"][0], batch["advantages"][3] = 5, np.nan  # The first fills most of its row.
-    assert train(engine, [batch])[0].skipped
-    assert np.isnan(engine.diagnose().row_losses).tolist() == [False, False, False, True]
-
-
-def test_a_loss_that_makes_other_answers_gets_no_room_and_too_little_room_gives_nan(rooms):
-    class Longer(GRPOEngine):
-        def loss(self, model, batch):
-            assert set(batch) == set(groups())
-            return super().loss(model, batch | {"tokens": jnp.abs(batch["tokens"]) % 40})
-
-    engine = Longer(model := tuned(), optax.sgd(0.1), reference=False, check_model=False)
-    assert np.isfinite(engine.eval_step(groups()).loss) and rooms == [None]
-    ones = np.ones((1, 2, 3), int)
-    assert np.isnan(jax.jit(lambda: model.answer_states(ones[0, :1], ones, Room(1, 8)))()).all()
-
-
 def test_a_step_that_cannot_fit_the_host_is_refused_and_changes_nothing(monkeypatch):
     def loss(model, x):
         return jnp.sort(jnp.outer(x, x) * model.kernel[0, 0], axis=0)[0, 0]
@@ -304,14 +213,3 @@ def test_offloading_more_than_xla_pins_is_refused_by_the_name_of_its_limit(monke
     monkeypatch.setattr("maxengine._host.binding._platform", lambda *_: "gpu")
     with pytest.raises(MemoryError, match="XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"):
         SFTEngine(tuned(), optax.adam(0.1), offload_optimizer=True)
-
-
-def test_a_loss_may_write_more_tokens_into_a_grouped_batch():
-    class Filling(SFTEngine):
-        def loss(self, model, batch):
-            batch["tokens"] = jnp.maximum(batch["tokens"], 1)
-            return super().loss(model, batch)
-
-    tokens = np.where(np.arange(128) < 2, 5, -100) * np.ones((1, 4, 1), int)
-    batch = {"prompt": TOKENS[:1], "tokens": tokens, "loss_mask": tokens > 0}
-    assert not Filling(tuned(), optax.sgd(0.1), check_model=False).train_step(batch).skipped

@@ -2,13 +2,13 @@
 
 import collections
 import itertools
-import os
 import re
-from pathlib import Path
 
 import pytest
 import tokenizers
 
+from agents import trace, trls_templates
+from forests import separate_rows
 from maxengine.pretrained import chat_batches
 from maxengine.pretrained.data.forms import prompt_in
 from maxengine.pretrained.data.frames import call_with
@@ -55,15 +55,11 @@ def tokenizer_for(template):
 def learned_spans(record, tokenizer):
     """Returns the ids before each run of learned tokens, and the text of that run."""
     spans = []
-    for batch in chat_batches([record], tokenizer, length=16384, rows=1):
-        for segment in range(1, batch["segment_ids"].max() + 1):
-            own = batch["segment_ids"] == segment
-            ids, mask = (
-                batch["tokens"][own].tolist(),
-                "".join("01"[int(x)] for x in batch["loss_mask"][own]),
-            )
-            for run in re.finditer("1+", mask):
-                spans.append((ids[: run.start()], tokenizer.decode(ids[run.start() : run.end()])))
+    for batch in chat_batches([record], tokenizer, length=2**16, rows=1):
+        for ids, mask in separate_rows(batch):
+            for run in re.finditer("1+", "".join("01"[int(x)] for x in mask)):
+                context = ids[: run.start()].tolist()
+                spans.append((context, tokenizer.decode(ids[run.start() : run.end()])))
     return spans
 
 
@@ -104,12 +100,6 @@ def with_the_remedy(record, error, tokenizer):
     tokenizer.chat_template = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
     tokenizer.chat_template += "{{ 'assistant: ' if add_generation_prompt }}"
     return "another template", record
-
-
-def trls_templates():
-    prefix = Path(os.environ["TORCH_PYTHON"]).parents[1]
-    [folder] = {x.resolve() for x in prefix.glob("lib/python*/site-packages/trl/chat_templates")}
-    return [path for path in sorted(folder.glob("*.jinja")) if "_training" not in path.name]
 
 
 @pytest.mark.torch
@@ -161,3 +151,34 @@ def test_a_reply_is_written_as_at_inference_or_refused_under_each_of_trls_templa
         outcomes[role, "right"] += 1
     assert outcomes["tool", "right"] > 50 and outcomes["user", "refused"] < 10
     assert outcomes["after a call", "gemma4"] == 1
+
+
+@pytest.mark.torch
+def test_long_traces_are_written_as_they_would_be_prefix_by_prefix(monkeypatch):
+    traces = [trace(0, 21, 1, words=4), trace(1, 21, 5, 0.5, words=4), trace(2, 13, 13, 1, words=4)]
+    traces[2] = {"messages": traces[2]["messages"][1:]}
+    compared = 0
+    for path, record in itertools.product(trls_templates(), traces):
+        tokenizer = tokenizer_for(path.read_text())
+        with monkeypatch.context() as patch:
+            patch.setattr("maxengine.pretrained.data.turns._FEW_ANSWERS", 99)
+            patch.setattr(Template, "_can_cut_at_ends", False)
+            try:
+                expected = learned_spans(record, tokenizer)
+            except ValueError:
+                continue
+        assert learned_spans(record, tokenizer) == expected, path.stem
+        compared += 1
+    assert compared > 100
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think"])
+@pytest.mark.parametrize("reasons", [0, 1])
+def test_an_agents_trace_costs_little_more_than_one_rendering(name, reasons):
+    [path] = (x for x in trls_templates() if x.stem == name)
+    tokenizer, record = tokenizer_for(path.read_text()), trace(0, 12, reasons=reasons, words=300)
+    options = {"tools": record["tools"], **record["chat_template_kwargs"]}
+    once = tokenizer.apply_chat_template(record["messages"], **options)["input_ids"]
+    [batch] = chat_batches([record], tokenizer, length=2**16, rows=1)
+    assert (batch["segment_ids"] > 0).sum() < 1.2 * len(once)

@@ -13,11 +13,12 @@ import numpy as np
 
 from maxengine._numerics.checks import flag, whole_number
 from maxengine._sharding.processes import warn
-from maxengine.post_training._sources import made_by
+from maxengine._state.parts import made_by
 from maxengine.pretrained.data import packing
 from maxengine.pretrained.data.records import Source
 from maxengine.pretrained.data.text import tokenize_texts
-from maxengine.pretrained.data.tokenizing import Convert, Row, Tokenized, tokenize_chats
+from maxengine.pretrained.data.tokenizing import Convert, Tokenized, tokenize_chats
+from maxengine.pretrained.data.trees import Row
 
 _SHOWN_PARTS, _SHOWN_CHARACTERS = 8, 400
 
@@ -30,6 +31,7 @@ def chat_batches(
     rows: int,
     convert: Convert = None,
     overlong: Literal["raise", "drop", "cut"] = "raise",
+    branches: bool = True,
     seed: int = 0,
     shuffle: bool = True,
     shard: tuple[int, int] | None = None,
@@ -49,6 +51,8 @@ def chat_batches(
       rows: The rows, or the pairs, in each process's batch. The last is filled with empty ones.
       convert: A function that returns a record in one of those forms, or None to leave it out.
       overlong: What to do with an example that is longer: "raise", "drop" or "cut".
+      branches: Where the template rewrites earlier turns, whether a conversation is one tree, whose
+        answers share their context. The batches then have "parents". If not, it is several rows.
       seed: Decides the order of each epoch.
       shuffle: Whether each epoch has a new order.
       shard: This process's part of the data, as `engine.data_shard` gives it. By default every
@@ -57,7 +61,10 @@ def chat_batches(
     options = _Options.checked(length, rows, seed, shuffle, shard)
     if overlong not in ("raise", "drop", "cut"):
         raise ValueError(f"overlong={overlong!r} is unknown. Pass 'raise', 'drop' or 'cut'.")
-    return _announced(tokenize_chats(source, tokenizer, options.length, overlong, convert), options)
+    data = tokenize_chats(
+        source, tokenizer, options.length, overlong, convert, flag("branches", branches)
+    )
+    return _announced(data, options)
 
 
 def text_batches(
@@ -120,7 +127,7 @@ def _announced(data: Tokenized, options: _Options) -> "Batches":
 def _with_their_copies(examples: list[list[Row]], order: np.ndarray, count: int) -> np.ndarray:
     """Chooses up to `count` examples in this order, each with all that equal it."""
     keys = [
-        hashlib.sha1(b"".join(x.tobytes() for row in each for x in row)).digest()
+        hashlib.sha1(b"".join(x.tobytes() for row in each for x in row[:2])).digest()
         for each in examples
     ]
     copies, chosen, total = collections.Counter(keys), set(), 0
@@ -192,6 +199,11 @@ class Batches:
         return self._data.tokenizer
 
     @property
+    def lacks_base_stops(self) -> bool:
+        """Whether it was made before `load` gave its tokenizer the model's stop tokens."""
+        return self._data.lacks_base_stops
+
+    @property
     def fingerprint(self) -> str:
         """What `fit` compares when it resumes."""
         return f"{self._data.fingerprint} {(self.examples, *dataclasses.astuple(self._options))}"
@@ -212,8 +224,10 @@ class Batches:
         tokens = sum(len(row.tokens) for row in rows)
         learned = sum(np.count_nonzero(row.mask) for row in rows)
         left_out = f"; {counts['left out']:,} left out by convert" if counts["left out"] else ""
+        forks = sum(len(row.forks) for row in rows)
+        kind = f"{self._data.kind} with " + f"{forks:,} branches and " * bool(forks)
         return (
-            f"{self.examples:,} {self._data.kind} with {tokens:,} tokens, of which {learned:,} are "
+            f"{self.examples:,} {kind}{tokens:,} tokens, of which {learned:,} are "
             f"learned; {counts['dropped']:,} dropped and {counts['cut']:,} cut{left_out}"
         )
 
@@ -229,12 +243,20 @@ class Batches:
         return "\n".join(lines)
 
     def _parts_of(self, row: Row) -> Iterator[str]:
-        bounds = np.flatnonzero(np.diff(row.mask)) + 1
-        for ids, mask in zip(np.split(row.tokens, bounds), np.split(row.mask, bounds), strict=True):
-            text, half = self._data.template.encoder.decode(ids), _SHOWN_CHARACTERS // 2
+        decode, half, forks = (
+            self._data.template.encoder.decode,
+            _SHOWN_CHARACTERS // 2,
+            dict(row.forks),
+        )
+        bounds = sorted({0, *(np.flatnonzero(np.diff(row.mask)) + 1), *forks, len(row.mask)})
+        for start, end in itertools.pairwise(bounds):
+            if start in forks:
+                after = forks[start] + 1
+                yield f"  back to  ... {decode(row.tokens[max(after - 8, 0) : after])!r}"
+            text = decode(row.tokens[start:end])
             is_long = len(text) > _SHOWN_CHARACTERS
             shown = f"{text[:half]!r} ... {text[-half:]!r}" if is_long else repr(text)
-            yield f"  {'learned' if mask[0] else 'context'}  {shown}"
+            yield f"  {'learned' if row.mask[start] else 'context'}  {shown}"
 
     @functools.cached_property
     def _plan(self) -> list[list[Row]]:
@@ -259,7 +281,7 @@ class Batches:
         own = self._plan[number * rows * parts : (number + 1) * rows * parts][index::parts]
         if self._data.kind == "pairs":
             return packing.grouped(own, rows, *self._widths)
-        return packing.packed(own, rows, self._options.length)
+        return packing.packed(own, rows, self._options.length, self._data.has_branches)
 
 
 class _Pass(Iterator[dict[str, Any]]):

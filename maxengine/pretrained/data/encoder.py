@@ -103,6 +103,17 @@ class Encoder:
                 results.append((encoding, np.array(encoding.ids, np.int32)))
         return results
 
+    def starts_afresh_at(self, token: str) -> bool:
+        """Returns whether a text may be cut just before this token without changing its ids."""
+
+        def ids(text: str) -> list[int]:
+            return self._backend.encode(text).ids
+
+        holders = [x for x in self._added.values() if token in x.content]
+        texts = ((before, token + after) for before in ("a", "a ") for after in ("b", " b", "\nb"))
+        is_atomic = len(holders) == 1 and not (holders[0].single_word or holders[0].normalized)
+        return is_atomic and all(ids(x + y) == ids(x) + ids(y) for x, y in texts)
+
     def split_token(self, id_: int, length: int) -> tuple[list[int], list[int]]:
         """Returns the ids of a token's first `length` characters, and those of the others."""
         if id_ in self._added:

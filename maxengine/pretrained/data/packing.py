@@ -5,12 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from maxengine._forest import PADDING
+from maxengine._state.batch import MustRead
 from maxengine.post_training._batching import assemble
-from maxengine.post_training._groups import PADDING
-from maxengine.pretrained.data.tokenizing import Row
+from maxengine.pretrained.data.trees import Row
 
 _IN_VIEW = 1024  # With this many examples to choose from, rows fill well.
 _EMPTY = Row(np.zeros(0, np.int32), np.zeros(0, bool))
+_PARENTS = MustRead("parents")
+_PARENTS.why = (
+    "These conversations branch, so without it each answer would attend to text that it is not "
+    "given at inference. Pass it to the model as parents=, or pass branches=False to chat_batches."
+)
 
 
 def fill_rows(rows: list[Row], length: int) -> list[list[Row]]:
@@ -34,11 +40,22 @@ def _best_fit(rows: list[Row], length: int) -> list[list[Row]]:
     return filled
 
 
-def packed(filled: list[list[Row]], rows: int, length: int) -> dict[str, Any]:
+def packed(filled: list[list[Row]], rows: int, length: int, has_branches: bool) -> dict[str, Any]:
     examples = [
-        [{"tokens": x, "loss_mask": mask} for x, mask in row] for row in filled or [[_EMPTY]]
+        [{"tokens": x.tokens, "loss_mask": x.mask} for x in row] for row in filled or [[_EMPTY]]
     ]
-    return assemble(examples, length, rows, packed=True)
+    batch = assemble(examples, length, rows, packed=True)
+    if has_branches:
+        parents = np.where(batch["positions"] > 0, np.arange(length, dtype=np.int32) - 1, -1)
+        for index, row in enumerate(filled):
+            start = 0
+            for tree in row:
+                batch["positions"][index, start : start + len(tree.tokens)] = tree.positions()
+                for place, parent in tree.forks:
+                    parents[index, start + place] = start + parent
+                start += len(tree.tokens)
+        batch[_PARENTS] = parents
+    return batch
 
 
 def widths_of(pairs: list[list[Row]]) -> tuple[int, int]:

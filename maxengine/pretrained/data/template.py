@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxengine._state.graph import notes_on
 from maxengine.pretrained.data.columns import USE_CONVERT
 from maxengine.pretrained.data.dropped import refuse_unknown_fields, refuse_what_is_dropped
 from maxengine.pretrained.data.encoder import Encoder
@@ -24,12 +23,10 @@ from maxengine.pretrained.data.forms import Conversation, Example
 from maxengine.pretrained.data.frames import TEMPLATE_ERRORS, call_with, frames_of
 from maxengine.pretrained.data.messages import Message, is_plain
 from maxengine.pretrained.data.records import LONGEST, TOO_LONG
+from maxengine.pretrained.data.turns import Turn, rows_of, written_out
 
-BASE_STOPS = "the stop tokens of its model's folder"  # `load` notes these on a tokenizer.
-ENDED_BLINDLY = "whether its last chat batches were made before those were known"
 _REASONING = "reasoning_content", "reasoning", "thinking"
 _OPEN, _CLOSE, _MARKER = "<think>", "</think>", "marker0x"
-_FEW_ANSWERS = 8  # With more, writing the conversation up to each of them would take too long.
 _FEW_HEADERS = 16
 _SHORTEST_MARKER = len("[/INST]")  # A prompt may end with a shorter one, such as "A:", by chance.
 _AWKWARD = "Aa  \"b\" 'c' \\ {d} [e] > & /f\t\u00e9\u4e00\r\n\n\n# 1."
@@ -37,19 +34,15 @@ _SET_ANOTHER = "set tokenizer.chat_template to another template"
 
 
 class Text(NamedTuple):
-    """A row of text, and the spans of its characters that are learned. See `Encoder` on aliases."""
+    """A row of text, and the spans of its characters that are learned.
+
+    `Encoder` explains aliases, and `Draft` explains `shared`.
+    """
 
     text: str
     spans: list[tuple[int, int]]
     has_aliases: bool
-
-
-class _Turn(NamedTuple):
-    """An answer with its end token, the text before it, and what the template writes after it."""
-
-    before: str
-    answer: str
-    rest: str
+    shared: int = 0
 
 
 def check_is_tokenizer(tokenizer: Any) -> None:
@@ -61,13 +54,19 @@ def check_is_tokenizer(tokenizer: Any) -> None:
 
 
 class Template:
-    """A tokenizer's chat template. With none, a prompt and its completion are joined."""
+    """A tokenizer's chat template. With none, a prompt and its completion are joined.
+
+    Attributes:
+      base_stops: The stop tokens of the model's folder, which `load` sets on its tokenizer under
+        this name. None if the tokenizer has not been given to a model.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
         check_is_tokenizer(tokenizer)
-        self.source, self._tokenizer = tokenizer.chat_template, tokenizer
+        self.source, self.tokenizer = tokenizer.chat_template, tokenizer
         self.frames = frames_of(tokenizer)
-        stops = notes_on(tokenizer).get(BASE_STOPS, [])
+        self.base_stops: list[str] | None = getattr(tokenizer, "base_stops", None)
+        stops = self.base_stops or []
         self.encoder = Encoder(tokenizer, {*self.frames.reserved, *stops})
         self._start = "".join(tokenizer.convert_ids_to_tokens(self.encoder.start))
         self._checked_forms: set[object] = set()
@@ -104,7 +103,7 @@ class Template:
 
     def refuse_rendered(self, example: Example) -> None:
         """Raises on text that a chat template has already written, whose markers would be text."""
-        ends = tuple(filter(None, [self.frames.end, self._tokenizer.eos_token]))
+        ends = tuple(filter(None, [self.frames.end, self.tokenizer.eos_token]))
         for messages, learned, _ in example.conversations:
             opening = messages[: 1 + (messages[0]["role"] in ("system", "developer"))]
             if any(self._is_rendered(x["content"].strip()) for x in opening):
@@ -175,7 +174,7 @@ class Template:
             call = call_with({"key": marker}, replies[0].get("name", "tool"))
             with contextlib.suppress(ValueError):  # The first error is the one that says why.
                 (alone, _), (text, is_escaped) = after(call, to_answer=False), after(call, *replies)
-                last = next((x for x in self._tokenizer.get_added_vocab() if alone.endswith(x)), "")
+                last = next((x for x in self.tokenizer.get_added_vocab() if alone.endswith(x)), "")
                 if last not in ("", self.frames.end) and text.startswith(alone):
                     return text[len(alone) - len(last) :], is_escaped
             raise
@@ -190,7 +189,9 @@ class Template:
             (messages, _, options), is_escaped = self._prepared(example, unlearned)
             return self._text([self.render(messages, options)], is_escaped)
 
-    def rows(self, example: Example, longest: float, *, is_scored: bool = False) -> list[Text]:
+    def rows(
+        self, example: Example, longest: float, *, is_scored: bool = False, shares: bool = False
+    ) -> list[Text]:
         """Returns an example's rows.
 
         A template may rewrite earlier turns, as by dropping their thinking. The next answer then
@@ -199,15 +200,21 @@ class Template:
         Args:
           longest: Of the answers that end past this many characters, only the first is written.
           is_scored: Whether each row counts to its very end, where transformers reads a reward.
+          shares: Whether a row may leave out the text that it shares with the row before it.
         """
         return [
             row
-            for conversation in example.conversations
-            for row in self._rows(*self._prepared(example, conversation), longest, is_scored)
+            for each in example.conversations
+            for row in self._rows(*self._prepared(example, each), longest, is_scored, shares)
         ]
 
     def _rows(
-        self, conversation: Conversation, is_escaped: bool, longest: float, is_scored: bool
+        self,
+        conversation: Conversation,
+        is_escaped: bool,
+        longest: float,
+        is_scored: bool,
+        shares: bool,
     ) -> Iterator[Text]:
         messages, learned, options = conversation
         answers, size = list[int](), 0
@@ -217,17 +224,24 @@ class Template:
                 answers.append(index)
                 if size > longest:  # This one is kept, so that the row is seen to be too long.
                     break
-        is_long = len(answers) > _FEW_ANSWERS
-        rows = is_long and self._turn_by_turn(conversation, answers)
-        for parts in rows or self._prefix_by_prefix(conversation, answers):
+        end = self.frames.end or "\0"  # With no end token, writing the first answer raises.
+        rows = rows_of(messages, answers, lambda x: self._turn(x, options), end)
+        if len(rows) > 1 and not (shares and self._can_cut_at_ends):
+            rows = written_out(rows, end)
+        has_more = not (is_scored or self._last_token or learned[-1])
+        whole = self.render(messages, options) if has_more else ""
+        for parts, shared in rows:
             if is_scored:
                 parts[-2:] = parts[-2] + parts[-1], ""
             elif self._last_token:
                 parts[-2:] = parts[-2] + self._last_token, ""
-            elif not learned[-1]:
-                written, text = "".join(parts[:-1]), self.render(messages, options)
-                parts[-1] = text[len(written) :] if text.startswith(written) else parts[-1]
-            yield self._text(parts, is_escaped)
+            elif has_more and not shared and whole.startswith(written := "".join(parts[:-1])):
+                parts[-1] = whole[len(written) :]
+            yield self._text(parts, is_escaped)._replace(shared=shared)
+
+    @functools.cached_property
+    def _can_cut_at_ends(self) -> bool:
+        return self.encoder.starts_afresh_at(str(self.frames.end))
 
     def _text(self, parts: list[str], is_escaped: bool) -> Text:
         """Joins parts that are context and learned by turns."""
@@ -235,36 +249,7 @@ class Template:
         ends = list(itertools.accumulate(map(len, parts)))
         return Text("".join(parts), list(zip(ends[::2], ends[1::2], strict=False)), is_escaped)
 
-    def _prefix_by_prefix(self, conversation: Conversation, answers: list[int]) -> list[list[str]]:
-        rows: list[list[str]] = []
-        written = None
-        for index in answers:
-            turn = self._turn(conversation.messages[: index + 1], conversation.options)
-            if written is not None and turn.before.startswith(written):
-                rows[-1][-1:] = turn.before[len(written) :], turn.answer, turn.rest
-            else:
-                rows.append(list(turn))
-            written = turn.before + turn.answer
-        return rows
-
-    def _turn_by_turn(self, conversation: Conversation, answers: list[int]) -> list[list[str]]:
-        """Writes each turn right after the first. Returns no row unless they add up to the text."""
-        messages, _, options = conversation
-        opening = messages[: answers[0] + 1]
-        parts = list(first := self._turn(opening, options))
-        written = first.before + first.answer
-        for previous, index in itertools.pairwise(answers):
-            try:
-                turn = self._turn(opening + messages[previous + 1 : index + 1], options)
-            except ValueError:  # These messages may make no sense without those between.
-                return []
-            if not turn.before.startswith(written):
-                return []
-            parts[-1:] = turn.before[len(written) :], turn.answer, turn.rest
-        last = self._turn(messages[: answers[-1] + 1], options)
-        return [parts] if "".join(parts) == "".join(last) else []
-
-    def _turn(self, messages: list[Message], options: dict[str, Any]) -> _Turn:
+    def _turn(self, messages: list[Message], options: dict[str, Any]) -> Turn:
         """Writes the last message as the model would, given those before it."""
         before = self.render(messages[:-1], options, to_answer=True)
         content = messages[-1]["content"]
@@ -281,9 +266,9 @@ class Template:
             self._endings[key] = rest if answer == f"{awkward}{self.frames.end}" else None
         if (ending := self._endings.get(key)) is None:
             return self._written_turn(before, messages, options)
-        return _Turn(before, f"{content}{self.frames.end}", ending)
+        return Turn(before, f"{content}{self.frames.end}", ending)
 
-    def _written_turn(self, before: str, messages: list[Message], options: dict[str, Any]) -> _Turn:
+    def _written_turn(self, before: str, messages: list[Message], options: dict[str, Any]) -> Turn:
         after, message = self.render(messages, options), messages[-1]
         if after.startswith(before):
             opened, answer = "", after[len(before) :]
@@ -296,12 +281,12 @@ class Template:
             raise ValueError("Nothing would end its answer. Set tokenizer.eos_token.")
         if end in answer:
             answer, _, rest = answer.rpartition(end)
-            return _Turn(before, answer + end, rest)
+            return Turn(before, answer + end, rest)
         text = answer.rstrip()
         if message.get("tool_calls") and self.frames.end_of_call:
             is_ended = text.endswith((*self.frames.used, "|>"))
-            return _Turn(before, text if is_ended else answer + self.frames.end_of_call, "")
-        return _Turn(before, text + end, "")
+            return Turn(before, text if is_ended else answer + self.frames.end_of_call, "")
+        return Turn(before, text + end, "")
 
     def _aligned(self, messages: list[Message], options: dict[str, Any]) -> tuple[str, str]:
         """Finds the answer where the template writes other text before it than at inference.
@@ -331,7 +316,7 @@ class Template:
             end = "" if to_answer else self.frames.end or ""
             return "".join([self._start, *(message["content"] for message in messages), end])
         try:
-            text = self._tokenizer.apply_chat_template(
+            text = self.tokenizer.apply_chat_template(
                 messages, tokenize=False, add_generation_prompt=to_answer, **options
             )
         except TEMPLATE_ERRORS as error:
@@ -379,7 +364,7 @@ class Template:
         messages, learned, options = conversation
         if not any(learned):
             return self.render(messages, options, to_answer=True)
-        texts = [row.text for row in self._rows(conversation, False, LONGEST, False)]
+        texts = [row.text for row in self._rows(conversation, False, LONGEST, False, True)]
         return "".join(texts if learned[-1] else [*texts, self.render(messages, options)])
 
     def _with_arguments(self, message: Message) -> Message:

@@ -21,13 +21,13 @@ from maxengine.pretrained.data.records import (
 from maxengine.pretrained.data.template import Template
 from maxengine.pretrained.data.tokenizing import (
     Convert,
-    Row,
     Tokenized,
     converted,
     in_background,
     naming,
     with_progress,
 )
+from maxengine.pretrained.data.trees import Row
 
 # The tokenizer needs hundreds of bytes for each character, so a long text goes in sections. Each
 # has a margin of its neighbours' text, so that its own tokens are those of the whole.

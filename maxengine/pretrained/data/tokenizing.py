@@ -3,20 +3,21 @@
 import collections
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 
-from maxengine._state.graph import notes_on
 from maxengine.pretrained.data.encoder import Encoder
 from maxengine.pretrained.data.forms import example_in
 from maxengine.pretrained.data.records import Records, Source, read_records
-from maxengine.pretrained.data.template import BASE_STOPS, ENDED_BLINDLY, Template, Text
+from maxengine.pretrained.data.template import Template, Text
+from maxengine.pretrained.data.trees import Row, merged, whole_rows
 
 Convert: TypeAlias = Callable[[Any], Any] | None
 Item = TypeVar("Item")
@@ -24,11 +25,6 @@ Result = TypeVar("Result")
 
 _CHARACTERS_AT_ONCE = 2**18  # The tokenizer takes these on several threads.
 LONGEST_TOKEN = 256  # In characters.
-
-
-class Row(NamedTuple):
-    tokens: np.ndarray
-    mask: np.ndarray
 
 
 @dataclasses.dataclass
@@ -40,6 +36,8 @@ class Tokenized:
       fingerprint: Of the examples themselves, since a template may write today's date.
       counts: How many examples were "dropped", "cut" and "left out".
       unused: The columns that were not read.
+      has_branches: Whether any row is a tree with a fork.
+      lacks_base_stops: Whether answers were ended before the model's stop tokens were known.
     """
 
     tokenizer: Any
@@ -49,6 +47,8 @@ class Tokenized:
     fingerprint: str = ""
     counts: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     unused: set[str] = dataclasses.field(default_factory=set)
+    has_branches: bool = False
+    lacks_base_stops: bool = False
 
 
 @contextlib.contextmanager
@@ -112,7 +112,7 @@ def in_background(
 
 
 def tokenize_chats(
-    source: Source, tokenizer: Any, length: int, overlong: str, convert: Convert
+    source: Source, tokenizer: Any, length: int, overlong: str, convert: Convert, branches: bool
 ) -> Tokenized:
     template, longest = Template(tokenizer), length * LONGEST_TOKEN
     data, sizes = Tokenized(tokenizer, template, "examples"), set[int]()
@@ -127,8 +127,11 @@ def tokenize_chats(
                 raise ValueError(
                     "Pairs and other examples are mixed. Keep one kind, with convert=."
                 )
-            texts = template.rows(example, longest, is_scored=sizes == {2})
-            if sizes == {2} and len(texts) != 2:
+            is_pair = sizes == {2}
+            texts = template.rows(
+                example, longest, is_scored=is_pair, shares=branches and not is_pair
+            )
+            if is_pair and len(texts) != 2:
                 raise ValueError(
                     "The template rewrites the earlier turns of an answer. Give each one turn."
                 )
@@ -143,16 +146,22 @@ def tokenize_chats(
 
     records = converted(with_progress(read_records(source), source), convert, data.counts)
     written = itertools.starmap(write, records)
-    for (place, _), rows in in_background(
+    end = tokenizer.convert_tokens_to_ids(template.frames.end)
+    for (place, texts), pieces in in_background(
         written, lambda x: sum(len(y.text) for y in x[1]), encode
     ):
-        if max(len(row.tokens) for row in rows) > length:
-            rows = _shortened(place, rows, length, overlong, sizes == {2})
+        # All of a conversation's whole rows at once would take quadratic memory.
+        whole = functools.partial(whole_rows, pieces, [x.shared for x in texts], end)
+        is_long = any(len(row.tokens) > length for row in whole())
+        kept = _fitted(place, whole, length, overlong, sizes == {2}) if is_long else whole()
+        rows = merged(kept, length) if branches and sizes == {1} and pieces[1:] else list(kept)
+        if is_long:
             data.counts["cut" if rows else "dropped"] += 1
         if rows:
             data.examples.append(rows)
+    data.has_branches = any(row.forks for rows in data.examples for row in rows)
     digest.update(np.array([len(row.tokens) for x in data.examples for row in x]).tobytes())
-    notes_on(tokenizer)[ENDED_BLINDLY] = sizes != {2} and BASE_STOPS not in notes_on(tokenizer)
+    data.lacks_base_stops = sizes != {2} and template.base_stops is None
     data.kind, data.fingerprint = "pairs" if sizes == {2} else "examples", digest.hexdigest()
     return data
 
@@ -190,13 +199,19 @@ def _token_at(encoding: Any, character: int, text: str) -> int:
     return len(encoding)
 
 
-def _shortened(place: str, rows: list[Row], length: int, overlong: str, is_pair: bool) -> list[Row]:
+def _fitted(
+    place: str, rows: Callable[[], Iterator[Row]], length: int, overlong: str, is_pair: bool
+) -> Iterable[Row]:
+    """Returns what is kept of an example that is too long."""
     if overlong == "raise":
         raise ValueError(
-            f"{place}: It has {max(len(row.tokens) for row in rows):,} tokens or more, and a row "
+            f"{place}: It has {max(len(row.tokens) for row in rows()):,} tokens or more, and a row "
             f"holds length={length}. Raise that, or pass overlong='drop' or 'cut'."
         )
-    cut = [Row(row.tokens[:length].copy(), row.mask[:length].copy()) for row in rows]
-    kept = [row for row in cut if row.mask.any()]
-    has_no_preference = is_pair and (len(kept) < 2 or np.array_equal(cut[0].tokens, cut[1].tokens))
-    return [] if overlong == "drop" or has_no_preference else kept
+    cut = (Row(x.tokens[:length].copy(), x.mask[:length].copy()) for x in rows())
+    kept: Iterable[Row] = (row for row in cut if row.mask.any() and overlong == "cut")
+    if is_pair:
+        kept = pair = list(kept)
+        if len(pair) < 2 or np.array_equal(pair[0].tokens, pair[1].tokens):
+            return []  # No preference is left.
+    return kept

@@ -11,12 +11,10 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
+from maxengine._forest import Forest, take
 from maxengine._numerics.metrics import Mean
 from maxengine._state.graph import Path
 from maxengine._state.parts import Part, trainable_in
-from maxengine.post_training import Room
-from maxengine.post_training._groups import PADDING, take
-from maxengine.post_training._sources import source_of
 from maxengine.pretrained.model import balancing
 from maxengine.pretrained.model import remat as rematting
 from maxengine.pretrained.model.attention import Layout
@@ -24,7 +22,7 @@ from maxengine.pretrained.model.blocks import Stack, blocks_of, run_blocks
 from maxengine.pretrained.model.config import Config
 from maxengine.pretrained.model.device import by_rows
 from maxengine.pretrained.model.experts import ExpertMatrices, Router
-from maxengine.pretrained.model.groups import PackedGroups
+from maxengine.pretrained.model.inputs import forest_of, is_malformed
 from maxengine.pretrained.model.linear import Linear, TokenRows
 from maxengine.pretrained.model.origin import Origin
 from maxengine.pretrained.model.parts import Parts, Tensor, names_in
@@ -99,14 +97,14 @@ class Decoder(Part):
         """Raises unless the model can be trained on what this tokenizer writes."""
         self.vocabulary.check_ids(tokenizer)
         self.vocabulary.check_end_can_be_learned(tokenizer)
-        if self.has_adapters:
-            self.vocabulary.check_adapter_would_stop(tokenizer)
 
     def accept_data(self, source: object, trains: bool) -> None:
         """Checks the tokenizer that made the batches, and keeps it for the export if it trains."""
-        tokenizer = getattr(source_of(source), "tokenizer", None)
+        tokenizer = getattr(source, "tokenizer", None)
         if hasattr(tokenizer, "backend_tokenizer"):  # A user's loader may hold any other kind.
             self.check_tokenizer(tokenizer)
+            if self.has_adapters and getattr(source, "lacks_base_stops", False):
+                self.vocabulary.check_adapter_would_stop(tokenizer)
             if trains:
                 self.tokenizer = tokenizer
 
@@ -173,9 +171,11 @@ class Decoder(Part):
         tokens: ArrayLike,
         segment_ids: ArrayLike | None = None,
         positions: ArrayLike | None = None,
+        *,
+        parents: ArrayLike | None = None,
     ) -> Array:
         """Returns the logits of each token, in float32. The arguments are `hidden_states`'s."""
-        return self.project(self.hidden_states(tokens, segment_ids, positions))
+        return self.project(self.hidden_states(tokens, segment_ids, positions, parents=parents))
 
     def hidden_states(
         self,
@@ -183,19 +183,24 @@ class Decoder(Part):
         segment_ids: ArrayLike | None = None,
         positions: ArrayLike | None = None,
         is_padding: ArrayLike | None = None,
+        *,
+        parents: ArrayLike | None = None,
+        forest: Forest | None = None,
     ) -> Array:
         """Runs the model up to its head.
 
         Args:
           tokens: Ids, as [rows, length].
           segment_ids: Tokens depend only on those with the same one.
-          positions: By default each token's place in its row.
+          positions: By default each token's place in its row, or with `parents` in its own text.
           is_padding: Marks more tokens as padding.
+          parents: The place of the token before each in its own text, or -1, in depth-first order.
+          forest: All of the above, already laid out, as the engines pass it.
         """
-        tokens = jnp.asarray(tokens)
-        if is_padding is not None:
-            tokens = jnp.where(is_padding, PADDING, tokens.astype(jnp.int32))
-        return self.norm(self.run_rows(tokens, segment_ids, positions)[0])
+        if forest is not None:
+            return self.norm(self.run(forest)[0])
+        forest, places, counted = forest_of(tokens, segment_ids, positions, is_padding, parents)
+        return by_rows(take(self.norm(self.run(forest, counted)[0]), places))
 
     def project(self, hidden: Array) -> Array:
         """Runs the head."""
@@ -203,13 +208,6 @@ class Decoder(Part):
         if self.token_rows is not None:
             logits = self.token_rows.add_to_logits(logits, hidden)
         return logits if cap is None else cap * jnp.tanh(logits / cap)
-
-    def answer_states(self, prompt: Array, answers: Array, room: Room | None = None) -> Array:
-        """Runs each prompt once for all of its answers. `LanguageModel` has the arguments."""
-        groups = PackedGroups.of(prompt, answers, room)
-        order = Order(groups.layout.segments, groups.layout.parents)
-        states, _ = self._run(groups.tokens, groups.layout, order, groups.tokens >= 0)
-        return groups.by_answer(self.norm(states))
 
     def with_own_loss(
         self, compute: Callable[[], tuple[Mean, dict[str, Any]]], wrt: nnx.filterlib.Filter
@@ -240,36 +238,14 @@ class Decoder(Part):
         x = by_rows(x.astype(self.dtype) * self.config.embedding_scale)
         return x, None if self.layer_inputs is None else self.layer_inputs(ids, x)
 
-    def run_rows(
-        self, tokens: Array, segment_ids: ArrayLike | None, positions: ArrayLike | None
-    ) -> tuple[Array, dict[int, Any]]:
-        """Returns the last layer's output, and what `run_blocks` keeps of each stack."""
-        if tokens.ndim != 2:
-            raise ValueError(f"tokens has shape {tokens.shape}. Pass ids as [rows, length].")
-        places = jnp.arange(tokens.shape[1]) if positions is None else jnp.asarray(positions)
-        segments = jnp.int32(0 if segment_ids is None else segment_ids)
-        places, segments = (jnp.broadcast_to(x, tokens.shape) for x in (places, segments))
-        # Beside numbered documents, 0 is how `pack` and `pad` mark their padding, at a row's end.
-        opens_with_0 = (segments[:, 0] == 0) & segments.any(axis=1) & places[:, :2].any(axis=1)
-        counts = (tokens >= 0) & ((segments != 0) | ~segments.any() | opens_with_0.any())
-        if not any(stack.layer.is_recurrent for stack in self.stacks()):
-            layout = Layout.of(tokens < 0, segments, segments, places)
-            return self._run(tokens, layout, None, counts)
-        # A recurrence needs each document in one piece. Attention is the same in any such order.
-        moved = jnp.lexsort((segments, tokens < 0))
-        tokens, segments, places, counts = (
-            take(x, moved) for x in (tokens, segments, places, counts)
-        )
-        segments = jnp.cumsum(segments != jnp.roll(segments, 1, axis=1), axis=1)
-        layout = Layout.of(tokens < 0, segments, segments, places)
-        states, kept = self._run(tokens, layout, Order(layout.segments, None), counts)
-        return by_rows(take(states, jnp.argsort(moved))), kept
+    def run(self, forest: Forest, counted: Array | None = None) -> tuple[Array, dict[int, Any]]:
+        """Returns the last layer's output, and what `run_blocks` keeps of each stack.
 
-    def _run(
-        self, tokens: Array, layout: Layout, order: Order | None, counts: Array
-    ) -> tuple[Array, dict[int, Any]]:
-        """`counts` says which tokens count towards the load of the experts."""
-        config, remat = self.config, self.remat
+        Args:
+          counted: The tokens that count towards the experts' load. By default all but padding.
+        """
+        config, remat, tokens = self.config, self.remat, forest.tokens
+        order = Order.of(forest) if any(x.layer.is_recurrent for x in self.stacks()) else None
         passes = None if self._record is None else self._record.passes_of(self)
         rematting.check(remat)
         if remat is None:
@@ -278,8 +254,13 @@ class Decoder(Part):
                 (x.layer.mlp_width + x.layer.mixer.width) * len(x.numbers) for x in self.stacks()
             ]
             remat = rematting.choose(config, sum(widths), *sizes)
-        counted = None if passes is None else counts
-        inputs = *self.embed(tokens), layout, order, counted
+        counted = None if passes is None else ~forest.padding if counted is None else counted
+        x, own_inputs = self.embed(tokens)
+        if (
+            forest.levels > 1
+        ):  # On the device nothing can be refused, so the step is skipped instead.
+            x += jnp.where(is_malformed(forest, order), jnp.nan, 0).astype(x.dtype)[:, None, None]
+        inputs = x, own_inputs, Layout.of(forest), order, counted
         states, kept, usage = run_blocks(config, self.blocks(), remat, *inputs)
         if passes is not None and usage is not None:
             passes.append(usage)

@@ -4,6 +4,8 @@ import jax
 import psutil
 from jax import Array
 
+from maxengine._sharding.axes import Axes, shards_along
+
 # What JAX takes by default of a card with 24 GB. It stands in for a device that cannot be asked.
 _ASSUMED_MEMORY = 18 * 2**30
 
@@ -36,33 +38,21 @@ def memory() -> int:
     return limit >> 30 << 30  # Hosts must choose alike, and their cards may differ by a few MiB.
 
 
-def row_axis() -> str | None:
-    """Returns the axis of the current mesh that splits a batch's rows, if there is one."""
-    mesh = jax.sharding.get_abstract_mesh()
-    axis = mesh.axis_names[0] if mesh.axis_names else None
-    return axis if axis in mesh.auto_axes and axis != "model" else None
-
-
-def shards_along(axis: str | None) -> int:
-    return jax.sharding.get_abstract_mesh().shape.get(axis, 1)
-
-
 def rows_per_device(rows: int) -> int:
-    shards = shards_along(row_axis())
+    shards = shards_along(Axes.current().rows)
     return rows if rows % shards else rows // shards
 
 
 def by_rows(x: Array) -> Array:
     """On a mesh, keeps `x` split by rows. XLA may otherwise gather them, and not the weights."""
-    if (axis := row_axis()) is None or len(x) % shards_along(axis):
+    if not (axes := Axes.current().rows) or len(x) % shards_along(axes):
         return x
-    return jax.lax.with_sharding_constraint(x, jax.P(axis, *[jax.P.UNCONSTRAINED] * (x.ndim - 1)))
+    return jax.lax.with_sharding_constraint(x, jax.P(axes, *[jax.P.UNCONSTRAINED] * (x.ndim - 1)))
 
 
 def gathered(x: Array, kept: int) -> Array:
-    """On a mesh, joins the parts of `x`, except that "model" may split its axis `kept`."""
-    if row_axis() is None:
+    """Joins the shards of `x`, except that tensor parallelism may split its axis `kept`."""
+    if not (axes := Axes.current()).fsdp:
         return x
-    is_split = "model" in jax.sharding.get_abstract_mesh().auto_axes
-    is_split = is_split and x.shape[kept] % shards_along("model") == 0
-    return jax.lax.with_sharding_constraint(x, jax.P(*[None] * kept, "model" if is_split else None))
+    tensor = axes.tensor if x.shape[kept] % shards_along(axes.tensor) == 0 else ()
+    return jax.lax.with_sharding_constraint(x, jax.P(*[None] * kept, tensor))

@@ -74,9 +74,10 @@ class TokenRows(nnx.Module):
     """
 
     def __init__(self, ids: tuple[int, ...], embedding: Array, head: Array | None) -> None:
-        self.ids, built_with = ids, f"the token rows {list(ids)}"
-        self.embedding = nnx.LoRAParam(embedding, built_with=built_with)
-        self.head = self.embedding if head is None else nnx.LoRAParam(head, built_with=built_with)
+        # Older checkpoints lack these rows, which then stay at 0 and have no effect.
+        metadata: Any = {"built_with": f"the token rows {list(ids)}", "is_new_in_format_4": True}
+        self.ids, self.embedding = ids, nnx.LoRAParam(embedding, **metadata)
+        self.head = self.embedding if head is None else nnx.LoRAParam(head, **metadata)
 
     def add_to_embeddings(self, x: Array, tokens: Array) -> Array:
         ids = jnp.array(self.ids)

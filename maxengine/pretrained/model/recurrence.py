@@ -2,8 +2,8 @@
 
 For each head, the rule keeps a matrix S from keys to values. A token with the decay a and the rate
 b does `S = a * S`, then `S += outer(k, b * (v - k @ S))`, and reads `q @ S`. The tokens of a chunk
-are computed together, by solving a triangular system. Each document starts from zero, and each
-answer from the state at the end of its prompt, wherever in a chunk that is.
+are computed together, by solving a triangular system. Each tree starts from zero, and each branch
+from the state at its fork, wherever in a chunk that is.
 
 In the formulas, r counts rows, c chunks, h heads, i and j a chunk's tokens, k and v the features of
 keys and values, and m and n the matrices that are carried from one chunk to the next.
@@ -13,12 +13,13 @@ lower: see `_precision_for`.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from maxengine._forest import Forest
 from maxengine.pretrained.model.device import by_rows, is_cpu
 from maxengine.pretrained.model.tiles import join, padded, split
 
@@ -28,15 +29,31 @@ _CHUNKS_AT_ONCE = 16
 
 
 class Order(NamedTuple):
-    """Which token follows which, in rows where each segment is contiguous and padding comes last.
+    """Which token follows which. The arrays are [rows, length].
 
     Attributes:
-      segments: As in `Layout`, and negative for padding.
-      parents: As in `Layout`, with each prompt just before its answers. None if there are none.
+      parents, ends: As in `Forest`.
+      slots: Which of the carried matrices each token goes on in, or -1 for padding. It counts the
+        open forks around the token, so a branch leaves its trunk's matrix as it was.
+      levels: How many matrices are carried.
     """
 
-    segments: Array
-    parents: Array | None
+    parents: Array
+    ends: Array
+    slots: Array
+    levels: int
+
+    @classmethod
+    def of(cls, forest: Forest) -> Self:
+        slots = jnp.where(forest.padding, -1, forest.open_forks)
+        return cls(forest.parents, forest.ends, slots, forest.levels)
+
+    @classmethod
+    def of_texts(cls, is_real: Array) -> Self:
+        """Returns the order of rows that each hold one text, and then padding."""
+        places = jnp.indices(is_real.shape)[1]
+        ends = jnp.where(is_real, is_real.shape[1], places + 1)
+        return cls(places - 1, ends, jnp.where(is_real, 0, -1), 1)
 
 
 class State(NamedTuple):
@@ -67,42 +84,39 @@ def _latest(is_marked: Array) -> Array:
 
 
 def convolve(x: Array, weight: Array, order: Order, recent: Array | None) -> tuple[Array, Array]:
-    """Returns the convolution in float32, and the last inputs of rows that have one segment.
+    """Returns the convolution in float32, and the last inputs of rows that have one text.
 
     Args:
       x: [rows, length, channels].
       weight: [channels, taps], with the tap for the token itself last.
-      recent: The inputs that came before each row's first segment, if any did.
+      recent: The inputs that came before each row's first text, if any did.
     """
     held, weight = weight.shape[1] - 1, weight.astype(jnp.float32)
     if recent is None:
         recent = jnp.zeros_like(x, shape=(len(x), held, x.shape[2]))
     inputs = jnp.concatenate([recent, x], axis=1)
-    segments, parents = jax.tree.map(lambda y: jnp.pad(y, [(0, 0), (held, 0)], "edge"), order)
-    places, nowhere = jnp.indices(segments.shape)[1], inputs.shape[1]
-    goes_on = (segments == jnp.roll(segments, 1, axis=1)) & (places > 0)
-    previous = jnp.where(goes_on, places - 1, nowhere)
-    if parents is not None:
-        prompt_end = _latest(segments == parents)
-        is_first = ~goes_on & (segments != parents) & (_take(segments, prompt_end, -1) == parents)
-        previous = jnp.where(is_first, prompt_end, previous)
+    places, nowhere = jnp.indices(inputs.shape[:2])[1], inputs.shape[1]
+    previous = jnp.pad(
+        jnp.where(order.parents < 0, nowhere, order.parents + held), [(0, 0), (held, 0)]
+    )
+    previous = jnp.where(places <= held, places - 1, previous)  # The first text follows `recent`.
 
     result, earlier = x * weight[:, held], places[:, held:]
     for tap in reversed(range(held)):
         earlier = _take(previous, earlier, nowhere)
-        if parents is None:  # The same, as a slice, whose gradient needs no scatter.
+        if order.levels == 1:  # The same, as a slice, whose gradient needs no scatter.
             taken = jnp.where(earlier[..., None] == nowhere, 0, inputs[:, tap : tap + x.shape[1]])
         else:
             taken = _take(inputs, earlier, 0)
         result += taken * weight[:, tap]
-    lengths = (order.segments >= 0).sum(axis=1, keepdims=True)
+    lengths = (order.slots >= 0).sum(axis=1, keepdims=True)
     return by_rows(result), _take(inputs, lengths + jnp.arange(held), 0)
 
 
 class _Links(NamedTuple):
     """How the tokens of chunks depend on each other, and on the matrices that are carried.
 
-    One matrix is that of the latest token. With answers, a second is that of the latest prompt.
+    Matrix `m` is that of the latest token in slot `m` of the `Order`.
 
     Attributes:
       sees: [r, c, i, j]. Whether token `i` comes after `j`, or is `j`, in its own text.
@@ -115,37 +129,39 @@ class _Links(NamedTuple):
     ends: Array
 
     @classmethod
-    def of(cls, order: Order, size: int) -> "_Links":
-        segments, parents = order
-        marks = [segments >= 0] + (
-            [] if parents is None else [(segments >= 0) & (segments == parents)]
+    def of(cls, order: Order, size: int, length: int) -> "_Links":
+        """Returns the links for chunks of `size` tokens, in rows that are padded to `length`."""
+        extra = [(0, 0), (0, length - order.slots.shape[1])]
+        slots, places = jnp.pad(order.slots, extra, constant_values=-1), jnp.arange(length)
+        text_ends = jnp.maximum(jnp.pad(order.ends, extra), places + 1)
+        places = places.reshape(-1, size)
+        last = jnp.stack(
+            [_latest(slots == m)[:, size - 1 :: size] for m in range(order.levels)], -1
         )
-        last = jnp.stack([_latest(x)[:, size - 1 :: size] for x in marks], axis=-1)
-        ends = last[..., None] == jnp.arange(segments.shape[1]).reshape(-1, 1, size)
-        before = jnp.maximum(jnp.pad(last[:, :-1], [(0, 0), (1, 0), (0, 0)]), 0)
-        owners = _take(segments, before, -1)[:, :, None]
+        ends = last[..., None] == places[:, None]
+        sees = jnp.tril(places[:, :, None] < text_ends.reshape(len(slots), -1, 1, size))
 
-        own = segments.reshape(len(segments), -1, size, 1)
-        sees, reads = own == own.mT, own == owners[..., :1]
-        if parents is not None:
-            parent = parents.reshape(own.shape)
-            sees |= parent == own.mT
-            reads = jnp.concatenate([reads, ~reads & (parent == owners[..., 1:])], axis=-1)
-        return cls(jnp.tril(sees), reads, ends)
+        # The token whose matrix each slot brings into the chunk. The first text gets the row's own.
+        owners = (
+            jnp.pad(last[:, :-1], [(0, 0), (1, 0), (0, 0)], constant_values=-1).at[:, 0, 0].set(0)
+        )
+        reach = jnp.where(owners < 0, 0, _take(text_ends, owners, 0))[:, :, None]
+        ancestors = jnp.where(places[..., None] < reach, owners[:, :, None], -1)
+        reads = (ancestors >= 0) & (ancestors == ancestors.max(axis=-1, keepdims=True))
+        return cls(sees, reads, ends)
 
 
 def delta_rule(tokens: Tokens, order: Order, memory: Array | None) -> tuple[Array, Array]:
     """Returns what each token reads, and each row's matrices after its last token.
 
     Args:
-      memory: [r, h, k, v], in float32. Each row's first segment starts from it, if it is given.
+      memory: [r, h, k, v], in float32. Each row's first text starts from it, if it is given.
     """
     rows, length, heads, features = tokens.value.shape
     size = min(CHUNK, length)
     spans = -(-length // (size * (1 if is_cpu() else _CHUNKS_AT_ONCE)))
     in_a_span = -(-length // (size * spans))
-    extra = [(0, 0), (0, spans * in_a_span * size - length)]
-    links = _Links.of(jax.tree.map(lambda x: jnp.pad(x, extra, constant_values=-1), order), size)
+    links = _Links.of(order, size, spans * in_a_span * size)
     filled = padded(tokens, spans * in_a_span * size)
     chunks = jax.tree.map(lambda x: x.reshape(rows, -1, size, *x.shape[2:]).swapaxes(2, 3), filled)
     if memory is None:

@@ -7,19 +7,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from maxengine._state.graph import notes_on
 from maxengine.pretrained.data.template import (
-    BASE_STOPS,
-    ENDED_BLINDLY,
     Template,
     check_is_tokenizer,
 )
 
-Rows: TypeAlias = Callable[[list[int]], np.ndarray]
+RowReader: TypeAlias = Callable[[list[int]], np.ndarray]
 
 _RELOAD = "Change the tokenizer first, and then pass it to load as tokenizer=."
 _PLACEHOLDER = re.compile("reserved|unused|extra_id|control_", re.IGNORECASE)
-# Rows that never got a gradient of their own end up parallel. In SmolLM2 their cosine is over
+# RowReader that never got a gradient of their own end up parallel. In SmolLM2 their cosine is over
 # 0.9997, and that of its end-of-turn token after instruction tuning is 0.991.
 _PARALLEL = 0.999
 
@@ -84,7 +81,7 @@ class Vocabulary:
         if stops:
             first = [tokenizer.eos_token_id] if tokenizer.eos_token_id in stops else []
             tokens = tokenizer.convert_ids_to_tokens([*first, *stops])
-            notes_on(tokenizer)[BASE_STOPS] = list(filter(None, tokens))
+            tokenizer.base_stops = list(filter(None, tokens))
 
     def check_ids(self, tokenizer: Any) -> None:
         """Raises unless every id of `tokenizer` means what it meant when the model was loaded."""
@@ -108,9 +105,8 @@ class Vocabulary:
 
     def check_adapter_would_stop(self, tokenizer: Any) -> None:
         """PEFT stops only at the base's tokens, which batches can teach only if they know them."""
-        if not (self._folder_stops and notes_on(tokenizer).get(ENDED_BLINDLY)):
-            return
-        if (end := self._end_of(tokenizer)) is not None and end not in self._folder_stops:
+        end = self._end_of(tokenizer)
+        if self._folder_stops and end is not None and end not in self._folder_stops:
             raise ValueError(
                 f"The chat template ends an answer with {tokenizer.convert_ids_to_tokens(end)}, at "
                 "which the base does not stop, so in PEFT the adapter would never stop. Pass the "
@@ -147,7 +143,7 @@ class Vocabulary:
         last_added = max(self.tokenizer.added_tokens_decoder, default=0)
         return min(max(len(self.tokenizer), last_added + 1), self._rows)
 
-    def rows_to_train(self, head: Rows) -> list[int]:
+    def rows_to_train(self, head: RowReader) -> list[int]:
         """Returns the special tokens that adapters need rows for, and notes the other untrained.
 
         Args:
@@ -170,7 +166,7 @@ class Vocabulary:
         return [*self.untrained.intersection(used), *never_ended]
 
 
-def _parallel_rows(head: Rows, ids: list[int], spare: range) -> set[int]:
+def _parallel_rows(head: RowReader, ids: list[int], spare: range) -> set[int]:
     """Returns those of `ids` whose row is 0, or parallel to another of theirs or a spare one."""
     if not ids:
         return set()

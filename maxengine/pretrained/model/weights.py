@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
+from maxengine._sharding.axes import Axes, shards_along
 from maxengine.pretrained.model import quantized
 from maxengine.pretrained.model.config import Config
 from maxengine.pretrained.model.decoder import Decoder
@@ -205,11 +205,10 @@ def spec_of(tensor: Tensor, shape: tuple[int, ...], mesh: Mesh) -> PartitionSpec
     spec: list[Any] = [None] * len(tensor.stack + shape)
     if len(shape) != 2 and tensor.storage != "quantizable":
         return PartitionSpec(*spec)
-    model = tuple(axis for axis in mesh.axis_names if axis == "model")
-    others = tuple(axis for axis in mesh.axis_names if axis != "model")
+    _, fsdp, model = Axes.of(mesh)
     # These take in what the layers before them have split.
     is_last = not {"o_proj", "out_proj", "down_proj"}.isdisjoint(tensor.name.split("."))
-    for place, axes in zip((-2, -1), (others, model) if is_last else (model, others), strict=True):
-        if axes and shape[place] % math.prod(mesh.shape[axis] for axis in axes) == 0:
+    for place, axes in zip((-2, -1), (fsdp, model) if is_last else (model, fsdp), strict=True):
+        if axes and shape[place] % shards_along(axes, mesh) == 0:
             spec[place] = axes
     return PartitionSpec(*spec)

@@ -5,23 +5,24 @@ from typing import TypeAlias
 import jax
 import numpy as np
 
+from maxengine._forest import PADDING
+from maxengine._host.interface import Handle
 from maxengine._numerics.metrics import to_host
 from maxengine._sharding.processes import gather
 from maxengine.post_training import GRPOEngine, group_advantages
-from maxengine.post_training._groups import PADDING
 from maxengine.pretrained.rl.prompts import Prompt
 from maxengine.pretrained.sampling.placing import power_of_two
 from maxengine.pretrained.sampling.sampler import Drafts
 
-Batch: TypeAlias = dict[str, np.ndarray]
+Arrays: TypeAlias = dict[str, np.ndarray]
 
 _NARROWEST = 16
 _LARGEST_IMPORTANCE_WEIGHT = 2.0  # Truncated, so that one rare token cannot swamp the step.
 
 
 def grouped(
-    prompts: list[Prompt], drafts: Drafts, by_answer: Batch, shape: tuple[int, int, int]
-) -> Batch:
+    prompts: list[Prompt], drafts: Drafts, by_answer: Arrays, shape: tuple[int, int, int]
+) -> Arrays:
     """Returns a batch that is as wide as its longest answer, rounded up to a power of two.
 
     Args:
@@ -48,7 +49,7 @@ def grouped(
     return batch
 
 
-def with_advantages(batch: Batch, normalize: bool) -> Batch:
+def with_advantages(batch: Arrays, normalize: bool) -> Arrays:
     """Also masks the answers that have no reward, and the groups whose rewards are all equal."""
     with jax.set_mesh(None):
         advantages = np.asarray(group_advantages(batch["rewards"], normalize=normalize))
@@ -56,10 +57,10 @@ def with_advantages(batch: Batch, normalize: bool) -> Batch:
     return batch | {"advantages": advantages, "loss_mask": batch["loss_mask"] & teaches[..., None]}
 
 
-def with_old_logprobs(batch: Batch, engine: GRPOEngine, is_off_policy: bool) -> Batch:
+def with_old_logprobs(batch: Arrays, engine: GRPOEngine, is_off_policy: bool) -> Arrays:
     """Adds the trainer's own log-probabilities, against which later steps are clipped."""
     old = to_host(engine.logprobs(batch))
-    sampled_at = np.full(len(old), engine._current_step(), np.int32)
+    sampled_at = np.full(len(old), Handle(engine).current_step(), np.int32)
     batch = batch | {"old_logprobs": old, "sampled_at": sampled_at}
     if is_off_policy:
         gaps = np.where(batch["loss_mask"], old - batch["sampler_logprobs"], 0)

@@ -60,7 +60,7 @@ def read_prompts(
     if not records:
         raise ValueError("There are no examples. Pass some, each with a prompt.")
     kept, rows = [], to_rows(template.encoder, texts)
-    for place, record, example, (ids, _) in zip(places, records, examples, rows, strict=True):
+    for place, record, example, (ids, *_) in zip(places, records, examples, rows, strict=True):
         if limit is not None and len(ids) > whole_number("max_prompt_tokens", limit):
             continue
         with naming(place):

@@ -87,7 +87,7 @@ def rollouts(
 
     template = Template(tokenizer)
     prompts = read_prompts(examples, template, convert, max_prompt_tokens, engine.model)
-    engine._accept_tokenizer(tokenizer, trains=True)
+    engine.check_data_source(template, trains=True)  # A template has its tokenizer, as batches do.
     if isinstance(engine.model, Decoder):
         Stops.of(engine.model, stop)
     processes = Processes(engine.data_shard[0])

@@ -13,12 +13,13 @@ from typing import Any
 import jax
 import numpy as np
 
+from maxengine._host.interface import Handle
 from maxengine._sharding.processes import gather
+from maxengine._state.parts import made_by
 from maxengine._state.sampled import Sampled
 from maxengine.post_training import DistillEngine, GRPOEngine
-from maxengine.post_training._sources import made_by
 from maxengine.pretrained.rl.answers import Answer, Answering
-from maxengine.pretrained.rl.batches import Batch, grouped, with_advantages, with_old_logprobs
+from maxengine.pretrained.rl.batches import Arrays, grouped, with_advantages, with_old_logprobs
 from maxengine.pretrained.rl.log import Log
 from maxengine.pretrained.rl.prompts import Prompt, Prompts
 from maxengine.pretrained.rl.rewards import Rewards
@@ -30,6 +31,8 @@ _EVALUATION_KEYS = 2**31  # Training counts up from 0, and never gets this far.
 
 class Rollouts(Sampled):
     """Its state is the number of the next batch, which decides that one's prompts and key."""
+
+    engine: GRPOEngine | DistillEngine
 
     def __init__(
         self,
@@ -43,7 +46,7 @@ class Rollouts(Sampled):
         normalize: bool,
         log: str | os.PathLike[str] | None,
     ) -> None:
-        self._engine, self._prompts, self._answering = engine, prompts.kept, answering
+        self.engine, self._prompts, self._answering = engine, prompts.kept, answering
         self._rewards, self._settings, self._normalize = rewards, settings, normalize
         self._rows, self._seed, self._next = rows, seed, 0
         self._processes, self._order = answering.processes, functools.lru_cache(2)(self._shuffled)
@@ -60,11 +63,6 @@ class Rollouts(Sampled):
         if self._log is not None:
             self._in_first_process(self._log.create)
 
-    @property
-    def sampled_engine(self) -> GRPOEngine | DistillEngine:
-        """The engine whose model it samples. Any other refuses its batches."""
-        return self._engine
-
     def get_state(self) -> int | tuple[int, int]:
         stage = self._log.stage if self._log else 0
         return (self._next, stage) if stage else self._next
@@ -80,29 +78,29 @@ class Rollouts(Sampled):
 
     def batches_in(self, epoch: int) -> int:
         """The batch that ends a pass is filled up from the next one."""
-        size = self._rows * self._engine.data_shard[1]
+        size = self._rows * self.engine.data_shard[1]
         examples = max(len(self._prompts), size)
         return math.ceil((epoch + 1) * examples / size) - math.ceil(epoch * examples / size)
 
     def check_can_be_followed(self, metric: str) -> None:
-        if isinstance(self._engine, GRPOEngine) and re.fullmatch("(?!.*reward/).*/loss", metric):
+        if isinstance(self.engine, GRPOEngine) and re.fullmatch("(?!.*reward/).*/loss", metric):
             raise ValueError(
                 f"{metric} is near 0 on fresh rollouts, however good the model is. Pass "
                 f"metric={metric.removesuffix('loss') + 'reward'!r} and mode='max'."
             )
 
-    def __next__(self) -> Batch:
+    def __next__(self) -> Arrays:
         return self._for_training(is_used_once=False)
 
-    def for_one_step_each(self) -> Iterator[Batch]:
-        kind = type(self._engine)  # A subclass may take several steps on a batch.
+    def for_one_step_each(self) -> Iterator[Arrays]:
+        kind = type(self.engine)  # A subclass may take several steps on a batch.
         is_plain = kind.train_step is GRPOEngine.train_step and kind.loss is GRPOEngine.loss
         return (self._for_training(is_used_once=is_plain) for _ in itertools.count())
 
-    def for_evaluation(self, averaged: bool) -> Iterator[Batch]:
+    def for_evaluation(self, averaged: bool) -> Iterator[Arrays]:
         """Uses the same keys every time, so that two evaluations differ by their weights alone."""
-        model = self._engine.copy_model(averaged=True) if averaged else self._engine.model
-        part, parts = self._engine.data_shard
+        model = self.engine.copy_model(averaged=True) if averaged else self.engine.model
+        part, parts = self.engine.data_shard
         for number in range(self.batches_in(0)):
             first = (number * parts + part) * self._rows
             chosen = self._prompts[first : first + self._rows]
@@ -110,8 +108,8 @@ class Rollouts(Sampled):
             self._record("averaged" if averaged else "evaluation", number, records)
             yield batch
 
-    def _for_training(self, is_used_once: bool) -> Batch:
-        engine, (part, parts) = self._engine, self._engine.data_shard
+    def _for_training(self, is_used_once: bool) -> Arrays:
+        engine, (part, parts) = self.engine, self.engine.data_shard
         if isinstance(engine, GRPOEngine) and self._settings.n == 1:
             raise ValueError("GRPO compares a prompt's answers. To train, pass n=2 or more.")
         first = (self._next * parts + part) * self._rows
@@ -131,16 +129,17 @@ class Rollouts(Sampled):
 
     def _sample(
         self, model: Any, prompts: list[Prompt], number: int
-    ) -> tuple[Batch, list[dict[str, Any]]]:
+    ) -> tuple[Arrays, list[dict[str, Any]]]:
         """Returns a batch, and a record of each answer."""
         self._processes.have_failed, n = False, self._settings.n
         with jax.set_mesh(None):
             key = jax.random.fold_in(jax.random.key(self._seed), np.uint32(number))
-        temperature = self._engine.temperature
-        if isinstance(self._engine, DistillEngine):  # There it is a Variable.
-            temperature = float(self._engine.temperature.get_raw_value())
+        temperature = self.engine.temperature
+        if isinstance(self.engine, DistillEngine):  # There it is a Variable.
+            temperature = float(self.engine.temperature.get_raw_value())
         settings = dataclasses.replace(self._settings, temperature=temperature)  # type: ignore[arg-type]
-        answers, drafts = self._answering(model, prompts, settings, key)
+        with Handle(self.engine).placement.axes.in_use():  # Rows are split as in training.
+            answers, drafts = self._answering(model, prompts, settings, key)
         owners = [prompt for prompt in prompts for _ in range(n)]
         scores = self._rewards(owners, answers, self._processes) if self._rewards else {}
         records = [
@@ -151,14 +150,14 @@ class Rollouts(Sampled):
             turns = ([m["role"] for m in x["messages"]].count("assistant") for x in records)
             scores["turns"] = np.fromiter(turns, int)
         batch = grouped(prompts, drafts, scores, (self._rows, n, self._prompt_width))
-        if isinstance(self._engine, GRPOEngine):
+        if isinstance(self.engine, GRPOEngine):
             batch = with_advantages(batch, self._normalize)
         return batch, records
 
     def _record(self, kind: str, number: int, records: list[dict[str, Any]]) -> None:
         self._latest = records[-self._settings.n :] or self._latest
         if self._log is not None:
-            everyones, step = gather(records), self._engine._current_step()
+            everyones, step = gather(records), Handle(self.engine).current_step()
             lines = [x for process in self._processes.leaders for x in everyones[process]]
             self._in_first_process(functools.partial(self._log.write, kind, step, number, lines))
 

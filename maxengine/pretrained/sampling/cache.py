@@ -124,11 +124,10 @@ def recur_and_store(
     before = jax.vmap(lambda x, slots: jax.tree.map(lambda y: y[layer, slots], x))(
         answers, rows.slots
     )
-    order = Order(jnp.minimum(rows.places, 0), None)
-    inputs, order, before = jax.tree.map(
-        lambda x: jax.lax.collapse(x, 0, 2), (inputs, order, before)
+    inputs, places, before = jax.tree.map(
+        lambda x: jax.lax.collapse(x, 0, 2), (inputs, rows.places, before)
     )
-    outputs = recur(*inputs, order, before)
+    outputs = recur(*inputs, Order.of_texts(places >= 0), before)
     results, after = jax.tree.map(lambda x: x.reshape(*rows.slots.shape, *x.shape[1:]), outputs)
 
     def store(answers: State, after: State, slots: Array) -> State:

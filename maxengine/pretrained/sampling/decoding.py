@@ -13,9 +13,11 @@ from flax import nnx
 from jax import Array
 
 from maxengine._numerics.metrics import to_host
+from maxengine._sharding.axes import Axes, shards_along
 from maxengine.pretrained.model import device
 from maxengine.pretrained.model.blocks import Stack, locate
 from maxengine.pretrained.model.decoder import Decoder
+from maxengine.pretrained.model.inputs import forest_of
 from maxengine.pretrained.model.linear import Linear
 from maxengine.pretrained.model.recurrence import State
 from maxengine.pretrained.sampling.cache import Cache, Rows, attend_and_store, recur_and_store
@@ -109,8 +111,8 @@ _shared_structure = functools.lru_cache(64)(_Structure)
 def _start(flat: Flat, prompts: Array, n: int, capacity: int, is_apart: bool) -> tuple[Any, Any]:
     """Returns the prompts' keys and values, and their answers' first caches."""
     model: Decoder = flat.module()
-    shards = device.shards_along(device.row_axis())
-    kept, of_prompts, of_answers = model.run_rows(prompts, None, None)[1], {}, {}
+    shards = shards_along(Axes.current().rows)
+    kept, of_prompts, of_answers = model.run(forest_of(prompts)[0])[1], {}, {}
 
     def caches(layers: Any) -> tuple[Cache | None, Cache | State]:
         layers = jax.tree.map(lambda x: x.reshape(len(x), shards, -1, *x.shape[2:]), layers)
@@ -136,9 +138,10 @@ def _in_place(answers: Cache | State) -> Any:
     """Gives the cache the same sharding in every program, so that it is never copied."""
     if jax.sharding.get_abstract_mesh().empty:
         return answers
-    ways, spec = device.shards_along("model"), jax.P(device.row_axis())
+    axes = Axes.current()
+    ways, spec = shards_along(axes.tensor), jax.P(axes.rows)
     if isinstance(answers, Cache) and ways > 1 and answers.key.shape[4] % ways == 0:
-        spec = jax.P(device.row_axis(), None, None, None, "model")
+        spec = jax.P(axes.rows, None, None, None, axes.tensor)
     return jax.lax.with_sharding_constraint(answers, spec)
 
 
@@ -243,4 +246,4 @@ def _pick(flat: Flat, x: Array, rows: Rows, slots: Array, picking: Picking) -> t
     results = jax.vmap(jax.vmap(lambda row, key: pick(row, key, picking)))(logits, keys)
     if jax.sharding.get_abstract_mesh().empty:
         return results
-    return jax.lax.with_sharding_constraint(results, jax.P(device.row_axis()))
+    return jax.lax.with_sharding_constraint(results, jax.P(Axes.current().rows))

@@ -7,10 +7,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from maxengine._forest import PADDING
+from maxengine._sharding.axes import Axes, shards_along
 from maxengine._sharding.mesh import with_auto_axes
 from maxengine._sharding.processes import gather_arrays
-from maxengine.post_training._groups import PADDING
-from maxengine.pretrained.model import device
 from maxengine.pretrained.model.decoder import Decoder
 
 _SHORTEST = 32
@@ -25,12 +25,12 @@ class Shards(NamedTuple):
     """How rows are split.
 
     Attributes:
-      axis: That of the mesh which splits them, if any does.
+      axes: The mesh's axes that split them.
       local: Into how many parts this process's rows are split.
     """
 
     mesh: Mesh | None
-    axis: str | None = None
+    axes: tuple[str, ...] = ()
     local: int = 1
 
     @property
@@ -50,7 +50,7 @@ class Shards(NamedTuple):
         """Puts this process's rows on its devices."""
         if self.mesh is None:
             return tree
-        sharding = NamedSharding(self.mesh, jax.P(self.axis))
+        sharding = NamedSharding(self.mesh, jax.P(self.axes))
         return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), tree)
 
     def padded(self, rows: Sequence[np.ndarray]) -> np.ndarray:
@@ -75,5 +75,5 @@ def on_auto_axes(model: Decoder) -> tuple[Decoder, Shards]:
                 lambda x: jax.device_put(x, NamedSharding(mesh, x.sharding.spec)), model
             )
     with jax.set_mesh(mesh):
-        axis = device.row_axis()
-    return model, Shards(mesh, axis, mesh.local_mesh.shape.get(axis, 1))
+        axes = Axes.current().rows
+    return model, Shards(mesh, axes, shards_along(axes, mesh.local_mesh))

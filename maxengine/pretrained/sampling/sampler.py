@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from jax import Array
 
+from maxengine._forest import PADDING
 from maxengine._host import out_of_memory
-from maxengine.post_training._groups import PADDING
 from maxengine.pretrained.model.decoder import Decoder
 from maxengine.pretrained.sampling.cache import Rows
 from maxengine.pretrained.sampling.decoding import Decoding

@@ -1,4 +1,4 @@
-"""One causal attention for rows, packed documents, windows and answers that share a prompt."""
+"""One causal attention for every forest: rows, packed documents, groups and branches."""
 
 import jax
 import jax.numpy as jnp

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from maxengine._sharding.axes import Axes, shards_along
 from maxengine.pretrained.model import device
 from maxengine.pretrained.model.attention import tiled
 from maxengine.pretrained.model.attention.layout import Layout, needed_tiles, visible
@@ -31,7 +32,8 @@ def is_usable(query: Array, key: Array) -> bool:
         return False
     # On a mesh, the kernel refuses rows and heads that their axes do not divide.
     rows, length, kv_heads, features = key.shape
-    if rows % device.shards_along(device.row_axis()) or kv_heads % device.shards_along("model"):
+    axes = Axes.current()
+    if rows % shards_along(axes.rows) or kv_heads % shards_along(axes.tensor):
         return False
     # Its backward pass holds the gradients of all keys and values for each head of the queries.
     # Where a long row leaves little room, the portable path is slower but fits.
@@ -100,15 +102,18 @@ def works_on(card: jax.Device | None, dtype: Any, heads: int, kv_heads: int, fea
 
 
 def largest_error(card: jax.Device, dtype: Any, heads: int, kv_heads: int, features: int) -> float:
-    """Tries two rows of several segments under a window, in one tile and in three."""
+    """Tries two rows of trees under a window, in one tile and in three."""
     rng, places = np.random.default_rng(0), np.arange(380)
     shapes = [(2, len(places), count, features) for count in (heads, kv_heads, kv_heads, heads)]
     arrays = jax.device_put([rng.normal(size=shape).astype(dtype) for shape in shapes], card)
-    segments = np.stack([places // 70, places // 130])
+    # Each tree has a trunk of 20 tokens and two branches.
+    lengths = np.array([[70], [130]])
+    spans = np.where(places % (2 * lengths) < 20, 2 * lengths, lengths)
+    ends = np.minimum((places // spans + 1) * spans, len(places))
 
     @functools.partial(jax.jit, static_argnums=(0, 1))
     def results(fn: Any, tile: int, *arrays: Array) -> list[Array]:
-        layout = Layout.of(segments < 0, segments, segments // 2 * 2, places)  # type: ignore[arg-type]
+        layout = Layout(*jnp.broadcast_arrays(places, ends, places))
         rest = layout, 100, features**-0.5, tile
         result, pull_back = jax.vjp(lambda *heads: fn(*heads, *rest), *arrays[:3])
         return [jnp.float32(x) for x in (result, *pull_back(arrays[3]))]

@@ -1,0 +1,170 @@
+"""Counts a batch's real tokens on the host, so that one number decides which program runs.
+
+The count is rounded up to one of two sizes in each doubling. It depends on the batch alone, so a
+resumed run computes the same bits.
+"""
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Self, TypeVar
+
+import jax
+import numpy as np
+
+from maxengine._forest import PADDING
+from maxengine._sharding.processes import gather_arrays
+from maxengine._state.graph import under_transform
+from maxengine._step.microbatches import count_microbatches
+from maxengine.post_training._tokens import Fields, PyTree, token_batches
+
+Loss = TypeVar("Loss", bound=Callable[..., Any])
+
+_SMALLEST = 128
+_LAID_OUT_BY_ITS_MAKER = {"segment_ids", "positions", "parents", "attention_mask"}
+
+
+class Size(NamedTuple):
+    """The shape of a forest: `rows` rows of a batch go into one of `tokens` places."""
+
+    rows: int
+    tokens: int
+    levels: int
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class SizedBatch(dict):
+    """A batch with its `Size`, which holds for as long as its ids are not replaced."""
+
+    def __init__(self, fields: Any, size: Size | None = None) -> None:
+        super().__init__(fields)
+        self.size, self.counted = size, _ids_in(self)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], Any]:
+        names = tuple(sorted(self))
+        return [(jax.tree_util.DictKey(x), self[x]) for x in names], (names, size_of(self))
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, values: Iterable[Any]) -> Self:
+        return cls(zip(static[0], values, strict=True), static[1])
+
+
+def _ids_in(batch: Fields) -> list[PyTree]:
+    return [batch.get("prompt"), batch.get("parents"), *(x["tokens"] for x in token_batches(batch))]
+
+
+def size_of(batch: Fields) -> Size | None:
+    if isinstance(batch, SizedBatch) and all(map(operator.is_, batch.counted, _ids_in(batch))):
+        return batch.size
+    return None
+
+
+def any_width(loss: Loss) -> Loss:
+    """Marks an engine's `loss` as unchanged by more padding, so that no width compiles it again."""
+    loss.any_width = True  # type: ignore[attr-defined]
+    return loss
+
+
+class Splits(NamedTuple):
+    """Into how many parts a batch's rows are split, and whether processes run one program."""
+
+    processes: int
+    shards: int
+    microbatches: int
+    spans_processes: bool
+
+    def largest(self, *numbers: PyTree) -> list[int]:
+        """Returns the largest of each number over the processes."""
+        own = np.array(numbers, np.int32)
+        return (gather_arrays(own).max(axis=0) if self.spans_processes else own).tolist()
+
+    def fullest(self, counts: np.ndarray) -> tuple[int, int]:
+        """Returns the rows that a device runs at once, and their most tokens, of [steps, rows]."""
+        rows = counts.shape[1]
+        microbatches = count_microbatches(rows * self.processes, self.microbatches)
+        together, left = divmod(rows * self.processes, microbatches * self.shards)
+        if left or rows % (together * microbatches):
+            return 1, counts.max()
+        # Microbatch i takes the rows i, i + microbatches, and so on.
+        return together, counts.reshape(-1, together, microbatches).sum(axis=1).max()
+
+
+def sized(batch: Fields, splits: Splits, stacked: bool, repads: bool) -> Fields:
+    """Returns the batch with its size, if it needs one. `repads` makes that decide its widths."""
+    parts, is_planned = list(token_batches(batch)), False
+    ids = [x for x in _ids_in(batch) if x is not None] if parts and isinstance(batch, dict) else []
+    if ids and "parents" not in batch and all(type(x) is jax.ShapeDtypeStruct for x in ids):
+        # For `memory_report`: all rows, and the largest size that their shape can need.
+        ids, repads = [np.broadcast_to(0, x.shape) for x in ids], False
+        splits, is_planned = splits._replace(processes=1, spans_processes=False), True
+    is_on_host = all(isinstance(x, np.ndarray) and x.ndim > 1 + stacked and x.size for x in ids)
+    if not is_on_host or len({x.shape[stacked] for x in ids}) != 1 or under_transform():
+        return batch
+    if batch.get("parents") is not None:
+        return SizedBatch(batch, Size(1, ids[0].shape[-1], *splits.largest(levels_of(batch))))
+    is_grouped = len(ids) > len(parts)
+    is_laid_out = any(part.keys() & _LAID_OUT_BY_ITS_MAKER for part in parts)
+    if is_laid_out or (parts[1:] and not (is_grouped or repads)):  # Flat pairs must become groups.
+        return batch
+    leading = ids[0].shape[:2] if stacked else (1, len(ids[0]))
+    real = [(x >= 0).reshape(*leading, -1, x.shape[-1]) for x in ids]  # [steps, rows, texts, width]
+    rows, most = splits.fullest(np.sum([x.sum(axis=(2, 3)) for x in real], axis=0))
+    used = (x.shape[3] - x.any(axis=(0, 1, 2))[::-1].argmax() for x in real)
+    most, is_padded, *longest = splits.largest(
+        most, is_planned or not all(map(np.all, real)), *used
+    )
+    tokens, has_round_widths = rounded_up(most), all(x.shape[3].bit_count() == 1 for x in real)
+    # Rounding up would only add padding to plain rows, and to batches of a fixed, full shape.
+    is_fixed = len(ids) == 1 or (not is_padded and (has_round_widths or not is_grouped))
+    if is_fixed and tokens >= rows * sum(x[0, 0].size for x in real):
+        return batch
+    if repads:  # Eight times the mean length, so that few batches have a longer text.
+        least = (min(8 * tokens // (rows * x.shape[2]), tokens) for x in real)
+        widths = [1 << (max(x) - 1).bit_length() for x in zip(least, longest, strict=True)]
+        batch = _with_widths(batch, widths)
+    answers = sum(x.shape[2] for x in real[is_grouped:])
+    return SizedBatch(batch, Size(rows, tokens, levels=min(answers, 2)))
+
+
+def rounded_up(tokens: int) -> int:
+    """Returns the next of 128, 192, 256, 384 and so on."""
+    step = 1 << ((max(tokens, _SMALLEST) - 1).bit_length() - 2)
+    return max(tokens + -tokens % step, _SMALLEST)
+
+
+def _with_widths(batch: Fields, widths: list[int]) -> Fields:
+    """Pads or crops the prompt, if there is one, and then each part that has tokens."""
+
+    def fitted(x: np.ndarray, width: int, filler: int) -> np.ndarray:
+        result = np.full((*x.shape[:-1], width), filler, np.int32 if filler else x.dtype)
+        result[..., : x.shape[-1]] = x[..., :width]
+        return result
+
+    def of_part(part: Fields) -> Fields:
+        width, shape = widths.pop(0), part["tokens"].shape
+        per_token = (name for name, x in part.items() if name != "prompt" and np.shape(x) == shape)
+        return {**part, **{x: fitted(part[x], width, PADDING * (x == "tokens")) for x in per_token}}
+
+    if batch.get("prompt") is not None:
+        batch = {**batch, "prompt": fitted(batch["prompt"], widths.pop(0), PADDING)}
+    if "tokens" in batch:
+        return of_part(batch)
+    parts = {k: of_part(x) for k, x in batch.items() if isinstance(x, dict) and "tokens" in x}
+    nothing = np.full((*next(iter(parts.values()))["tokens"].shape[:-1], 1), PADDING, np.int32)
+    return {"prompt": nothing, **batch, **parts}
+
+
+def levels_of(batch: Fields) -> int:
+    """Returns `Forest.levels` for a batch's `parents`, but at least 2. Raises on another order."""
+    levels, given = 2, np.atleast_2d(batch.get("parents", -1))
+    for parents in given.reshape(-1, given.shape[-1]):
+        forks = np.flatnonzero((parents != np.arange(len(parents)) - 1) & (parents >= 0))
+        opened = np.zeros(len(parents) + 1, int)
+        for parent, child in dict(zip(parents[forks], forks, strict=True)).items():
+            if parent >= child or parents[parent + 1 : child].min() < parent:
+                raise ValueError(
+                    f'batch["parents"] has {parent} at place {child}, which is not depth-first '
+                    "order. Put each token right before all that follow from it."
+                )
+            opened[[parent + 1, child]] += 1, -1
+        levels = max(levels, 1 + opened.cumsum().max())
+    return levels
