@@ -73,7 +73,7 @@ class Forest:
             return jnp.where(is_spare, filler, take(jnp.int32(x).reshape(rows, -1), sources))
 
         parents = moved(jnp.where(parents < 0, -1, parents + offsets), -1)
-        parents = jnp.where(parents < 0, -1, take(places, parents))
+        parents = jnp.where(parents < 0, -1, take(counts, parents) - 1)
         forest = cls(moved(tokens, 0), is_spare, jnp.zeros_like(parents), parents, levels)
         positions = forest.depths if positions is None else moved(positions, 0)
         return dataclasses.replace(forest, positions=positions), places, sources
@@ -97,7 +97,7 @@ class Forest:
 
     @property
     def open_forks(self) -> Array:
-        """How many tokens before each have a child after it. It is less than `levels`."""
+        """How many side branches each token is inside. A fork's last branch is its trunk."""
         return _spans_around(self._last_children())
 
     def _last_children(self) -> Array:

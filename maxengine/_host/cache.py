@@ -17,6 +17,7 @@ Value = TypeVar("Value")
 
 _KEPT_FUNCTIONS = 16
 _KEPT_SHAPES = 10  # For each function. With two sizes in each doubling, a range of over twentyfold.
+_MOST_SHAPES = 40
 
 
 @dataclasses.dataclass
@@ -46,7 +47,7 @@ class _Recent(Generic[Value]):
     def get(self, key: Hashable, make: Callable[[], Value]) -> Value:
         if (value := self.values.pop(key, None)) is None:
             value = make()
-            self._size += hash(key) in self._dropped
+            self._size += hash(key) in self._dropped and self._size < _MOST_SHAPES
             if len(self.values) >= self._size:
                 del self.values[oldest := next(iter(self.values))]
                 self._dropped.add(hash(oldest))

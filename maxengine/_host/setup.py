@@ -10,7 +10,7 @@ from flax import nnx
 from maxengine._host.binding import place_leaves, shardings_of, single_device
 from maxengine._host.interface import Handle
 from maxengine._host.runner import Runner
-from maxengine._numerics.norm import widen
+from maxengine._numerics.norm import PyTree, widen
 from maxengine._sharding.layout import chosen_spec
 from maxengine._sharding.placing import duplicate
 from maxengine._sharding.replicas import check_same_weights

@@ -4,10 +4,9 @@ Such a model trains to a low loss and is useless, and nothing else shows it. So 
 changed, and the scores that cannot depend on them must stay as they were.
 """
 
-import dataclasses
-import functools
 import weakref
 from collections.abc import Callable
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +14,18 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from maxengine._forest import Forest, take
+from maxengine._forest import PADDING, Forest, take
 from maxengine.post_training._layout import LaidOut, roll_rows
-from maxengine.post_training._tokens import Fields, PyTree, document_starts, is_grouped, is_packed
+from maxengine.post_training._tokens import (
+    Fields,
+    PyTree,
+    document_starts,
+    is_grouped,
+    is_packed,
+    next_tokens,
+)
+
+Probe: TypeAlias = Callable[[PyTree, LaidOut], Array]
 
 _LEAKS = [
     "A scored token depends on later tokens, so the model would learn to copy its answer. Make "
@@ -28,7 +36,7 @@ _LEAKS = [
     "batch['padding'], or pad on the right alone.",
     "A scored token depends on another branch of its tree. Have the model follow parents: query q "
     "sees key k if k <= q < ends[k]. Or take that argument away, and it is given flat rows.",
-    "A branch scores differently from the same text in a row of its own. Have the model take each "
+    "A text scores differently from itself in a row of its own. Have the model take each "
     "token's position from positions, and not from its place in the row.",
 ]
 # In log-probability. A right model's scores are mostly equal to the bit, but not if it sorts its
@@ -63,101 +71,101 @@ class Memo:
     def __hash__(self) -> int:
         return 0
 
-    def new_kinds(self, batch: Fields) -> set[str]:
+    def new_kinds(self, batch: Fields, takes_forests: bool) -> set[str]:
         """Returns the kinds of batch that this one is, and that the model has not been tried on."""
-        if jax.process_count() > 1 or is_grouped(batch):  # Processes must all decide alike.
-            return {"grouped" if is_grouped(batch) else f"with {sorted(batch)}"} - self.checked
-        real, parents = batch["tokens"] >= 0, batch.get("parents", -1)
-        found = {
-            "any": True,
-            "packed": is_packed(batch),
-            "padded": (real[..., 1:] & ~real[..., :-1]).any(),  # On the right, it is a later token.
-            "branching": ((parents >= 0) & (parents < np.arange(real.shape[-1]) - 1)).any(),
-        }
-        return {kind for kind, is_so in found.items() if is_so} - self.checked
+        kinds = {"any"}
+        if takes_forests or is_grouped(batch):  # Its trial has every kind, or it is never packed.
+            return kinds - self.checked
+        if jax.process_count() > 1:  # All must decide alike, and each has rows of its own.
+            return {f"with {sorted(batch)}"} - self.checked
+        real = batch["tokens"] >= 0
+        kinds |= {"packed"} if is_packed(batch) else set()
+        # Padding on the right is among the later tokens.
+        kinds |= {"padded"} if (real[..., 1:] & ~real[..., :-1]).any() else set()
+        return kinds - self.checked
 
 
-def sample_of(batch: Fields) -> Fields:
-    """Returns what the model is tried on. Of a group, that is its first answer, twice."""
-    if not is_grouped(batch) or np.ndim(batch["tokens"]) not in (2, 3):
+def first_texts(batch: Fields) -> Fields:
+    """Returns rows as they are. Of each group, it returns the prompt and one answer."""
+    if not is_grouped(batch) or np.ndim(batch["tokens"]) != 3:
         return batch
-    answers = batch["tokens"].reshape(len(batch["tokens"]), -1, batch["tokens"].shape[-1])
-    return {"prompt": batch["prompt"], "tokens": answers[:, :1].repeat(2, axis=1)}
+    return {"prompt": batch["prompt"], "tokens": batch["tokens"][:, 0]}
 
 
-def examine(
-    probe: Callable[[PyTree, LaidOut], Array], model: nnx.Module, layout: LaidOut, is_fixed: bool
-) -> dict[str, PyTree]:
+def examine(probe: Probe, model: nnx.Module, layout: LaidOut, is_fixed: bool) -> dict[str, PyTree]:
     """Returns the arguments of `refuse_leaks`. If `is_fixed`, the model may not be random."""
-    inputs, is_forest = layout.inputs, isinstance(layout.inputs, Forest)
-    tokens, padding = layout.fields["tokens"], layout.fields["padding"] != 0
+    measure = _leaks_in_forests if isinstance(layout.inputs, Forest) else _leaks_in_rows
+    # A clone, so that each variant gets the same noise and may write to its own state.
+    leaks, is_half = measure(lambda x: probe(nnx.clone(model), x), layout)
+    noise, copy = jnp.zeros(()), nnx.clone(model)
+    if is_fixed and nnx.state(model, nnx.RngState):  # The second pass goes on with the streams.
+        noise = jnp.nan_to_num(jnp.abs(probe(copy, layout) - probe(copy, layout))).max()
+    return {"leaks": leaks, "noise": noise, "is_half": is_half}
+
+
+def _gaps(score: Callable[[PyTree], Array], *variants: PyTree) -> tuple[Array, bool]:
+    """Returns how far each later variant's scores are from the first's, and `is_half`."""
+    once = jax.jit(score, inline=True)  # So that looking at it costs no second trace.
+    is_half = "f16[" in str(once.trace(variants[0]).jaxpr)  # Or bf16, anywhere.
+    scores = jax.lax.map(once, jax.tree.map(lambda *x: jnp.stack(x), *variants))
+    gaps = jnp.abs(scores[1:] - scores[0]) / jnp.maximum(jnp.abs(scores[0]) / 10, 1)
+    return jnp.where(jnp.isfinite(gaps), gaps, 0), is_half
+
+
+def _changed(tokens: Array, where: PyTree) -> Array:
+    return jnp.where(where, jnp.where(tokens > 0, tokens - 1, 1).astype(tokens.dtype), tokens)
+
+
+def _leaks_in_forests(score: Callable[[LaidOut], Array], layout: LaidOut) -> tuple[Array, bool]:
+    """Cuts each row in four: a document, and then a trunk with two branches."""
+    quarter = max(layout.targets.shape[1] // 4, 4)
+    place = np.arange(4 * quarter)
+    parents = np.where(place == quarter, -1, place - 1 - quarter * (place == 3 * quarter))
+    # A text is repeated in place of its padding, which would be one id throughout.
+    lengths = jnp.maximum((~layout.inputs.padding).sum(axis=1, keepdims=True), 1)
+    tokens, part = take(layout.inputs.tokens, place % lengths), place // quarter
+
+    def in_batch(tokens: Array) -> Array:
+        rows = {"tokens": tokens, "parents": jnp.broadcast_to(parents, tokens.shape)}
+        return (forest := LaidOut.as_forest(rows)).scores_in_batch(score(forest))
+
+    is_later, is_on_path = place > 2.5 * quarter, part % 2 == 1
+    changed = (_changed(tokens, x) for x in (is_later, part == 0, part == 2))
+    gaps, is_half = _gaps(in_batch, tokens, *changed, jnp.where(is_on_path, tokens, PADDING))
+    compared = np.array([~is_later, part > 0, part == 3, is_on_path])[:, None]
+    later, documents, branches, _ = jnp.where(compared, gaps, 0).max(axis=(1, 2))
+    # At other places sums are rounded differently, so only a mean gap of 0.3, or 0.01, counts.
+    moved = gaps[3].mean(where=is_on_path) / (15 if is_half else 100)
+    return jnp.array([later, documents, 0, branches, moved]), is_half
+
+
+def _leaks_in_rows(score: Callable[[LaidOut], Array], layout: LaidOut) -> tuple[Array, bool]:
+    inputs, tokens, padding = layout.inputs, layout.inputs["tokens"], layout.inputs["padding"] != 0
     # With nothing to attend to, padding may see anything.
-    scored = (layout.paired_with_targets(tokens)[1] >= 0) & ~padding
+    scored = (next_tokens(layout.targets) >= 0) & ~padding
     place, rank = jnp.arange(tokens.shape[1]), jnp.cumsum(scored, axis=1)
     middle = (rank >= (rank[:, -1:] + 1) // 2).argmax(axis=1, keepdims=True)
-    starts = inputs.parents < 0 if is_forest else document_starts(inputs)
-    document = jnp.cumsum(starts, axis=1)
+    document = jnp.cumsum(starts := document_starts(inputs), axis=1)
     last = jnp.where(scored, document, 0).max(axis=1, keepdims=True)
     # A document's last token stays, since a model may find the boundaries by that.
     is_earlier = (document < last) & ~jnp.roll(starts, -1, axis=1) & ~padding
 
-    def changed(where: Array) -> tuple[PyTree, Array]:
-        ids = jnp.where(where, jnp.where(tokens > 0, tokens - 1, 1).astype(tokens.dtype), tokens)
-        new = dataclasses.replace(inputs, tokens=ids) if is_forest else {**inputs, "tokens": ids}
-        return new, layout.targets
+    def run(variant: tuple[Array, Array]) -> Array:
+        ids, by = variant
+        moved, targets = roll_rows(({**inputs, "tokens": ids}, layout.targets), -by, ids.shape)
+        return roll_rows(score(layout._replace(inputs=moved, targets=targets)), by, ids.shape)
 
     shift = (~padding).argmax(axis=1)
-    variants = [changed(x) for x in (jnp.bool_(False), place > middle, is_earlier, padding)]
-    if layout.has_branches:
-        on_path, alone, depths = _last_branch(inputs, layout.targets)
-        variants += changed(~on_path), alone
-    elif not is_forest:
-        variants.append(roll_rows(variants[0], -shift, tokens.shape))
-
-    @functools.partial(jax.jit, inline=True)  # So that looking at it costs no second trace.
-    def once(variant: tuple[PyTree, Array]) -> Array:
-        # A clone, so that each variant gets the same noise and may write to its own state.
-        return probe(nnx.clone(model), layout._replace(inputs=variant[0], targets=variant[1]))
-
-    is_half = "f16[" in str(once.trace(variants[0]).jaxpr)  # Or bf16, anywhere.
-    base, *others = jax.lax.map(once, jax.tree.map(lambda *x: jnp.stack(x), *variants))
-
-    def gaps(scores: Array, where: Array) -> Array:
-        gaps = jnp.abs(scores - base) / jnp.maximum(jnp.abs(base) / 10, 1)
-        return jnp.where(where & scored & jnp.isfinite(gaps), gaps, 0)
-
-    later, documents, pads = map(gaps, others, [place <= middle, document == last, scored])
-    pads, of_branches = pads.max(axis=1), [jnp.zeros(())] * 2
-    if layout.has_branches:
-        # At other places the sums are rounded differently, so only a large mean gap counts.
-        count = (on_path & scored).sum()
-        moved = gaps(take(others[4], depths), on_path).sum() / jnp.maximum(count, 1)
-        of_branches = [gaps(others[3], on_path).max(), moved / 100]
-    elif not is_forest:  # A model may know padding by its id. Then it does as well without any.
-        has_more = (padding & (place > shift[:, None]) & (rank < rank[:, -1:])).any(axis=1)
-        unpadded = gaps(roll_rows(others[3], shift, tokens.shape), place >= shift[:, None])
-        pads = jnp.where(has_more, pads, jnp.minimum(pads, unpadded.max(axis=1)))
-    noise = jnp.zeros(())
-    if is_fixed and nnx.state(model := nnx.clone(model), nnx.RngState):
-        # The second pass goes on with the first one's streams.
-        noise = jnp.nan_to_num(jnp.abs(probe(model, layout) - probe(model, layout))).max()
-    leaks = jnp.array([later.max(), documents.max(), pads.max(), *of_branches])
-    return {"leaks": leaks, "noise": noise, "is_half": is_half}
-
-
-def _last_branch(forest: Forest, targets: Array) -> tuple[Array, tuple[Forest, Array], Array]:
-    """Finds, in each row, the last scored token that has another branch before it in its tree.
-
-    Returns:
-      Which tokens are in its text. That text alone, with its targets. And their places there.
-    """
-    place, depths = jnp.arange(targets.shape[1]), forest.depths
-    roots = jax.lax.cummax(jnp.where(forest.parents < 0, place, 0), axis=1)
-    tip = jnp.where((targets >= 0) & (depths < place - roots), place, -1).max(axis=1, keepdims=True)
-    on_path = (place <= tip) & (tip < forest.ends)
-    numbers = forest.parents, forest.positions
-    alone, _, sources = Forest.of(forest.tokens, ~on_path, *numbers, forest.levels)
-    return on_path, (alone, jnp.where(alone.padding, -1, take(targets, sources))), depths
+    changed = (
+        (_changed(tokens, x), 0 * shift) for x in (False, place > middle, is_earlier, padding)
+    )
+    gaps, is_half = _gaps(run, *changed, (tokens, shift))
+    compared = jnp.stack([place <= middle, document == last, scored, place >= shift[:, None]])
+    later, documents, pads, by_position = jnp.where(compared & scored, gaps, 0).max(axis=2)
+    # A model may know padding by its id. Then it does as well on the row without any.
+    has_more = (padding & (place > shift[:, None]) & (rank < rank[:, -1:])).any(axis=1)
+    pads = jnp.where(has_more, pads, jnp.minimum(pads, by_position))
+    return jnp.array([later.max(), documents.max(), pads.max(), 0, 0]), is_half
 
 
 def refuse_leaks(model: str, leaks: np.ndarray, noise: float, is_half: bool) -> None:

@@ -12,9 +12,9 @@ from jax import Array
 from maxengine import Mean
 from maxengine._forest import Forest
 from maxengine._state.parts import TRAINABLE
+from maxengine.post_training._layout import LaidOut
 from maxengine.post_training._tokens import Fields, nan_if_packed
 
-_NUMBERINGS = {"segment_ids", "positions", "parents"}
 NO_BRANCHES = (
     'The batch has branches, in "parents", and the model would not be given them, so each would '
     "attend to the others. Pass branches=False to chat_batches, or give the model an argument "
@@ -134,14 +134,17 @@ def call_on(method: Callable[..., Array], inputs: Forest | Fields) -> Array:
     """Calls a model's method on the tokens, and on whichever other inputs it names."""
     names = inspect.signature(method).parameters.keys()
     if isinstance(inputs, Forest):
-        given = {x: getattr(inputs, x) for x in names & {*_NUMBERINGS, "ends"}}
+        given = {x: getattr(inputs, x) for x in ("segment_ids", "positions", "parents", "ends")}
         given |= {"is_padding": inputs.padding, "forest": inputs}
         return method(inputs.tokens, **{x: given[x] for x in names & given})
-    given = {x: inputs[x] for x in names & _NUMBERINGS if x in inputs}
+    if "parents" in names:
+        layout = LaidOut.as_forest(inputs)
+        return layout.in_batch(call_on(method, layout.inputs))
+    if inputs.get("parents") is not None:
+        raise ValueError(NO_BRANCHES)
+    given = {x: inputs[x] for x in names & {"segment_ids", "positions"} if x in inputs}
     if "padding" in inputs and "is_padding" in names:
         given["is_padding"] = inputs["padding"] != 0
-    if inputs.get("parents") is not None and "parents" not in given:
-        raise ValueError(NO_BRANCHES)
     result = method(inputs["tokens"], **given)
     if "segment_ids" in given or inputs.get("segment_ids") is None:
         return result

@@ -20,7 +20,7 @@ from maxengine._forest import USUAL_LEVELS, Forest
 from maxengine._sharding.axes import Axes, shards_along
 from maxengine._sharding.processes import warn
 from maxengine.post_training import _tokens
-from maxengine.post_training._check import Memo, examine, refuse_leaks, sample_of, unknown_id
+from maxengine.post_training._check import Memo, examine, first_texts, refuse_leaks, unknown_id
 from maxengine.post_training._contract import (
     NO_BRANCHES,
     Abilities,
@@ -67,7 +67,7 @@ class TokenEngine(Engine[M]):
 
     Args:
       check_model: Whether to refuse a model whose scores depend on later tokens, other texts or
-        padding. It is tried on the first batch, and on the first packed, padded or branching one.
+        padding. It is tried on the first batch, and on the first packed or padded one.
       model, tx, **options: As for `Engine`. `wrt` and `mesh` default to the model's `trainable`
         and `mesh`, if it has them.
     """
@@ -88,7 +88,7 @@ class TokenEngine(Engine[M]):
         self.check_model, self._memo = check_model, Memo()
         # Under FSDP the head stays split, and each chunk's tokens go to it.
         self._has_split_head = options.get("strategy") == "fsdp" or is_loaded_on_a_mesh
-        self._axes = Axes.of(self.mesh, options.get("batch_spec"))
+        self._batch_spec = options.get("batch_spec")
 
     def logits(self, model: M, batch: Fields) -> Array:
         """Computes the logits of every token. Override it for a model with other inputs.
@@ -209,7 +209,8 @@ class TokenEngine(Engine[M]):
 
     def _check_part(self, batch: Fields) -> None:
         fault = self._fault_in(batch, has_failed=False)
-        if not fault and (kind := self._memo.new_kinds(batch)):
+        takes_forests = self._abilities(self.model).takes_forests
+        if not fault and (kind := self._memo.new_kinds(batch, takes_forests)):
             self._check_model_on(batch)  # Only this finds out the vocabulary.
             self._memo.checked |= kind
             fault = self._fault_in(batch, has_failed=False)
@@ -219,7 +220,7 @@ class TokenEngine(Engine[M]):
     def _check_model_on(self, batch: Fields) -> None:
         self._memo.is_checking = True
         try:
-            found = self.predict(_examine, self._with_size(sample_of(batch)))
+            found = self.predict(_examine, first_texts(batch))
         except (TypeError, AttributeError, KeyError, NotImplementedError) as error:
             if not self.check_model:  # A subclass's loss may call the model in a way of its own.
                 return
@@ -246,11 +247,14 @@ class TokenEngine(Engine[M]):
         models = self.model, getattr(self, "teacher", None), getattr(self, "reference", None)
         if not all(self._abilities(x).takes_forests for x in models if isinstance(x, nnx.Module)):
             return batch
-        shards = shards_along(self._axes.rows, self.mesh)
+        shards = shards_along(Axes.of(self.mesh, self._batch_spec).rows, self.mesh)
         is_shared = self.mesh is not None and self.mesh.is_multi_process
         splits = Splits(self.data_shard[1], shards, self.num_microbatches, is_shared)
         # An override could lose the size, and would then compute all the added padding.
         repads &= type(self).score_tokens is TokenEngine.score_tokens
+        repads &= (
+            len(self._batch_spec or ()) < 2
+        )  # A mesh that splits widths may not divide others.
         return sized(batch, splits, stacked, repads)
 
     def _with_usual_fields(self, batch: Fields) -> Fields:

@@ -45,14 +45,16 @@ class LaidOut(NamedTuple):
         spread = _spread_groups if is_grouped(batch) else _spread_rows
         tokens, padding, parents, counts, levels = spread(batch)
         shape, shards = None, shards_along(Axes.current().rows)
-        if size := size_of(batch):  # Rows that were picked out, as by `diagnose`, each fit alone.
-            rows = shards if len(tokens) == shards * size.rows else len(tokens)
-            shape, levels = (rows, size.tokens), size.levels
+        if size := size_of(batch):
+            shape, levels = (shards, size.tokens), size.levels
+            if len(tokens) != shards * size.rows:  # These are only some rows, as in `diagnose`.
+                shape = len(tokens), min(size.tokens, tokens.shape[1])
         given = batch.get("positions")
         positions = None if given is None else jnp.broadcast_to(given, tokens.shape)
         forest, places, sources = Forest.of(tokens, padding, parents, positions, levels, shape)
 
-        mask = jnp.where(padding | (parents < 0), jnp.zeros_like(counts), counts)
+        is_first = take(forest.parents, places).reshape(tokens.shape) < 0
+        mask = jnp.where(padding | is_first, jnp.zeros_like(counts), counts)
         targets = jnp.where(mask, jnp.int32(tokens), -1).reshape(places.shape)
         own = slice(batch["prompt"].shape[1] if is_grouped(batch) else 0, None)
         return cls(
@@ -76,7 +78,7 @@ class LaidOut(NamedTuple):
         # A causal model would attend to padding on the left. A batch with larger arrays, such as
         # attention masks of its own, cannot be moved with certainty, and its owner has `padding`.
         is_flat = tokens.ndim == 2 and all(jnp.ndim(x) <= 2 for x in jax.tree.leaves(inputs))
-        if not (moves_padding and is_flat) or "parents" in batch:
+        if not (moves_padding and is_flat) or batch.get("parents") is not None:
             return cls(inputs, targets, mask, None)
         shift, length = (tokens >= 0).argmax(axis=-1), tokens.shape[1]
         inputs, targets = roll_rows((inputs, targets), -shift, tokens.shape)
@@ -126,7 +128,10 @@ class LaidOut(NamedTuple):
 def _spread_rows(batch: Fields) -> tuple[Array, Array, Array, Array, int]:
     """Returns the rows' ids, padding, parents and loss mask, and the levels of their trees."""
     tokens = jnp.asarray(field(batch, "tokens"))
-    counts, padding, segments = loss_mask(batch, False), tokens < 0, batch.get("segment_ids")
+    if tokens.ndim != 2:
+        raise ValueError(f'batch["tokens"] has shape {tokens.shape}. Pass ids as [rows, length].')
+    padding = (tokens < 0) | (batch.get("padding", 0) != 0)
+    counts, segments = loss_mask(batch, False), batch.get("segment_ids")
     if segments is not None:  # `pack` and `pad` end their rows with a segment 0 that is not scored.
         is_used = (segments != 0) | (jnp.asarray(batch.get("loss_mask", True)) != 0)
         padding |= jax.lax.cummax(jnp.int32(is_used & ~padding), axis=1, reverse=True) == 0

@@ -13,14 +13,13 @@ import numpy as np
 
 from maxengine._forest import PADDING
 from maxengine._sharding.processes import gather_arrays
-from maxengine._state.graph import under_transform
+from maxengine._state.graph import is_abstract, under_transform
 from maxengine._step.microbatches import count_microbatches
-from maxengine.post_training._tokens import Fields, PyTree, token_batches
+from maxengine.post_training._tokens import Fields, PyTree, is_grouped, token_batches
 
 Loss = TypeVar("Loss", bound=Callable[..., Any])
 
 _SMALLEST = 128
-_LAID_OUT_BY_ITS_MAKER = {"segment_ids", "positions", "parents", "attention_mask"}
 
 
 class Size(NamedTuple):
@@ -78,7 +77,7 @@ class Splits(NamedTuple):
         return (gather_arrays(own).max(axis=0) if self.spans_processes else own).tolist()
 
     def fullest(self, counts: np.ndarray) -> tuple[int, int]:
-        """Returns the rows that a device runs at once, and their most tokens, of [steps, rows]."""
+        """From each row's count, returns how many a device runs at once, and their largest sum."""
         rows = counts.shape[1]
         microbatches = count_microbatches(rows * self.processes, self.microbatches)
         together, left = divmod(rows * self.processes, microbatches * self.shards)
@@ -89,40 +88,47 @@ class Splits(NamedTuple):
 
 
 def sized(batch: Fields, splits: Splits, stacked: bool, repads: bool) -> Fields:
-    """Returns the batch with its size, if it needs one. `repads` makes that decide its widths."""
-    parts, is_planned = list(token_batches(batch)), False
+    """Returns the batch with its size, if it needs one.
+
+    Args:
+      repads: Whether the loss takes any width. The widths then follow from the size alone.
+    """
+    parts = list(token_batches(batch))
     ids = [x for x in _ids_in(batch) if x is not None] if parts and isinstance(batch, dict) else []
-    if ids and "parents" not in batch and all(type(x) is jax.ShapeDtypeStruct for x in ids):
-        # For `memory_report`: all rows, and the largest size that their shape can need.
-        ids, repads = [np.broadcast_to(0, x.shape) for x in ids], False
-        splits, is_planned = splits._replace(processes=1, spans_processes=False), True
+    if is_planned := "parents" not in batch and is_abstract(ids):  # For `memory_report`.
+        ids = [np.broadcast_to(0, x.shape) for x in ids]
+        splits = splits._replace(processes=1, spans_processes=False)
     is_on_host = all(isinstance(x, np.ndarray) and x.ndim > 1 + stacked and x.size for x in ids)
     if not is_on_host or len({x.shape[stacked] for x in ids}) != 1 or under_transform():
         return batch
     if batch.get("parents") is not None:
         return SizedBatch(batch, Size(1, ids[0].shape[-1], *splits.largest(levels_of(batch))))
-    is_grouped = len(ids) > len(parts)
-    is_laid_out = any(part.keys() & _LAID_OUT_BY_ITS_MAKER for part in parts)
-    if is_laid_out or (parts[1:] and not (is_grouped or repads)):  # Flat pairs must become groups.
+    if not (is_grouped(batch) or (repads and _are_plain(parts))):
         return batch
     leading = ids[0].shape[:2] if stacked else (1, len(ids[0]))
     real = [(x >= 0).reshape(*leading, -1, x.shape[-1]) for x in ids]  # [steps, rows, texts, width]
     rows, most = splits.fullest(np.sum([x.sum(axis=(2, 3)) for x in real], axis=0))
     used = (x.shape[3] - x.any(axis=(0, 1, 2))[::-1].argmax() for x in real)
-    most, is_padded, *longest = splits.largest(
-        most, is_planned or not all(map(np.all, real)), *used
-    )
-    tokens, has_round_widths = rounded_up(most), all(x.shape[3].bit_count() == 1 for x in real)
-    # Rounding up would only add padding to plain rows, and to batches of a fixed, full shape.
-    is_fixed = len(ids) == 1 or (not is_padded and (has_round_widths or not is_grouped))
-    if is_fixed and tokens >= rows * sum(x[0, 0].size for x in real):
+    most, is_padded, *longest = splits.largest(most, not all(map(np.all, real)), *used)
+    # Rounding up would only add padding to plain rows, and to full batches of a fixed shape.
+    is_round = not is_grouped(batch) or all(x.shape[3].bit_count() == 1 for x in real)
+    is_fixed = len(ids) == 1 or (is_round and not (is_padded or is_planned))
+    if (tokens := rounded_up(most)) >= rows * sum(x[0, 0].size for x in real) and is_fixed:
         return batch
-    if repads:  # Eight times the mean length, so that few batches have a longer text.
+    if repads:  # Few texts have eight times the mean length, and only those need another program.
         least = (min(8 * tokens // (rows * x.shape[2]), tokens) for x in real)
         widths = [1 << (max(x) - 1).bit_length() for x in zip(least, longest, strict=True)]
         batch = _with_widths(batch, widths)
-    answers = sum(x.shape[2] for x in real[is_grouped:])
+    answers = sum(x.shape[2] for x in real[-len(parts) :])
     return SizedBatch(batch, Size(rows, tokens, levels=min(answers, 2)))
+
+
+def _are_plain(parts: list[Fields]) -> bool:
+    """Returns whether rows are marked by negative ids alone. Pairs must also be fit for groups."""
+    if len(parts) == 1:
+        return parts[0].keys().isdisjoint({"segment_ids", "positions", "attention_mask"})
+    usual = {"tokens", "loss_mask"}
+    return any(all(x.keys() == y for x in parts) for y in (usual, {*usual, "reference_logprobs"}))
 
 
 def rounded_up(tokens: int) -> int:
@@ -134,7 +140,9 @@ def rounded_up(tokens: int) -> int:
 def _with_widths(batch: Fields, widths: list[int]) -> Fields:
     """Pads or crops the prompt, if there is one, and then each part that has tokens."""
 
-    def fitted(x: np.ndarray, width: int, filler: int) -> np.ndarray:
+    def fitted(x: PyTree, width: int, filler: int) -> PyTree:
+        if is_abstract(x):
+            return jax.ShapeDtypeStruct((*x.shape[:-1], width), x.dtype)
         result = np.full((*x.shape[:-1], width), filler, np.int32 if filler else x.dtype)
         result[..., : x.shape[-1]] = x[..., :width]
         return result
@@ -149,13 +157,13 @@ def _with_widths(batch: Fields, widths: list[int]) -> Fields:
     if "tokens" in batch:
         return of_part(batch)
     parts = {k: of_part(x) for k, x in batch.items() if isinstance(x, dict) and "tokens" in x}
-    nothing = np.full((*next(iter(parts.values()))["tokens"].shape[:-1], 1), PADDING, np.int32)
-    return {"prompt": nothing, **batch, **parts}
+    empty = fitted(fitted(next(iter(parts.values()))["tokens"], 0, PADDING), 1, PADDING)
+    return {"prompt": empty, **batch, **parts}  # With that, flat pairs are groups too.
 
 
 def levels_of(batch: Fields) -> int:
     """Returns `Forest.levels` for a batch's `parents`, but at least 2. Raises on another order."""
-    levels, given = 2, np.atleast_2d(batch.get("parents", -1))
+    levels, given = 2, np.atleast_2d(-1 if batch.get("parents") is None else batch["parents"])
     for parents in given.reshape(-1, given.shape[-1]):
         forks = np.flatnonzero((parents != np.arange(len(parents)) - 1) & (parents >= 0))
         opened = np.zeros(len(parents) + 1, int)

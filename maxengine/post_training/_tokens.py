@@ -119,7 +119,7 @@ def with_usual_fields(batch: Fields) -> Fields:
     if mask is not None:
         added["tokens"] = xp.where(mask != 0, tokens.astype("i4"), -100)
     if batch.get("segment_ids") is None and batch.get("parents") is not None:
-        added["segment_ids"] = xp.cumsum(batch["parents"] < 0, axis=-1)
+        added["segment_ids"] = xp.cumsum(field(batch, "parents", tokens.shape) < 0, axis=-1)
     elif batch.get("segment_ids") is None and jnp.shape(batch.get("positions", 0)) == tokens.shape:
         starts = batch["positions"] == 0
         # A start with no second token has nothing to score, and is most likely padding.

@@ -11,7 +11,14 @@ from flax import nnx
 
 from forests import as_batch, random_parents, separate_rows, text_of
 from helpers import assert_close, make_mesh, snapshot, train
-from maxengine.post_training import DistillEngine, DPOEngine, Forest, GRPOEngine, SFTEngine
+from maxengine.post_training import (
+    DistillEngine,
+    DPOEngine,
+    Forest,
+    GRPOEngine,
+    RewardEngine,
+    SFTEngine,
+)
 from maxengine.post_training._sizing import levels_of
 from maxengine.pretrained.model import attention, recurrence
 from tiny import tuned
@@ -142,11 +149,38 @@ def test_a_users_model_that_names_parents_is_given_forests():
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
 
 
-def test_branches_are_checked_when_they_first_come():
-    engine, batch = SFTEngine(Summing("mask"), optax.sgd(0.1)), random_forest(1)
-    engine.train_step(random_forest(1, forks=0))
-    with pytest.raises(ValueError, match="another branch"):
-        engine.train_step(batch)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_plain_rows_show_a_fault_that_only_joining_them_would_meet(dtype):
+    model = Summing("positions")
+    model.embed.dtype = jnp.dtype(dtype)
+    with pytest.raises(ValueError, match="from positions"):
+        SFTEngine(model, optax.sgd(0.1)).train_step(PAIRS["chosen"])
+
+
+def test_a_model_of_trees_gets_them_from_every_method():
+    class Body(Summing):
+        hidden_states = Summing.__call__
+
+        def project(self, hidden):
+            return hidden
+
+    engine, batch = SFTEngine(Summing(), optax.sgd(0.1)), random_forest(1)
+    logprobs = jax.nn.log_softmax(engine.logits(engine.model, batch))
+    expected = logprobs[np.arange(2)[:, None], batch["parents"], batch["tokens"]]
+    np.testing.assert_allclose(
+        engine.logprobs(batch), expected * (batch["parents"] >= 0), atol=1e-5
+    )
+    assert not RewardEngine(Body(), optax.sgd(0.1)).train_step(PAIRS).skipped
+
+
+def test_padding_anywhere_in_a_row_changes_no_other_tokens_score():
+    engine, tokens = engine_for_orders(), np.array([[-100, 1, 2, -100, -100, 3, 4]])
+    expected = engine.logprobs({"tokens": np.array([[1, 2, 3, 4]])})[0]
+    for more in {}, {"parents": None}, {"parents": np.arange(-1, 6)[None]}:
+        found = np.asarray(engine.logprobs({"tokens": tokens, **more}))
+        np.testing.assert_allclose(found[tokens >= 0], expected, atol=1e-5)
+    direct = jax.jit(lambda f: f(tokens)[0, 6] - f(tokens[tokens >= 0][None])[0, 3])(engine.model)
+    assert abs(direct).max() < 1e-5
 
 
 @pytest.mark.parametrize("check_model", [True, False])

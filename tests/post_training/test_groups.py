@@ -11,7 +11,7 @@ from flax import nnx
 from helpers import assert_close, collective_sizes, make_mesh, snapshot, train
 from maxengine import Checkpoints
 from maxengine.post_training import DistillEngine, DPOEngine, GRPOEngine, RewardEngine, SFTEngine
-from maxengine.pretrained import load
+from maxengine.pretrained import Decoder, load
 from tiny import EXPECTED, MODELS, TOKENS, tuned
 
 RNG = np.random.default_rng(0)
@@ -92,16 +92,23 @@ def test_groups_train_as_their_flat_rows(cls, batches, options, way):
 
 
 @pytest.mark.slow
-def test_any_model_takes_groups_and_a_decoder_needs_fewer_operations():
+def test_any_model_takes_groups_and_a_decoder_computes_fewer_tokens(monkeypatch):
     engines = [GRPOEngine(model, optax.sgd(0.1)) for model in (tuned(), Opaque(tuned()))]
     rows = np.asarray(engines[0].logprobs(ROWS))[ROWS["loss_mask"]]
     for engine in engines:
         np.testing.assert_allclose(
             np.asarray(engine.logprobs(GROUPS))[ANSWERS >= 0], rows, atol=1e-4
         )
-    long = GROUPS | {"prompt": np.tile(PROMPT, 4)}
-    shared, repeated = (x.lower(long).compile().cost_analysis()["flops"] for x in engines)
-    assert shared < 0.6 * repeated
+    computed, run = [], Decoder.run
+
+    def spy(self, forest, *args):
+        computed.append(forest.tokens.size)
+        return run(self, forest, *args)
+
+    monkeypatch.setattr(Decoder, "run", spy)
+    for engine in engines:
+        engine.lower(GROUPS | {"prompt": np.tile(PROMPT, 4)})
+    assert computed[0] < 0.4 * computed[-1]
 
 
 def log_softmax(logits):

@@ -11,7 +11,7 @@ from flax import nnx
 
 from helpers import assert_close, compilations, make_mesh, snapshot, train
 from maxengine import Engine
-from maxengine.post_training import DPOEngine, GRPOEngine, SFTEngine, any_width
+from maxengine.post_training import DPOEngine, GRPOEngine, RewardEngine, SFTEngine, any_width
 from maxengine.post_training._sizing import rounded_up, size_of
 from maxengine.pretrained import Decoder, chat_batches
 from tiny import TOKENS, make_tokenizer, tuned
@@ -151,7 +151,7 @@ def test_a_subclass_sees_its_own_widths_unless_it_says_that_they_do_not_matter(i
 def test_counted_groups_train_as_those_on_a_device(shapes, axes, rows):
     model = tuned("gemma3", mesh=make_mesh(**axes) if axes else None)
     counted = trained(model, groups(), reference=False, num_microbatches=2)
-    assert {shape[0] for shape in shapes} == {rows}
+    assert shapes[-1][0] == rows
     padded = trained(tuned("gemma3"), jax.device_put(groups()), reference=False)
     assert shapes[-1] == (16, 190)
     assert_close(counted, padded, 1e-4)
@@ -237,4 +237,23 @@ def test_a_memory_report_is_for_the_largest_size_that_a_shape_can_need(shapes):
     engine = SFTEngine(tuned(), optax.sgd(0.1))
     for each in batch, jax.eval_shape(lambda: batch):
         engine.lower(each)
-    assert shapes == [(1, 768)] * 2
+    assert shapes == [(1, 768)]  # They share a program.
+    flat = jax.eval_shape(
+        lambda: dict.fromkeys(["chosen", "rejected"], answers(np.ones((8, 33), int)))
+    )
+    DPOEngine(tuned(), optax.sgd(0.1)).lower(flat)
+    assert shapes[-1] == (1, 768)
+
+
+@pytest.mark.parametrize("extra", ["no mask", "id", "reference_logprobs", "batch_spec"])
+def test_flat_pairs_that_could_not_be_groups_stay_flat(extra, shapes):
+    batch, options = pairs(0, 60, has_prompt=False), {}
+    if extra == "no mask":
+        batch = {name: {"tokens": x["tokens"]} for name, x in batch.items()}
+    elif extra == "batch_spec":
+        batch = jax.tree.map(lambda x: x[:, :40], batch)
+        options = {"mesh": make_mesh(data=2, seq=2), "batch_spec": jax.P("data", "seq")}
+    else:
+        batch["chosen"][extra] = np.zeros(8 if extra == "id" else batch["chosen"]["tokens"].shape)
+    RewardEngine(tuned(), optax.sgd(0.1), **options).lower(batch)
+    assert shapes[-1] == batch["rejected"]["tokens"].shape

@@ -4,6 +4,7 @@ import collections
 import itertools
 import re
 
+import numpy as np
 import pytest
 import tokenizers
 
@@ -13,6 +14,7 @@ from maxengine.pretrained import chat_batches
 from maxengine.pretrained.data.forms import prompt_in
 from maxengine.pretrained.data.frames import call_with
 from maxengine.pretrained.data.template import Template
+from tiny import exchange
 
 TOOL = {"name": "add", "description": "Adds numbers."}
 TOOL["parameters"] = {
@@ -182,3 +184,22 @@ def test_an_agents_trace_costs_little_more_than_one_rendering(name, reasons):
     once = tokenizer.apply_chat_template(record["messages"], **options)["input_ids"]
     [batch] = chat_batches([record], tokenizer, length=2**16, rows=1)
     assert (batch["segment_ids"] > 0).sum() < 1.2 * len(once)
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_nothink"])
+def test_tools_results_that_are_written_as_a_users_are_no_questions(name):
+    [path] = (x for x in trls_templates() if x.stem == name)
+    tokenizer, options = tokenizer_for(path.read_text()), {"enable_thinking": name == "qwen3"}
+    for seed in range(80):
+        rng, messages = np.random.default_rng(seed), []
+        for turn in range(15):
+            said = (
+                f"<tool_response>{turn}</tool_response>" if turn and rng.random() < 0.7 else "Why?"
+            )
+            reasons = f"<think>r{turn}</think>" * (name == "qwen3" and rng.random() < 0.4)
+            messages += exchange(said, f"{reasons}a{turn}")
+        spans = learned_spans({"messages": messages, "chat_template_kwargs": options}, tokenizer)
+        prefixes = [messages[:end] for end in range(1, 30, 2)]
+        given = tokenizer.apply_chat_template(prefixes, add_generation_prompt=True, **options)
+        assert sorted(context for context, _ in spans) == sorted(given["input_ids"]), seed

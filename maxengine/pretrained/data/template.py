@@ -23,7 +23,7 @@ from maxengine.pretrained.data.forms import Conversation, Example
 from maxengine.pretrained.data.frames import TEMPLATE_ERRORS, call_with, frames_of
 from maxengine.pretrained.data.messages import Message, is_plain
 from maxengine.pretrained.data.records import LONGEST, TOO_LONG
-from maxengine.pretrained.data.turns import Turn, rows_of, written_out
+from maxengine.pretrained.data.turns import Turn, rows_of
 
 _REASONING = "reasoning_content", "reasoning", "thinking"
 _OPEN, _CLOSE, _MARKER = "<think>", "</think>", "marker0x"
@@ -225,9 +225,8 @@ class Template:
                 if size > longest:  # This one is kept, so that the row is seen to be too long.
                     break
         end = self.frames.end or "\0"  # With no end token, writing the first answer raises.
-        rows = rows_of(messages, answers, lambda x: self._turn(x, options), end)
-        if len(rows) > 1 and not (shares and self._can_cut_at_ends):
-            rows = written_out(rows, end)
+        shares = shares and len(answers) > 1 and self._can_cut_at_ends
+        rows = rows_of(messages, answers, lambda x: self._turn(x, options), end, shares)
         has_more = not (is_scored or self._last_token or learned[-1])
         whole = self.render(messages, options) if has_more else ""
         for parts, shared in rows:

@@ -32,8 +32,8 @@ class Draft(NamedTuple):
 
     Attributes:
       parts: Context and answers by turns.
-      shared: If not 0, the row starts as the last one does, up to that row's end token with this
-        number, from 1. Only the text from that token on is in `parts`.
+      shared: If it is 3, the text before the previous row's third end token starts this row too,
+        and `parts` begins with that token. If it is 0, `parts` has the whole row.
     """
 
     parts: list[str]
@@ -41,7 +41,11 @@ class Draft(NamedTuple):
 
 
 def rows_of(
-    messages: list[Message], answers: list[int], write: Callable[[list[Message]], Turn], end: str
+    messages: list[Message],
+    answers: list[int],
+    write: Callable[[list[Message]], Turn],
+    end: str,
+    shares: bool,
 ) -> list[Draft]:
     """Returns the rows in which each answer follows the text that it is given at inference.
 
@@ -49,6 +53,7 @@ def rows_of(
       answers: The indices of the messages that are learned.
       write: Writes the last of some messages after the others.
       end: The token that ends a turn, at which texts are compared and cut.
+      shares: Whether a row may leave out the text that it shares with the row before it.
     """
     users = [index for index, message in enumerate(messages) if message["role"] == "user"]
 
@@ -67,7 +72,12 @@ def rows_of(
             text.add(write(messages[: index + 1]))
         return text.rows
 
-    return follow(takes_shortcuts=True) or follow(takes_shortcuts=False) or []
+    rows = follow(takes_shortcuts=True)
+    # Whole rows hold quadratic text anyway, so shortcuts would save little there.
+    if rows is None or (rows[1:] and not shares and len(answers) > _FEW_ANSWERS):
+        rows = follow(takes_shortcuts=False)
+    assert rows is not None
+    return rows if shares else _written_out(rows, end)
 
 
 def _recent(
@@ -81,9 +91,13 @@ def _recent(
     count = bisect.bisect(users, last)
     query, earlier_query = (users[max(count - back, 0)] for back in (1, 2))
     if count and count == bisect.bisect(users, answer) and query < before_last:
-        return [*messages[: users[0]], messages[query], *messages[before_last : last + 1]]
-    start = min(earlier_query, last)
-    return [*messages[: min(users[0], start)], *messages[start : last + 1]]
+        start, kept = query, [query, *range(before_last, last + 1)]
+    else:
+        start = min(earlier_query, last)
+        kept = list(range(start, last + 1))
+    # The first question stays, with an answer. Qwen's later "questions" may all be tools' results.
+    opening = [*range(users[0] + 1), start - 1] if start > users[0] + 1 else range(start)
+    return [messages[index] for index in (*opening, *kept)]
 
 
 class _Text:
@@ -101,8 +115,8 @@ class _Text:
         """Adds the next answer, and returns whether it could.
 
         Args:
-          after: For a turn of a shortened conversation, the turn before it there. Their difference
-            is applied only if the whole text ends as that turn does, from before the difference.
+          after: If `turn` was written in a shortened conversation, the previous turn there. What
+            changed between the two is applied to the whole text, if that has the same ending.
         """
         end, pieces = self._end, self._pieces
         old_text = end.join(pieces) if after is None else after.before + after.answer
@@ -125,7 +139,7 @@ class _Text:
         return True
 
 
-def written_out(rows: list[Draft], end: str) -> list[Draft]:
+def _written_out(rows: list[Draft], end: str) -> list[Draft]:
     """Returns the rows with their own copies of the text that they share."""
     whole: list[Draft] = []
     for (first, *others), shared in rows:

@@ -192,7 +192,7 @@ class Decoder(Part):
         Args:
           tokens: Ids, as [rows, length].
           segment_ids: Tokens depend only on those with the same one.
-          positions: By default each token's place in its row, or with `parents` in its own text.
+          positions: By default each token's place in its own text.
           is_padding: Marks more tokens as padding.
           parents: The place of the token before each in its own text, or -1, in depth-first order.
           forest: All of the above, already laid out, as the engines pass it.
@@ -220,7 +220,7 @@ class Decoder(Part):
         )
         if not any(is_trained(tuple(path), x) for *path, x in variables):
             return compute()
-        # An attribute reaches the copies that NNX's transforms make. This model is a throwaway.
+        # The loss runs on a copy of the model that is dropped afterwards, so it may hold this.
         self._record = balancing.Record(self, is_needed=self.balancing_weight != 0)
         loss, aux = compute()
         passes, self._record = self._record.passes, None

@@ -30,21 +30,18 @@ def forest_of(
     padding, segments = (ids < 0) | (per_token(is_padding, False) != 0), per_token(segment_ids, 0)
     order = moved = per_token(None, jnp.arange(ids.shape[1]))
     places = per_token(positions, order)
-    # Beside numbered documents, 0 is how `pack` and `pad` mark their padding, at a row's end.
+    # `pack` and `pad` number documents from 1, and end a row with segment 0. But if a row starts
+    # with a text in segment 0, or no row has another, documents are numbered from 0.
     opens_with_0 = (segments[:, 0] == 0) & segments.any(axis=1) & places[:, :2].any(axis=1)
     counts = (segments != 0) | ~segments.any() | opens_with_0.any()
 
-    if parents is not None:
-        given = None if positions is None else places
-        forest, at, sources = Forest.of(ids, padding, per_token(parents, 0), given, USUAL_LEVELS)
-    else:
-        if segment_ids is not None:  # A segment may come in several pieces, and a tree may not.
-            order = jnp.argsort(segments, axis=1, stable=True)
-            moved = jnp.argsort(order, axis=1)
+    if parents is None and segment_ids is not None:  # Joins the pieces of each segment.
+        order = jnp.argsort(segments, axis=1, stable=True)
+        moved = jnp.argsort(order, axis=1)
         ids, padding, segments, places = (take(x, order) for x in (ids, padding, segments, places))
-        forest, at, sources = Forest.of(
-            ids, padding, previous_in_document(padding, segments), places, 1
-        )
+    links = per_token(parents, previous_in_document(padding, segments))
+    given, levels = None if positions is None else places, 1 if parents is None else USUAL_LEVELS
+    forest, at, sources = Forest.of(ids, padding, links, given, levels)
     return forest, take(at, moved), take(take(counts, order), sources) & ~forest.padding
 
 

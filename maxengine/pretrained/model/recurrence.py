@@ -33,8 +33,8 @@ class Order(NamedTuple):
 
     Attributes:
       parents, ends: As in `Forest`.
-      slots: Which of the carried matrices each token goes on in, or -1 for padding. It counts the
-        open forks around the token, so a branch leaves its trunk's matrix as it was.
+      slots: The index of the carried matrix that each token updates, or -1 for padding. It is
+        `Forest.open_forks`, so a branch leaves its trunk's matrix for the trunk to go on from.
       levels: How many matrices are carried.
     """
 
