@@ -97,3 +97,13 @@ def test_in_tf32_the_delta_rules_state_is_nearer_than_one_rounding_to_bfloat16(m
         monkeypatch.setattr(jnp, name, functools.partial(in_tf32, getattr(jnp, name)))
     error = np.linalg.norm(delta_rule(tokens)[1][0] - expected) / np.linalg.norm(expected)
     assert 1e-5 < error < 2**-10
+
+
+def test_tiles_make_no_float32_copy_of_a_frozen_weight():
+    def total(x, weight):
+        return map_tiles(64, lambda x: jnp.tanh(x @ weight), x).sum()
+
+    inputs = (jnp.ones(shape, jnp.bfloat16) for shape in [(1, 256, 24), (24, 40)])
+    lines = jax.jit(jax.grad(total)).lower(*inputs).as_text().splitlines()
+    barriers = [line for line in lines if "optimization_barrier" in line]
+    assert "24x40xbf16" in str(barriers) and "24x40xf32" not in str(barriers)

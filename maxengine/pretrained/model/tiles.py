@@ -47,6 +47,7 @@ def map_tiles(largest: int, fn: Callable[..., Any], *inputs: Any) -> Any:
         return fn(*inputs)
     size = tile_size(length, largest)
     tiles = split(padded(inputs, size), size)
-    body = summing_in_float32(lambda tile: fn(*tile), jax.tree.map(lambda x: x[0], tiles))
-    results = jax.lax.map(jax.checkpoint(body), tiles)
+    # The checkpoint is inside, or it would make a real float32 copy of each frozen weight.
+    again, first = jax.checkpoint(lambda tile: fn(*tile)), jax.tree.map(lambda x: x[0], tiles)
+    results = jax.lax.map(summing_in_float32(again, first), tiles)
     return jax.tree.map(lambda x: x[:, :length], join(results))
