@@ -560,9 +560,8 @@ class Engine(nnx.Pytree, EngineBase, Generic[M]):
         """
         refuse_transform("save")
         options = {"keep": keep, "overwrite": overwrite}
-        Saveable(self).save(
-            directory, Handle(self).current_step(), extra, include_frozen, **options
-        )
+        step = Handle(self).current_step()
+        Saveable(self).save(directory, step, extra, include_frozen, **options)
 
     def restore(
         self, directory: PathLike, *, step: int | None = None, missing_ok: bool = False
@@ -650,9 +649,8 @@ class Engine(nnx.Pytree, EngineBase, Generic[M]):
         return notes_on(self).get("history")
 
     def __repr__(self) -> str:
-        lines = "".join(
-            f"\n  {key}: {text}" for key, text in inspection.summary(Handle(self)).items()
-        )
+        summary = inspection.summary(Handle(self))
+        lines = "".join(f"\n  {key}: {text}" for key, text in summary.items())
         return f"{type(self).__name__}({lines}\n)"
 
     __str__ = __repr__

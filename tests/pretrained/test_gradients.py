@@ -101,7 +101,7 @@ def test_in_tf32_the_delta_rules_state_is_nearer_than_one_rounding_to_bfloat16(m
 
 def test_tiles_make_no_float32_copy_of_a_frozen_weight():
     def total(x, weight):
-        return map_tiles(64, lambda x: jnp.tanh(x @ weight), x).sum()
+        return tiles.map_tiles(64, lambda x: jnp.tanh(x @ weight), x).sum()
 
     inputs = (jnp.ones(shape, jnp.bfloat16) for shape in [(1, 256, 24), (24, 40)])
     lines = jax.jit(jax.grad(total)).lower(*inputs).as_text().splitlines()
