@@ -41,7 +41,8 @@ def grpo(model: Any) -> tuple[Any, Callable[[], Any]]:
         tokens = np.where(is_real, RNG.integers(3, 200, shape), -100)
         return Samples(tokens, -5.0 * is_real, np.ones(shape[:2], bool))
 
-    engine, sizes = GRPOEngine(model, optax.adamw(1e-5)), dict(n=4, rows=ROWS, max_tokens=256)
+    engine = GRPOEngine(model, optax.adamw(1e-5))
+    sizes: dict[str, Any] = {"n": 4, "rows": ROWS, "max_tokens": 256}
     batches = rollouts(engine, ["?"], model.tokenizer, lambda _, x: len(x), sample=sample, **sizes)
     return engine, batches.__next__
 
@@ -68,7 +69,7 @@ def measure(start: Callable[[Any], Any], folder: Path) -> None:
     )
 
 
-def count(event: str, seconds: float, **details: Any) -> None:
+def count(event: str, duration_secs: float, **details: Any) -> None:
     if event.endswith("backend_compile_duration"):
         COMPILED[details["fun_name"]] += 1
 

@@ -145,7 +145,7 @@ class Plan:
         # A loss is checked this many steps after its own, when reading it costs no wait.
         self.lag = max(self.block, 2)
         self.callbacks.check(
-            bool(self.eval_sets), self.checkpointer and self.checkpointer.store.root
+            bool(self.eval_sets), self.checkpointer.store.root if self.checkpointer else None
         )
         stepping = next(
             x for x in type(self.engine).__mro__ if {"train_step", "train_steps"} & vars(x).keys()

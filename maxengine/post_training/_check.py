@@ -123,7 +123,7 @@ def _leaks_in_forests(score: Callable[[LaidOut], Array], layout: LaidOut) -> tup
     parents = np.where(place == quarter, -1, place - 1 - quarter * (place == 3 * quarter))
     # A text is repeated in place of its padding, which would be one id throughout.
     lengths = jnp.maximum((~layout.inputs.padding).sum(axis=1, keepdims=True), 1)
-    tokens, part = take(layout.inputs.tokens, place % lengths), place // quarter
+    tokens, part = take(layout.inputs.tokens, jnp.asarray(place) % lengths), place // quarter
 
     def in_batch(tokens: Array) -> Array:
         rows = {"tokens": tokens, "parents": jnp.broadcast_to(parents, tokens.shape)}

@@ -55,22 +55,18 @@ def loss_and_gradients(engine, batch):
     return changes | {"loss": np.asarray(loss)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options", "axes"),
     [
+        ("llama", {}, {}),
+        ("mistral", {}, {}),
+        ("gemma3", {"remat": "offload"}, {}),
+        ("gemma4", {}, {}),
+        ("gemma4_moe", {"remat": True}, {}),
+        ("qwen3_moe", {"quantize": "int8"}, {}),
         ("qwen3_5", {}, {}),
-        *(
-            pytest.param(*x, marks=pytest.mark.slow)
-            for x in [
-                ("llama", {}, {}),
-                ("mistral", {}, {}),
-                ("gemma3", {"remat": "offload"}, {}),
-                ("gemma4", {}, {}),
-                ("gemma4_moe", {"remat": True}, {}),
-                ("qwen3_moe", {"quantize": "int8"}, {}),
-                ("qwen3_5_moe", {"remat": True, "quantize": "nf4"}, {"fsdp": 2, "model": 2}),
-            ]
-        ),
+        ("qwen3_5_moe", {"remat": True, "quantize": "nf4"}, {"fsdp": 2, "model": 2}),
     ],
 )
 def test_random_forests_have_the_loss_and_gradients_of_their_rows(name, options, axes, monkeypatch):

@@ -112,6 +112,7 @@ def widened(batch, extra):
     return batch | {name: pad(batch[name]) for name in ("prompt", "tokens", "loss_mask")}
 
 
+@pytest.mark.slow
 def test_a_width_compiles_no_step_and_changes_no_result():
     engine, batch = (
         GRPOEngine(tuned(), optax.sgd(0.0), reference=False, check_model=False),
@@ -187,6 +188,7 @@ def test_diagnosis_on_a_mesh_blames_only_the_broken_group():
     assert np.isnan(engine.diagnose().row_losses).tolist() == [False, False, False, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["a copy", "in place", "every leaf"])
 def test_a_loss_may_put_more_tokens_in_a_batch_and_never_gets_a_wrong_result(way):
     class Filling(SFTEngine):
@@ -245,6 +247,7 @@ def test_a_memory_report_is_for_the_largest_size_that_a_shape_can_need(shapes):
     assert shapes[-1] == (1, 768)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("extra", ["no mask", "id", "reference_logprobs", "batch_spec"])
 def test_flat_pairs_that_could_not_be_groups_stay_flat(extra, shapes):
     batch, options = pairs(0, 60, has_prompt=False), {}
