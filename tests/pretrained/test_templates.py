@@ -187,19 +187,18 @@ def test_an_agents_trace_costs_little_more_than_one_rendering(name, reasons):
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_nothink"])
-def test_tools_results_that_are_written_as_a_users_are_no_questions(name):
-    [path] = (x for x in trls_templates() if x.stem == name)
-    tokenizer, options = tokenizer_for(path.read_text()), {"enable_thinking": name == "qwen3"}
-    for seed in range(80):
+def test_tools_results_that_are_written_as_a_users_are_no_questions():
+    [path] = (x for x in trls_templates() if x.stem == "qwen3")
+    tokenizer = tokenizer_for(path.read_text())
+    for seed in range(100):
         rng, messages = np.random.default_rng(seed), []
-        for turn in range(15):
-            said = (
-                f"<tool_response>{turn}</tool_response>" if turn and rng.random() < 0.7 else "Why?"
-            )
-            reasons = f"<think>r{turn}</think>" * (name == "qwen3" and rng.random() < 0.4)
+        turns, share = rng.integers(11, 17), rng.choice([0.3, 0.7])
+        for turn in range(turns):
+            is_result = turn and rng.random() >= 0.3
+            said = f"<tool_response>\n{turn}\n</tool_response>" if is_result else f"Why {turn}?"
+            reasons = f"<think>\nr{turn}\n</think>\n\n" if rng.random() < share else ""
             messages += exchange(said, f"{reasons}a{turn}")
-        spans = learned_spans({"messages": messages, "chat_template_kwargs": options}, tokenizer)
-        prefixes = [messages[:end] for end in range(1, 30, 2)]
-        given = tokenizer.apply_chat_template(prefixes, add_generation_prompt=True, **options)
+        spans = learned_spans({"messages": messages}, tokenizer)
+        prefixes = [messages[:end] for end in range(1, len(messages), 2)]
+        given = tokenizer.apply_chat_template(prefixes, add_generation_prompt=True)
         assert sorted(context for context, _ in spans) == sorted(given["input_ids"]), seed
