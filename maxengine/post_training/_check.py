@@ -15,15 +15,9 @@ from flax import nnx
 from jax import Array
 
 from maxengine._forest import PADDING, Forest, take
+from maxengine.post_training import _tokens
 from maxengine.post_training._layout import LaidOut, roll_rows
-from maxengine.post_training._tokens import (
-    Fields,
-    PyTree,
-    document_starts,
-    is_grouped,
-    is_packed,
-    next_tokens,
-)
+from maxengine.post_training._tokens import Fields, PyTree, get, is_grouped
 
 Probe: TypeAlias = Callable[[PyTree, LaidOut], Array]
 
@@ -45,25 +39,17 @@ _ROUNDING, _HALF_PRECISION_ROUNDING = 1e-4, 2e-2
 
 
 class Memo:
-    """A cache on the host. All instances compare equal, so updating it never recompiles the step.
-
-    Attributes:
-      checked: The kinds of batch on which the model has been checked.
-      forms: The sets of fields that batches have had.
-      vocabulary: How many ids the model takes, once that is known.
-      copied: While a default reference follows its model, the arrays of both at the last copy.
-      checked_beta: The last value of GRPO's `beta` that was read.
-      sizes: The numbers of tokens whose compilation has been announced.
-    """
+    """A cache on the host. All instances compare equal, so updating it never compiles the step."""
 
     def __init__(self) -> None:
         self.is_checking = False
-        self.checked: set[str] = set()
+        self.checked: set[str] = set()  # The kinds of batch that the model has been tried on.
+        self.forms: set[frozenset[str]] = set()  # The sets of fields that batches have had.
+        self.sizes: set[int] = set()  # The numbers of tokens whose compilation was announced.
         self.vocabulary: int | None = None
+        self.checked_beta: object = None  # The last value of GRPO's `beta` that was read.
+        # While a default reference follows its model, the arrays of both at the last copy.
         self.copied: tuple[list[weakref.ref], list[weakref.ref]] | None = None
-        self.checked_beta: object = None
-        self.forms: set[frozenset[str]] = set()
-        self.sizes: set[int] = set()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Memo)
@@ -79,7 +65,7 @@ class Memo:
         if jax.process_count() > 1:  # All must decide alike, and each has rows of its own.
             return {f"with {sorted(batch)}"} - self.checked
         real = batch["tokens"] >= 0
-        kinds |= {"packed"} if is_packed(batch) else set()
+        kinds |= {"packed"} if _tokens.is_packed(batch) else set()
         # Padding on the right is among the later tokens.
         kinds |= {"padded"} if (real[..., 1:] & ~real[..., :-1]).any() else set()
         return kinds - self.checked
@@ -142,10 +128,10 @@ def _leaks_in_forests(score: Callable[[LaidOut], Array], layout: LaidOut) -> tup
 def _leaks_in_rows(score: Callable[[LaidOut], Array], layout: LaidOut) -> tuple[Array, bool]:
     inputs, tokens, padding = layout.inputs, layout.inputs["tokens"], layout.inputs["padding"] != 0
     # With nothing to attend to, padding may see anything.
-    scored = (next_tokens(layout.targets) >= 0) & ~padding
+    scored = (_tokens.next_tokens(layout.targets) >= 0) & ~padding
     place, rank = jnp.arange(tokens.shape[1]), jnp.cumsum(scored, axis=1)
     middle = (rank >= (rank[:, -1:] + 1) // 2).argmax(axis=1, keepdims=True)
-    document = jnp.cumsum(starts := document_starts(inputs), axis=1)
+    document = jnp.cumsum(starts := _tokens.document_starts(inputs), axis=1)
     last = jnp.where(scored, document, 0).max(axis=1, keepdims=True)
     # A document's last token stays, since a model may find the boundaries by that.
     is_earlier = (document < last) & ~jnp.roll(starts, -1, axis=1) & ~padding
@@ -191,7 +177,7 @@ def unknown_id(batch: Fields, size: int | None, *, scored_too: bool) -> str | No
             continue
         is_beyond = np.asarray(batch[name]) >= size
         if name == "tokens" and not scored_too:
-            is_beyond &= np.asarray(batch.get("loss_mask", 1)) == 0
+            is_beyond &= np.asarray(get(batch, "loss_mask", 1)) == 0
         if is_beyond.any():
             place = np.argwhere(is_beyond)[0]
             return (

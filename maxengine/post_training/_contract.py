@@ -1,8 +1,9 @@
 """All that the engines may ask of a model, and the one place where they find out what it has."""
 
+import contextlib
 import dataclasses
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import jax
@@ -134,8 +135,9 @@ def call_on(method: Callable[..., Array], inputs: Forest | Fields) -> Array:
     """Calls a model's method on the tokens, and on whichever other inputs it names."""
     names = inspect.signature(method).parameters.keys()
     if isinstance(inputs, Forest):
-        given = {x: getattr(inputs, x) for x in ("segment_ids", "positions", "parents", "ends")}
-        given |= {"is_padding": inputs.padding, "forest": inputs}
+        wanted = names & {"segment_ids", "positions", "parents", "ends"}
+        given: dict[str, Any] = {"is_padding": inputs.padding, "forest": inputs}
+        given |= {x: getattr(inputs, x) for x in sorted(wanted)}
         return method(inputs.tokens, **{x: given[x] for x in names & given})
     if "parents" in names:
         layout = LaidOut.as_forest(inputs)
@@ -163,3 +165,15 @@ def input_vocabulary(model: nnx.Module, outputs: int) -> int:
     """Returns how many ids a model takes. It may embed tokens that it never predicts."""
     tables = (x for _, x in nnx.iter_modules(model) if isinstance(x, nnx.Embed))
     return max([outputs, *(table.num_embeddings for table in tables)])
+
+
+@contextlib.contextmanager
+def in_eval_mode(model: nnx.Module) -> Iterator[None]:
+    """Unlike a copy in eval mode, this leaves what the model sows or counts where it is read."""
+    modes = [(module, dict(vars(module))) for _, module in nnx.iter_modules(model)]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, before in modes:
+            vars(module).update({k: x for k, x in before.items() if isinstance(x, bool | None)})

@@ -64,6 +64,8 @@ class DistillEngine(TokenEngine[M]):
     def loaded_modules(self) -> list[nnx.Pytree]:
         return [self.model, self.teacher]
 
+    _language_models = loaded_modules  # type: ignore[assignment]
+
     @any_width
     def loss(self, model: M, batch: Fields) -> tuple[Mean, dict[str, Mean]]:
         field(batch, "loss_mask")  # Without one, the prompts would be learned too.

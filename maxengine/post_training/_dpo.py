@@ -10,19 +10,10 @@ import optax
 from jax import Array
 
 from maxengine import Mean
-from maxengine._forest import PADDING
-from maxengine.post_training._engine import M, TokenEngine, coefficient
+from maxengine.post_training._engine import M, coefficient
 from maxengine.post_training._reference import ReferenceEngine
-from maxengine.post_training._sizing import SizedBatch, any_width, size_of
-from maxengine.post_training._tokens import (
-    Fields,
-    field,
-    is_grouped,
-    is_on_host,
-    is_packed,
-    nan_if_packed,
-    token_batches,
-)
+from maxengine.post_training._sizing import SizedBatch, any_width, size_of, with_width
+from maxengine.post_training._tokens import Fields, field, is_grouped, nan_if_packed
 
 
 class DPOEngine(ReferenceEngine[M]):
@@ -51,6 +42,8 @@ class DPOEngine(ReferenceEngine[M]):
       **options: As for `TokenEngine`.
     """
 
+    _scores_whole_rows = True
+
     def __init__(
         self,
         model: M,
@@ -65,10 +58,6 @@ class DPOEngine(ReferenceEngine[M]):
         self.beta = coefficient("beta", beta)
         self.label_smoothing = coefficient("label_smoothing", label_smoothing, below=0.5)
         super().__init__(model, tx, reference=reference, dropout=dropout, **options)
-
-    def check_batch(self, batch: Fields) -> None:
-        refuse_packed_pairs(self, batch)
-        super().check_batch(batch)
 
     def _reward(self, model: M, answers: Fields) -> tuple[Array, Array]:
         field(answers, "loss_mask")
@@ -123,22 +112,8 @@ def _paired(batch: Fields) -> Fields:
 
     def stacked(name: str) -> Array:
         arrays = [jnp.asarray(field(part, name, part["tokens"].shape)) for part in parts]
-        if name == "tokens":
-            arrays = [x.astype(jnp.int32) for x in arrays]
-        filler = PADDING if name == "tokens" else 0
-        widths = [[(0, 0), (0, length - x.shape[-1])] for x in arrays]
-        pairs = zip(arrays, widths, strict=True)
-        return jnp.stack([jnp.pad(x, width, constant_values=filler) for x, width in pairs], axis=1)
+        return jnp.stack([with_width(x, name, length) for x in arrays], axis=1)
 
     names = {"tokens", "loss_mask", *parts[0], *parts[1]}
     fields = {name: stacked(name) for name in sorted(names)}
     return SizedBatch({"prompt": batch["prompt"], **fields}, size_of(batch))
-
-
-def refuse_packed_pairs(engine: TokenEngine, batch: Fields) -> None:
-    for part in token_batches(batch):
-        if (frozenset(part) not in engine._memo.forms or is_on_host(part)) and is_packed(part):
-            raise ValueError(
-                f"{type(engine).__name__} scores one answer in each row, so it cannot take a "
-                "packed batch. Use pad."
-            )

@@ -27,6 +27,7 @@ from maxengine.post_training._contract import (
     call_on,
     check_tokenizer,
     default_options,
+    in_eval_mode,
     input_vocabulary,
     own_method,
     why_it_mixes,
@@ -73,6 +74,7 @@ class TokenEngine(Engine[M]):
     """
 
     traced_methods: ClassVar[tuple[str, ...]] = "loss", "logits", "hidden_states", "project"
+    _scores_whole_rows: ClassVar[bool] = False  # If so, a row may not hold several answers.
 
     def __init__(
         self,
@@ -83,11 +85,10 @@ class TokenEngine(Engine[M]):
         **options: Any,
     ) -> None:
         defaults = default_options(model)
-        options, is_loaded_on_a_mesh = defaults | options, defaults["mesh"] is not None
-        super().__init__(model, tx, None, **options)
+        super().__init__(model, tx, None, **defaults | options)
         self.check_model, self._memo = check_model, Memo()
         # Under FSDP the head stays split, and each chunk's tokens go to it.
-        self._has_split_head = options.get("strategy") == "fsdp" or is_loaded_on_a_mesh
+        self._has_split_head = options.get("strategy") == "fsdp" or defaults["mesh"] is not None
         self._batch_spec = options.get("batch_spec")
 
     def logits(self, model: M, batch: Fields) -> Array:
@@ -143,7 +144,7 @@ class TokenEngine(Engine[M]):
           Their log-probabilities, and more. Gradients flow through `logprobs` and `entropy`.
         """
         layout = self._lay_out(batch, model)
-        with self._scoring_mode(model):
+        with in_eval_mode(model) if self._must_be_deterministic() else contextlib.nullcontext():
             scores = self._score_layout(model, layout)
         logprobs, entropy, correct = map(layout.scores_in_batch, scores)
         return TokenScores(logprobs, layout.mask, correct, entropy)
@@ -199,6 +200,11 @@ class TokenEngine(Engine[M]):
 
     def _fault_in(self, batch: Fields, *, has_failed: bool) -> str | None:
         """Says what the model would get wrong in a batch, if anything."""
+        if self._scores_whole_rows and _tokens.is_packed(batch):
+            name = type(self).__name__
+            return (
+                f"{name} scores one answer in each row, so it cannot take a packed batch. Use pad."
+            )
         if not self._abilities(self.model).separates_documents and _tokens.is_packed(batch):
             return why_it_mixes(self.model)
         if has_failed and not size_of(batch) and levels_of(batch) > USUAL_LEVELS:
@@ -243,18 +249,20 @@ class TokenEngine(Engine[M]):
         subclasses = itertools.takewhile(lambda x: x is not TokenEngine, type(self).__mro__)
         return Abilities.of(model, [set(vars(each)) for each in subclasses])
 
+    def _language_models(self) -> list[M]:
+        """Returns the models that are run on a batch."""
+        return [self.model]
+
     def _with_size(self, batch: Fields, stacked: bool = False, repads: bool = False) -> Fields:
-        models = self.model, getattr(self, "teacher", None), getattr(self, "reference", None)
-        if not all(self._abilities(x).takes_forests for x in models if isinstance(x, nnx.Module)):
+        if not all(self._abilities(x).takes_forests for x in self._language_models()):
             return batch
         shards = shards_along(Axes.of(self.mesh, self._batch_spec).rows, self.mesh)
         is_shared = self.mesh is not None and self.mesh.is_multi_process
         splits = Splits(self.data_shard[1], shards, self.num_microbatches, is_shared)
         # An override could lose the size, and would then compute all the added padding.
         repads &= type(self).score_tokens is TokenEngine.score_tokens
-        repads &= (
-            len(self._batch_spec or ()) < 2
-        )  # A mesh that splits widths may not divide others.
+        # A mesh that splits the width may not divide another one.
+        repads &= len(self._batch_spec or ()) < 2
         return sized(batch, splits, stacked, repads)
 
     def _with_usual_fields(self, batch: Fields) -> Fields:
@@ -283,9 +291,6 @@ class TokenEngine(Engine[M]):
             return states if head is None else head(states)
 
         return input_vocabulary(model, jax.eval_shape(logits).shape[-1])
-
-    def _scoring_mode(self, model: M) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext()
 
     def _must_be_deterministic(self) -> bool:
         return False
@@ -330,17 +335,15 @@ class TokenEngine(Engine[M]):
         return scores[0] + jnp.where(is_broken[..., None], jnp.nan, 0), scores[1], scores[2]
 
     def _in_chunks(self, score: Score, size: int, hidden: Array, targets: Array) -> Scores:
-        device = jax.devices()[0] if self.mesh is None else self.mesh.devices.flat[0]
-        sharing = Sharing.of(len(hidden), device.platform, self._has_split_head)
-        scores = score_in_chunks(score, size, hidden, targets.reshape(hidden.shape[:2]), sharing)
-        return jax.tree.map(lambda x: x.reshape(targets.shape), scores)
+        sharing = Sharing.of(len(hidden), self.mesh, self._has_split_head)
+        return score_in_chunks(score, size, hidden, targets, sharing)
 
 
 def _all_logprobs(engine: TokenEngine, batch: Fields) -> Array:
-    everything = {"loss_mask": field(batch, "tokens") >= 0}
-    if batch.get("segment_ids") is not None and "loss_mask" in batch:  # Less what `pad` added.
-        everything["loss_mask"] &= (batch["segment_ids"] != 0) | (batch["loss_mask"] != 0)
-    everything = SizedBatch({**batch, **everything}, size_of(batch))
+    mask = field(batch, "tokens") >= 0
+    if batch.get("segment_ids") is not None and batch.get("loss_mask") is not None:
+        mask &= (batch["segment_ids"] != 0) | (batch["loss_mask"] != 0)  # Less what `pad` added.
+    everything = SizedBatch({**batch, "loss_mask": mask}, size_of(batch))
     return engine.score_tokens(engine.model, everything).logprobs
 
 

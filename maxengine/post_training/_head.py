@@ -41,8 +41,9 @@ class Sharing(NamedTuple):
     head_axes: tuple[str, ...]
 
     @classmethod
-    def of(cls, rows: int, platform: str, has_split_head: bool) -> "Sharing":
+    def of(cls, rows: int, mesh: jax.sharding.Mesh | None, has_split_head: bool) -> "Sharing":
         count = shards_along(axes := Axes.current().rows)
+        platform = (jax.devices() if mesh is None else mesh.devices.flat)[0].platform
         head_axes = jax.sharding.get_abstract_mesh().auto_axes if has_split_head else ()
         return cls(1 if rows % count else count, axes, platform, tuple(head_axes) * (count > 1))
 
@@ -51,42 +52,37 @@ class Sharing(NamedTuple):
         """How many chunks are scored apart, each with a whole head."""
         return 1 if self.head_axes else self.number
 
+    def on_each(self, fn: Callable[..., PyTree], *chunks: Array) -> PyTree:
+        """Calls `fn` on each device's chunk, and joins the results along their first axis."""
+        if self.workers == 1:
+            return fn(*chunks)
+        return jax.tree.map(lambda x: x[:, 0], jax.vmap(fn)(*(x[:, None] for x in chunks)))
+
+    def zeros_on_each(self, x: Array) -> Array:
+        """Returns a float32 sum for each device. A shared one would be reduced for every chunk."""
+        zeros = jnp.zeros((self.workers, *x.shape), jnp.promote_types(x.dtype, "f4"))
+        if self.workers == 1:
+            return self.by_vocabulary(zeros[0])[None]
+        spec = jax.P(self.axes, *[jax.P.UNCONSTRAINED] * x.ndim)
+        return jax.lax.with_sharding_constraint(zeros, spec)
+
+    def by_vocabulary(self, x: Array) -> Array:
+        """Splits a matrix of a sharded head along its longer axis."""
+        if not self.head_axes or jnp.ndim(x) != 2:
+            return x
+        spec = (self.head_axes, None) if x.shape[0] >= x.shape[1] else (None, self.head_axes)
+        return jax.lax.with_sharding_constraint(x, jax.P(*spec))
+
 
 class Scorer(NamedTuple):
-    """Scores chunks, given a function of `(head, hidden, targets)` for one device's."""
+    """Scores chunks of `size` tokens, given a device's function of `(head, hidden, targets)`."""
 
     one_shard: Callable[[Sequence[Array], Array, Array], Scores]
     devices: Sharing
+    size: int
 
     def __call__(self, head: Sequence[Array], hidden: Array, targets: Array) -> Scores:
-        return self.on_each(functools.partial(self.one_shard, head), hidden, targets)
-
-    def on_each(self, fn: Callable[..., PyTree], *chunks: Array) -> PyTree:
-        """Calls `fn` on each device's chunk, and joins the results along their first axis."""
-        if self.devices.workers == 1:
-            return fn(*chunks)
-        results = jax.vmap(fn)(*(x[:, None] for x in chunks))
-        return jax.tree.map(lambda x: x[:, 0], results)
-
-    def zeros_on_each(self, x: Array) -> Array:
-        """Returns each device's own sum for a gradient, in at least float32.
-
-        One that they shared would be all-reduced for every chunk, and a half-precision sum of
-        many chunks stops growing.
-        """
-        zeros = jnp.zeros((self.devices.workers, *x.shape), jnp.promote_types(x.dtype, "f4"))
-        if self.devices.workers == 1:
-            return _by_vocabulary(zeros[0], self.devices)[None]
-        spec = jax.P(self.devices.axes, *[jax.P.UNCONSTRAINED] * x.ndim)
-        return jax.lax.with_sharding_constraint(zeros, spec)
-
-
-def _by_vocabulary(x: Array, devices: Sharing) -> Array:
-    """Splits a matrix of a sharded head along its longer axis."""
-    if not devices.head_axes or jnp.ndim(x) != 2:
-        return x
-    spec = (devices.head_axes, None) if x.shape[0] >= x.shape[1] else (None, devices.head_axes)
-    return jax.lax.with_sharding_constraint(x, jax.P(*spec))
+        return self.devices.on_each(functools.partial(self.one_shard, head), hidden, targets)
 
 
 def score_in_chunks(
@@ -97,48 +93,45 @@ def score_in_chunks(
     Each token's scores must depend on its own hidden state alone.
     """
     if jax.sharding.get_abstract_mesh().explicit_axes:  # A gather could not say how to shard.
-        scores = score(jnp.where(targets[..., None] >= 0, hidden, 0), jnp.maximum(targets, 0))
-        return jax.tree.map(lambda x: jnp.where(targets >= 0, x, jnp.zeros_like(x)), scores)
-    shards, shape, width = devices.number, targets.shape, hidden.shape[targets.ndim :]
-    hidden, targets = hidden.reshape(shards, -1, *width), targets.reshape(shards, -1)
+        ids = targets.reshape(hidden.shape[:2])
+        scores = score(jnp.where(ids[..., None] >= 0, hidden, 0), jnp.maximum(ids, 0))
+        return jax.tree.map(lambda x: _where_scored(x, targets), scores)
+    shards, shape, width = devices.number, targets.shape, hidden.shape[-1]
+    hidden, targets = hidden.reshape(shards, -1, width), targets.reshape(shards, -1)
     tokens = targets.shape[1]
     together = shards // devices.workers
-    widest = max(vocabulary, together * width[-1])  # A device's logits, or the tokens it is sent.
+    widest = max(vocabulary, together * width)  # A device's logits, or the tokens it is sent.
     fits = max(_BUDGETS.get(devices.platform, _ACCELERATOR_BUDGET) // (4 * widest), 1)
     # No more than an eighth, so that a batch with few scored tokens does little work in vain.
     size = min(1 << (fits.bit_length() - 1), max(128, tokens // 8), tokens)
 
     # The arrays that `score` reads become arguments, so that they can be differentiated.
-    chunk = jax.ShapeDtypeStruct((together, size, *width), hidden.dtype)
+    chunk = jax.ShapeDtypeStruct((together, size, width), hidden.dtype)
     traced = jax.make_jaxpr(lambda *inputs: score(*inputs))(chunk, targets[:together, :size])
-    head = [_by_vocabulary(x, devices) for x in traced.consts]
+    head = [devices.by_vocabulary(x) for x in traced.consts]
 
     def one_shard(head: Sequence[Array], hidden: Array, targets: Array) -> Scores:
         if devices.head_axes:
             hidden, targets = jax.lax.with_sharding_constraint((hidden, targets), jax.P())
         return tuple(jax.core.eval_jaxpr(traced.jaxpr, head, hidden, targets))  # type: ignore[return-value]
 
-    scorer = Scorer(one_shard, devices)
-    scored = targets >= 0
+    scorer, scored = Scorer(one_shard, devices, size), targets >= 0
     counts = scored.sum(axis=1, keepdims=True)
     order = jnp.pad(jnp.argsort(~scored, axis=1, stable=True), [(0, 0), (0, -tokens % size)])
     # Spare slots repeat a scored token. Another, such as padding, might have logits of NaN.
     order = jnp.where(jnp.arange(order.shape[1]) < counts, order, order[:, :1])
     front = take(hidden, order), jnp.maximum(take(targets, order), 0)
-    results = _loop(scorer, size, head, *front, (counts.max() + size - 1) // size)
+    results = _loop(scorer, head, *front, (counts.max() + size - 1) // size)
     slots = jnp.maximum(jnp.cumsum(scored, axis=1) - 1, 0)
-    logprobs, entropy, correct = (
-        jnp.where(scored, take(x, slots), jnp.zeros((), x.dtype)).reshape(shape) for x in results
-    )
-    return logprobs, entropy, correct
+    return jax.tree.map(lambda x: _where_scored(take(x, slots), targets.reshape(shape)), results)
+
+
+def _where_scored(x: Array, targets: Array) -> Array:
+    return jnp.where(targets >= 0, x.reshape(targets.shape), jnp.zeros((), x.dtype))
 
 
 def _over_chunks(
-    fn: Callable[..., tuple[PyTree, PyTree]],
-    size: int,
-    chunks: Array,
-    total: PyTree,
-    *inputs: Array,
+    fn: Callable[..., PyTree], size: int, chunks: Array, total: PyTree, *inputs: Array
 ) -> tuple[PyTree, PyTree]:
     """Calls `fn` on the first chunks of `inputs`. Sums its first results and joins its second."""
 
@@ -159,16 +152,12 @@ def _over_chunks(
         return jax.lax.fori_loop(0, chunks, body, (total, blank))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _loop(
-    scorer: Scorer, size: int, head: list[Array], hidden: Array, targets: Array, chunks: Array
-) -> Scores:
-    return _over_chunks(lambda *x: ((), scorer(head, *x)), size, chunks, (), hidden, targets)[1]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _loop(scorer: Scorer, head: list[Array], hidden: Array, ids: Array, chunks: Array) -> Scores:
+    return _over_chunks(lambda *x: ((), scorer(head, *x)), scorer.size, chunks, (), hidden, ids)[1]
 
 
-def _forward(
-    scorer: Scorer, size: int, head: list[CustomVJPPrimal], *rest: CustomVJPPrimal
-) -> tuple[Scores, PyTree]:
+def _forward(scorer: Scorer, head: list[CustomVJPPrimal], *rest: CustomVJPPrimal) -> PyTree:
     arrays, (hidden, targets, chunks) = [x.value for x in head], [x.value for x in rest]
     trained = {index: x.value for index, x in enumerate(head) if x.perturbed}
 
@@ -183,26 +172,22 @@ def _forward(
     # A token's log-probability depends on its own hidden state alone. With a frozen head, that
     # slope is all that any loss needs, and the logits need not be computed again.
     if trained:
-        scores, slopes = _loop(scorer, size, arrays, hidden, targets, chunks), None
+        scores, slopes = _loop(scorer, arrays, hidden, targets, chunks), None
     else:
-        scores, slopes = _over_chunks(with_slopes, size, chunks, (), hidden, targets)[1]
+        scores, slopes = _over_chunks(with_slopes, scorer.size, chunks, (), hidden, targets)[1]
     return scores, (arrays, trained, hidden, targets, chunks, slopes)
 
 
-def _backward(
-    scorer: Scorer, size: int, saved: PyTree, cotangents: Sequence[PyTree]
-) -> tuple[PyTree, ...]:
+def _backward(scorer: Scorer, saved: PyTree, cotangents: Sequence[PyTree]) -> tuple[PyTree, ...]:
     arrays, trained, hidden, targets, chunks, slopes = saved
     used = {i: x for i, x in enumerate(cotangents[:2]) if not isinstance(x, SymbolicZero)}
     if slopes is not None and list(used) == [0]:
-        scale = used[0].reshape(*targets.shape, *[1] * (hidden.ndim - 2))
-        return [None] * len(arrays), (scale * slopes).astype(hidden.dtype), None, None
+        return [None] * len(arrays), (used[0][..., None] * slopes).astype(hidden.dtype), None, None
 
     def gradients(hidden: Array, targets: Array, *weights: Array) -> tuple[PyTree, Array]:
         def total(trained: dict[int, Array], hidden: Array) -> Array:
-            scores = scorer.one_shard(
-                [trained.get(i, x) for i, x in enumerate(arrays)], hidden, targets
-            )
+            head = [trained.get(i, x) for i, x in enumerate(arrays)]
+            scores = scorer.one_shard(head, hidden, targets)
             terms = (jnp.sum(scores[i] * x) for i, x in zip(used, weights, strict=True))
             return sum(terms, jnp.zeros((), scores[0].dtype))
 
@@ -211,13 +196,11 @@ def _backward(
         by_head, by_hidden = pull_back(jnp.ones_like(value))
         return jax.tree.map(lambda x: x[None], by_head), by_hidden
 
-    on_each = functools.partial(scorer.on_each, gradients)
-    zeros = jax.tree.map(scorer.zeros_on_each, trained)
-    sums, slopes = _over_chunks(on_each, size, chunks, zeros, hidden, targets, *used.values())
-    head = [
-        sums[i].sum(axis=0).astype(x.dtype) if i in sums else None for i, x in enumerate(arrays)
-    ]
-    return head, slopes, None, None
+    on_each = functools.partial(scorer.devices.on_each, gradients)
+    zeros, inputs = jax.tree.map(scorer.devices.zeros_on_each, trained), (hidden, targets)
+    sums, slopes = _over_chunks(on_each, scorer.size, chunks, zeros, *inputs, *used.values())
+    sums = {i: x.sum(axis=0).astype(arrays[i].dtype) for i, x in sums.items()}
+    return [sums.get(i) for i in range(len(arrays))], slopes, None, None
 
 
 _loop.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -11,15 +11,9 @@ from jax import Array
 
 from maxengine._forest import USUAL_LEVELS, Forest, previous_in_document, take
 from maxengine._sharding.axes import Axes, shards_along
+from maxengine.post_training import _tokens
 from maxengine.post_training._sizing import size_of
-from maxengine.post_training._tokens import (
-    Fields,
-    PyTree,
-    field,
-    is_grouped,
-    loss_mask,
-    next_tokens,
-)
+from maxengine.post_training._tokens import Fields, PyTree, field, get, is_grouped
 
 
 class LaidOut(NamedTuple):
@@ -71,7 +65,7 @@ class LaidOut(NamedTuple):
         if is_grouped(batch):
             return cls._groups_as_rows(batch)
         tokens = jnp.asarray(field(batch, "tokens"))
-        mask = loss_mask(batch, leading_ids_are_padding=moves_padding)
+        mask = _tokens.loss_mask(batch, leading_ids_are_padding=moves_padding)
         targets = jnp.where(mask, tokens.astype(jnp.int32), -1)
         # As an index, an id of -100 would wrap around or give NaN.
         inputs = {"padding": tokens < 0, **batch, "tokens": jnp.maximum(tokens, 0)}
@@ -111,7 +105,7 @@ class LaidOut(NamedTuple):
         """Returns states, and the id that each predicts. Without branches no state is copied."""
         if self.has_branches:
             return take(states, self.inputs.parents), self.targets
-        return states, next_tokens(self.targets)
+        return states, _tokens.next_tokens(self.targets)
 
     def scores_in_batch(self, scores: Array) -> Array:
         """Moves a score for each pair of `paired_with_targets` to its token in the batch."""
@@ -131,9 +125,9 @@ def _spread_rows(batch: Fields) -> tuple[Array, Array, Array, Array, int]:
     if tokens.ndim != 2:
         raise ValueError(f'batch["tokens"] has shape {tokens.shape}. Pass ids as [rows, length].')
     padding = (tokens < 0) | (batch.get("padding", 0) != 0)
-    counts, segments = loss_mask(batch, False), batch.get("segment_ids")
+    counts, segments = _tokens.loss_mask(batch, False), batch.get("segment_ids")
     if segments is not None:  # `pack` and `pad` end their rows with a segment 0 that is not scored.
-        is_used = (segments != 0) | (jnp.asarray(batch.get("loss_mask", True)) != 0)
+        is_used = (segments != 0) | (jnp.asarray(get(batch, "loss_mask", True)) != 0)
         padding |= jax.lax.cummax(jnp.int32(is_used & ~padding), axis=1, reverse=True) == 0
     if batch.get("parents") is None:
         return tokens, padding, previous_in_document(padding, segments), counts, 1
@@ -171,8 +165,7 @@ def _parts_of_groups(batch: Fields) -> tuple[Array, Array, Array]:
                 f'A batch with a "prompt" cannot have "{name}", which would be ignored. Pad '
                 "its prompts and its answers with -100."
             )
-    is_given, shape = batch.get("loss_mask") is not None, (len(tokens), -1, tokens.shape[-1])
-    mask = jnp.asarray(field(batch, "loss_mask", tokens.shape)) if is_given else tokens >= 0
+    mask, shape = _tokens.given_mask(batch), (len(tokens), -1, tokens.shape[-1])
     return jnp.int32(prompt), jnp.int32(tokens).reshape(shape), mask.reshape(shape)
 
 

@@ -1,8 +1,6 @@
 """What DPO and GRPO share: a frozen reference, and a policy that is scored as that is."""
 
-import contextlib
 import weakref
-from collections.abc import Iterator
 from typing import Any, Literal
 
 import jax
@@ -39,8 +37,7 @@ class ReferenceEngine(TokenEngine[M]):
         elif reference is None:
             self._copy_the_model()
         else:
-            self.reference = nnx.clone(reference)
-            self.reference.eval()
+            self.reference = frozen(reference)
 
     def _copy_the_model(self) -> None:
         self.reference = self.copy_model()
@@ -71,8 +68,8 @@ class ReferenceEngine(TokenEngine[M]):
     def _must_be_deterministic(self) -> bool:
         return not self.dropout
 
-    def _scoring_mode(self, model: M) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext() if self.dropout else _in_eval_mode(model)
+    def _language_models(self) -> list[M]:
+        return [self.model] if self.reference is None else [self.model, self.reference]
 
     def _reference_scores(self, batch: Fields, mask: Array) -> Array | None:
         """Returns the reference's log-probabilities, from the batch if it has them."""
@@ -96,15 +93,3 @@ def _weights(model: nnx.Module) -> list[Any]:
 
 def _are(refs: list[weakref.ref], arrays: list[Any]) -> bool:
     return [id(ref()) for ref in refs] == list(map(id, arrays))
-
-
-@contextlib.contextmanager
-def _in_eval_mode(model: nnx.Module) -> Iterator[None]:
-    """Unlike a copy in eval mode, this leaves what the model sows or counts where it is read."""
-    modes = [(module, dict(vars(module))) for _, module in nnx.iter_modules(model)]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, before in modes:
-            vars(module).update({k: x for k, x in before.items() if isinstance(x, bool | None)})

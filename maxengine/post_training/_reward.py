@@ -12,11 +12,11 @@ from jax import Array
 from maxengine import Mean
 from maxengine._forest import take
 from maxengine.post_training._contract import default_options
-from maxengine.post_training._dpo import refuse_packed_pairs, score_pairs
+from maxengine.post_training._dpo import score_pairs
 from maxengine.post_training._engine import M, TokenEngine
 from maxengine.post_training._layout import LaidOut
 from maxengine.post_training._sizing import any_width
-from maxengine.post_training._tokens import Fields, PyTree, nan_if_packed
+from maxengine.post_training._tokens import Fields, PyTree, get, nan_if_packed
 
 
 class ScoreHead(nnx.Module):
@@ -51,6 +51,8 @@ class RewardEngine(TokenEngine[M]):
       tx, **options: As for `TokenEngine`.
     """
 
+    _scores_whole_rows = True
+
     def __init__(self, model: M, tx: optax.GradientTransformation, **options: Any) -> None:
         if not hasattr(model, "score"):
             ids = jax.ShapeDtypeStruct((1, 2), jnp.int32)
@@ -73,14 +75,10 @@ class RewardEngine(TokenEngine[M]):
         """
         return self.predict(_scores, self._with_size(batch, repads=True))
 
-    def check_batch(self, batch: Fields) -> None:
-        refuse_packed_pairs(self, batch)
-        super().check_batch(batch)
-
     def _probe(self, model: M, layout: LaidOut) -> Array:
         """A new head gives only zeros, so the model check looks at the hidden states."""
-        hidden = jnp.float32(
-            layout.paired_with_targets(self.hidden_states(model, layout.inputs))[0]
+        hidden, _ = layout.paired_with_targets(
+            jnp.float32(self.hidden_states(model, layout.inputs))
         )
         return hidden @ jnp.cos(jnp.arange(hidden.shape[-1])) / hidden.shape[-1] ** 0.5
 
@@ -99,9 +97,8 @@ class RewardEngine(TokenEngine[M]):
     def _score_rows(self, model: M, batch: Fields) -> tuple[Array, Array]:
         """Returns each row's score, and whether it has a token to take that from."""
         layout, batch = self._lay_out(batch, model), self._with_usual_fields(batch)
-        counts = jnp.asarray(batch["tokens"]) >= 0
-        if (given := batch.get("loss_mask", batch.get("segment_ids"))) is not None:
-            counts &= given != 0
+        mask = get(batch, "loss_mask", get(batch, "segment_ids", 1))
+        counts = (jnp.asarray(batch["tokens"]) >= 0) & (mask != 0)
         hidden = self.hidden_states(model, layout.inputs)
         # Each row's last token, as a place in the layout. The other states are never read.
         last = jnp.where(counts, jnp.arange(counts.shape[-1]), 0).max(axis=-1, keepdims=True)

@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from maxengine._forest import PADDING
 from maxengine._sharding.processes import gather_arrays
 from maxengine._state.graph import is_abstract, under_transform
 from maxengine._step.microbatches import count_microbatches
-from maxengine.post_training._tokens import Fields, PyTree, is_grouped, token_batches
+from maxengine.post_training._tokens import Fields, PyTree, get, is_grouped, token_batches
 
 Loss = TypeVar("Loss", bound=Callable[..., Any])
 
@@ -88,11 +89,7 @@ class Splits(NamedTuple):
 
 
 def sized(batch: Fields, splits: Splits, stacked: bool, repads: bool) -> Fields:
-    """Returns the batch with its size, if it needs one.
-
-    Args:
-      repads: Whether the loss takes any width. The widths then follow from the size alone.
-    """
+    """Returns the batch with its size, if it needs one. If `repads`, that decides its widths."""
     parts = list(token_batches(batch))
     ids = [x for x in _ids_in(batch) if x is not None] if parts and isinstance(batch, dict) else []
     if is_planned := "parents" not in batch and is_abstract(ids):  # For `memory_report`.
@@ -106,20 +103,25 @@ def sized(batch: Fields, splits: Splits, stacked: bool, repads: bool) -> Fields:
     if not (is_grouped(batch) or (repads and _are_plain(parts))):
         return batch
     leading = ids[0].shape[:2] if stacked else (1, len(ids[0]))
-    real = [(x >= 0).reshape(*leading, -1, x.shape[-1]) for x in ids]  # [steps, rows, texts, width]
+    real = [(x >= 0).reshape(*leading, -1, x.shape[-1]) for x in ids]
+    return _counted(batch, real, splits, is_planned, repads)
+
+
+def _counted(batch: Fields, real: list, splits: Splits, is_planned: bool, repads: bool) -> Fields:
+    """`real` marks the tokens of the prompt and of each part, as [steps, rows, texts, width]."""
     rows, most = splits.fullest(np.sum([x.sum(axis=(2, 3)) for x in real], axis=0))
     used = (x.shape[3] - x.any(axis=(0, 1, 2))[::-1].argmax() for x in real)
     most, is_padded, *longest = splits.largest(most, not all(map(np.all, real)), *used)
     # Rounding up would only add padding to plain rows, and to full batches of a fixed shape.
     is_round = not is_grouped(batch) or all(x.shape[3].bit_count() == 1 for x in real)
-    is_fixed = len(ids) == 1 or (is_round and not (is_padded or is_planned))
+    is_fixed = len(real) == 1 or (is_round and not (is_padded or is_planned))
     if (tokens := rounded_up(most)) >= rows * sum(x[0, 0].size for x in real) and is_fixed:
         return batch
+    answers = sum(x.shape[2] for x in real[is_grouped(batch) :])
     if repads:  # Few texts have eight times the mean length, and only those need another program.
         least = (min(8 * tokens // (rows * x.shape[2]), tokens) for x in real)
         widths = [1 << (max(x) - 1).bit_length() for x in zip(least, longest, strict=True)]
         batch = _with_widths(batch, widths)
-    answers = sum(x.shape[2] for x in real[-len(parts) :])
     return SizedBatch(batch, Size(rows, tokens, levels=min(answers, 2)))
 
 
@@ -137,33 +139,36 @@ def rounded_up(tokens: int) -> int:
     return max(tokens + -tokens % step, _SMALLEST)
 
 
+def with_width(x: PyTree, name: str, width: int) -> PyTree:
+    """Pads or crops a field's last axis. Ids are padded with -100, and all else with 0."""
+    if isinstance(x, jax.ShapeDtypeStruct):
+        return x.update(shape=(*x.shape[:-1], width))
+    xp: PyTree = np if isinstance(x, np.ndarray) else jnp
+    x, filler = (x.astype("i4"), PADDING) if name in ("prompt", "tokens") else (x, 0)
+    added = xp.full((*x.shape[:-1], max(width - x.shape[-1], 0)), filler, x.dtype)
+    return xp.concatenate([x[..., :width], added], axis=-1)
+
+
 def _with_widths(batch: Fields, widths: list[int]) -> Fields:
     """Pads or crops the prompt, if there is one, and then each part that has tokens."""
-
-    def fitted(x: PyTree, width: int, filler: int) -> PyTree:
-        if is_abstract(x):
-            return jax.ShapeDtypeStruct((*x.shape[:-1], width), x.dtype)
-        result = np.full((*x.shape[:-1], width), filler, np.int32 if filler else x.dtype)
-        result[..., : x.shape[-1]] = x[..., :width]
-        return result
 
     def of_part(part: Fields) -> Fields:
         width, shape = widths.pop(0), part["tokens"].shape
         per_token = (name for name, x in part.items() if name != "prompt" and np.shape(x) == shape)
-        return {**part, **{x: fitted(part[x], width, PADDING * (x == "tokens")) for x in per_token}}
+        return {**part, **{name: with_width(part[name], name, width) for name in per_token}}
 
-    if batch.get("prompt") is not None:
-        batch = {**batch, "prompt": fitted(batch["prompt"], widths.pop(0), PADDING)}
+    if is_grouped(batch):
+        batch = {**batch, "prompt": with_width(batch["prompt"], "prompt", widths.pop(0))}
     if "tokens" in batch:
         return of_part(batch)
     parts = {k: of_part(x) for k, x in batch.items() if isinstance(x, dict) and "tokens" in x}
-    empty = fitted(fitted(next(iter(parts.values()))["tokens"], 0, PADDING), 1, PADDING)
+    empty = with_width(with_width(next(iter(parts.values()))["tokens"], "prompt", 0), "prompt", 1)
     return {"prompt": empty, **batch, **parts}  # With that, flat pairs are groups too.
 
 
 def levels_of(batch: Fields) -> int:
     """Returns `Forest.levels` for a batch's `parents`, but at least 2. Raises on another order."""
-    levels, given = 2, np.atleast_2d(-1 if batch.get("parents") is None else batch["parents"])
+    levels, given = 2, np.atleast_2d(get(batch, "parents", -1))
     for parents in given.reshape(-1, given.shape[-1]):
         forks = np.flatnonzero((parents != np.arange(len(parents)) - 1) & (parents >= 0))
         opened = np.zeros(len(parents) + 1, int)

@@ -95,6 +95,11 @@ def field(batch: Fields, name: str, *shapes: tuple[int, ...]) -> Array:
     return batch[name]
 
 
+def get(batch: Fields, name: str, default: PyTree) -> PyTree:
+    """Returns a field. One that is None counts as absent."""
+    return default if batch.get(name) is None else batch[name]
+
+
 def is_grouped(batch: Fields) -> bool:
     """A grouped batch holds each prompt once: `prompt` is [G, P], and `tokens` is [G, n, A]."""
     return batch.get("prompt") is not None
@@ -125,7 +130,7 @@ def with_usual_fields(batch: Fields) -> Fields:
         # A start with no second token has nothing to score, and is most likely padding.
         is_alone = starts & (xp.roll(batch["positions"], -1, axis=-1) != 1)
         added["segment_ids"] = xp.where(is_alone, 0, xp.cumsum(starts, axis=-1) + 1)
-        given = batch.get("loss_mask", tokens >= 0)
+        given = get(batch, "loss_mask", tokens >= 0)
         added["loss_mask"] = xp.where(is_alone, xp.zeros_like(given), given)
     batch = copy.copy(batch) if isinstance(batch, dict) else dict(batch)  # It may have a size.
     batch.update(added)
@@ -146,7 +151,7 @@ def is_packed(batch: Fields) -> Array | bool:
     if batch.get("segment_ids") is None:
         return False
     segments = field(batch, "segment_ids", batch["tokens"].shape)
-    real = (batch["tokens"] >= 0) & ((segments != 0) | (batch.get("loss_mask", 0) != 0))
+    real = (batch["tokens"] >= 0) & ((segments != 0) | (get(batch, "loss_mask", 0) != 0))
     # Array methods alone, so that on NumPy's arrays this compiles nothing.
     largest = (segments * real).max(axis=-1, keepdims=True)
     return (real & (segments != largest)).any()
@@ -176,12 +181,15 @@ def token_batches(batch: Fields) -> Iterator[Fields]:
             yield {**shared, **part}
 
 
+def given_mask(batch: Fields) -> Array:
+    tokens, is_given = field(batch, "tokens"), batch.get("loss_mask") is not None
+    return jnp.asarray(field(batch, "loss_mask", tokens.shape) if is_given else tokens >= 0)
+
+
 def loss_mask(batch: Fields, leading_ids_are_padding: bool) -> Array:
     """Returns which tokens count: those with a true mask and a real id that start no document."""
     tokens = field(batch, "tokens")
-    given = batch.get("loss_mask") is not None
-    mask = jnp.asarray(field(batch, "loss_mask", tokens.shape)) if given else tokens >= 0
-    counts = (tokens >= 0) & ~document_starts(batch)
+    mask, counts = given_mask(batch), (tokens >= 0) & ~document_starts(batch)
     if leading_ids_are_padding:  # Then nothing comes before the first real token either.
         counts &= jnp.cumsum(tokens >= 0, axis=-1) > 1
     return jnp.where(counts, mask, jnp.zeros_like(mask))
@@ -191,8 +199,7 @@ def document_sums(values: Array, batch: Fields) -> Array:
     """Returns, at each token, the sum of `values` over that token's document."""
     if batch.get("segment_ids") is None:
         return jnp.broadcast_to(values.sum(axis=-1, keepdims=True), values.shape)
-
-    def along_row(values: Array, document: Array) -> Array:
-        return jax.ops.segment_sum(values, document, len(values) + 1)[document]
-
-    return jax.vmap(along_row)(values, jnp.cumsum(document_starts(batch), axis=-1))
+    along_rows = jax.vmap(
+        lambda x, document: jax.ops.segment_sum(x, document, len(x) + 1)[document]
+    )
+    return along_rows(values, jnp.cumsum(document_starts(batch), axis=-1))

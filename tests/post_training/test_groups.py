@@ -195,3 +195,15 @@ def test_a_trained_heads_gradient_is_reduced_once_and_outside_the_loop_over_chun
         collective_sizes(compiled, only).count(40 * 16) for only in (False, True)
     )
     assert everywhere == outside == 2  # The embedding's, and the head's.
+
+
+def test_a_reward_is_read_before_the_padding_if_the_mask_is_none():
+    class Body(nnx.Embed):
+        def hidden_states(self, tokens):
+            return self(tokens)
+
+    engine = RewardEngine(Body(8, 4, rngs=nnx.Rngs(0)), optax.sgd(0.1))
+    engine.model.score.weight[...] += 1
+    batch = {"tokens": np.array([[1, 2, 0]]), "segment_ids": np.array([[1, 1, 0]])}
+    expected = float(engine.model.embedding[2].sum())
+    assert float(engine.scores(batch | {"loss_mask": None})[0]) == pytest.approx(expected)

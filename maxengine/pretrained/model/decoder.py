@@ -256,9 +256,8 @@ class Decoder(Part):
             remat = rematting.choose(config, sum(widths), *sizes)
         counted = None if passes is None else ~forest.padding if counted is None else counted
         x, own_inputs = self.embed(tokens)
-        if (
-            forest.levels > 1
-        ):  # On the device nothing can be refused, so the step is skipped instead.
+        # On the device nothing can be refused, so the step is skipped instead.
+        if forest.levels > 1:
             x += jnp.where(is_malformed(forest, order), jnp.nan, 0).astype(x.dtype)[:, None, None]
         inputs = x, own_inputs, Layout.of(forest), order, counted
         states, kept, usage = run_blocks(config, self.blocks(), remat, *inputs)
