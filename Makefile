@@ -16,7 +16,7 @@ ACCELERATOR ?= $(or $(CUDA_EXTRA),$(if $(TPU),tpu))
 INSTALL_FOR_THE_DEVICE = $(foreach extra,$(ACCELERATOR),$(MAKE) $(VENV)/installed-$(extra))
 
 .PHONY: demo test test-slow test-torch test-tpu fixtures lint report
-.PHONY: bench bench-trl bench-tunix bench-tpu bench-memory bench-gpu bench-cards
+.PHONY: bench bench-trl bench-tunix bench-tpu bench-memory bench-gpu bench-cards bench-times
 .PRECIOUS: $(VENV)/installed-%
 
 demo: $(VENV)/installed-plot
@@ -73,17 +73,17 @@ bench-gpu: .venv-cuda/installed
 	unshare -rn $(COMPILING) XLA_FLAGS=--xla_gpu_cuda_data_dir=$(CUDA) .venv-cuda/bin/python \
 		benchmarks/compiled/accelerators.py --gpu-config $(GPU) $(ARGS)
 
-# With ARGS=--cudnn, DRIVER is a folder with a libcuda.so, as conda-forge's cuda-compat has.
+# Memory, and estimated times. DRIVER is a folder with a libcuda.so, as conda-forge's cuda-compat has.
 NVIDIA_LIBRARIES = $(wildcard .venv-cuda/lib/*/site-packages/nvidia)
-bench-cards: .venv-cuda/installed
+bench-cards bench-times: .venv-cuda/installed
 	unshare -rn $(COMPILING) \
 		LD_LIBRARY_PATH=$(NVIDIA_LIBRARIES)/cudnn/lib:$(NVIDIA_LIBRARIES)/cu13/lib:$(DRIVER) \
 		XLA_FLAGS="--xla_gpu_cuda_data_dir=$(CUDA) --xla_gpu_autotune_level=0 \
 		--xla_gpu_cudnn_deviceless_compilation_mode=CUDNN_DEVICELESS_COMPILATION_ALWAYS" \
-		.venv-cuda/bin/python benchmarks/compiled/cards.py --gpu-config $(GPU) $(ARGS)
+		.venv-cuda/bin/python benchmarks/compiled/$(@:bench-%=%).py --gpu-config $(GPU) $(ARGS)
 
 .venv-tpu/installed: PLUGIN = "jax[tpu]"
-.venv-cuda/installed: PLUGIN = "jax-cuda13-plugin[with-cuda]" nvidia-cudnn-cu13==9.23.0.39
+.venv-cuda/installed: PLUGIN = "jax[cuda13]" nvidia-cudnn-cu13==9.23.0.39
 .venv-tpu/installed .venv-cuda/installed: pyproject.toml
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet --no-compile --editable ".[pretrained]" $(PLUGIN)

@@ -30,6 +30,7 @@ PARTS = {
     "engine": "speed/step.py compute update dispatch blocks --rounds 7",
     "1B": f"{_REAL_SIZE} --size 1B --base bfloat16",
     "8B": f"{_REAL_SIZE} --size 8B --base bfloat16",
+    "8B-fp8": f"{_REAL_SIZE} --size 8B --base fp8",
     "8B-nf4": f"{_REAL_SIZE} --size 8B",
     "experts": f"{_REAL_SIZE} --size Qwen3-30B-A3B",
     "recurrent": f"{_REAL_SIZE} --size Qwen3.5-9B",
@@ -38,7 +39,11 @@ PARTS = {
 
 def environment() -> dict[str, str]:
     """Returns the parts' variables. The user's own win."""
-    folders = ROOT, ROOT / "examples", ROOT / "benchmarks", ROOT / "benchmarks" / "quality"
+    folders = (
+        ROOT,
+        ROOT / "examples",
+        *(ROOT / "benchmarks" / x for x in ("", "quality", "compiled")),
+    )
     paths = [*map(str, folders), *filter(None, [os.environ.get("PYTHONPATH")])]
     usual = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
     usual |= {"TRANSFORMERS_VERBOSITY": "error", "TQDM_DISABLE": "1"}

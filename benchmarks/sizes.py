@@ -18,6 +18,9 @@ QWEN3_5 = {"vocab_size": 248_320, "max_position_embeddings": 262_144, "head_dim"
 GEMMA4 = {"max_position_embeddings": 131_072, "final_logit_softcapping": 30.0}
 # What a config leaves out has transformers' default, which is the real model's value.
 OTHERS: dict[str, dict[str, Any]] = {
+    "Qwen3-0.6B": {"model_type": "qwen3", "hidden_size": 1024, "intermediate_size": 3072}
+    | {"num_hidden_layers": 28, "num_attention_heads": 16, "num_key_value_heads": 8}
+    | {"tie_word_embeddings": True},
     "Qwen3-30B-A3B": {"model_type": "qwen3_moe", "num_hidden_layers": 48, "head_dim": 128}
     | {"norm_topk_prob": True},
     "Qwen3.5-9B": {"model_type": "qwen3_5_text", **QWEN3_5},

@@ -503,7 +503,7 @@ class Engine(nnx.Pytree, EngineBase, Generic[M]):
           The lowered program.
         """
         flat = self._place(self._rearranged(Batch.of(batch)), self.num_microbatches)
-        return self._host.lower(flat, self._options.may_donate)[0]
+        return self._host.lower(flat, self._options.may_donate)
 
     def memory_report(self, batch: PyTree) -> dict[str, int]:
         """Compiles `train_step`, and finds the bytes that it needs on each device.
@@ -521,8 +521,8 @@ class Engine(nnx.Pytree, EngineBase, Generic[M]):
           If anything is offloaded, "host" has those in the host's memory, which are in no other.
         """
         flat = self._place(self._rearranged(Batch.of(batch)), self.num_microbatches)
-        lowered, buffers = self._host.lower(flat, self._options.may_donate)
-        return inspection.memory_report(self._host, lowered.compile(), buffers)
+        compiled, buffers = self._host.compiled(flat, self._options.may_donate)
+        return inspection.memory_report(self._host, compiled, buffers)
 
     def wait(self) -> None:
         """Finishes all steps and saves, and delivers their warnings and errors.

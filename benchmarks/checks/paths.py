@@ -20,12 +20,15 @@ import gradients
 import small
 from maxengine.post_training import Forest, SFTEngine, token_logprobs
 from maxengine.pretrained import LoRA, generate, load
-from maxengine.pretrained.model import attention, recurrence
+from maxengine.pretrained.model import attention, grouped, products, recurrence, trials
 from maxengine.pretrained.model.attention import Layout, fused
+from maxengine.pretrained.model.attention.cudnn import Cudnn
+from maxengine.pretrained.model.attention.flash import Flash, tile_sizes
 from maxengine.pretrained.model.attention.layout import visible
 from table import NotHere, largest_error, run_all, within
 
 LIMIT = 0.03  # Of an array's norm. One rounding to bfloat16 gives about 0.002.
+BFLOAT16 = jnp.dtype(jnp.bfloat16)
 RNG = np.random.default_rng(0)
 SCRATCH = tempfile.TemporaryDirectory()
 
@@ -47,12 +50,22 @@ def compare(path: Callable[..., Array], plain: Callable[..., Array], *inputs: An
     return within(LIMIT, largest_error(found, expected))
 
 
-def cudnn(heads: int, kv_heads: int, features: int) -> str:
-    """This is the trial that `load`'s models make before they use the kernel."""
-    if (card := jax.devices()[0]).platform != "gpu":
+def trial_of(trial: trials.Trial, *sizes: Any) -> str:
+    """This is the trial that `load`'s models make before they use a fused path."""
+    if jax.default_backend() != "gpu":
         raise NotHere("It needs a GPU.")
-    shape = jnp.dtype(jnp.bfloat16), heads, kv_heads, features
-    return within(fused.TOLERANCE, fused.largest_error(card, *shape))
+    return within(trials.TOLERANCE, trial.error(*sizes))
+
+
+def attention_trials(heads: int, kv_heads: int, features: int) -> dict[str, Callable[[], str]]:
+    kernels: dict[str, Any] = {"Our attention": Flash(tile_sizes(features)[0])}
+    if features <= 256:
+        kernels |= {"cuDNN's attention": Cudnn(False), "cuDNN's, with a mask": Cudnn(True)}
+    sizes = BFLOAT16, heads, kv_heads, features
+    return {
+        f"{name}, with heads of {features}": functools.partial(trial_of, fused.FLASH, x, *sizes)
+        for name, x in kernels.items()
+    }
 
 
 def attention_in_a_row_of(length: int) -> str:
@@ -134,14 +147,20 @@ def sampling(family: str) -> str:
 if __name__ == "__main__":
     partial = functools.partial
     checks: dict[str, Callable[[], str]] = {
-        "cuDNN's attention, with heads of 128": partial(cudnn, 32, 8, 128),
-        "cuDNN's attention, with heads of 256": partial(cudnn, 16, 4, 256),
+        **attention_trials(32, 8, 128),
+        **attention_trials(16, 4, 256),
+        **attention_trials(8, 2, 512),
+        "A weight and its adapter in one product": partial(trial_of, products.JOINED, BFLOAT16),
+        "The product in fp8": partial(trial_of, products.FP8_PRODUCT, BFLOAT16),
+        "The experts' grouped product": partial(trial_of, grouped.GROUPED, BFLOAT16, 128),
+        "The delta rule at once": partial(trial_of, recurrence.AT_ONCE, BFLOAT16),
         "Attention on 400 tokens": partial(attention_in_a_row_of, 400),
         "Attention on 5,000 tokens": partial(attention_in_a_row_of, 5000),
         "The delta rule in chunks": delta_rule,
         "Experts in tiles": experts,
         "The head in chunks": head_in_chunks,
-        "Remat in tiles, on an NF4 base": partial(remat, True, "nf4"),
+        "The default plan, on an fp8 base": partial(remat, None, "fp8"),
+        "Remat, on an NF4 base": partial(remat, True, "nf4"),
         "Offloaded inputs": partial(remat, "offload"),
         **{f"Sampling from {x}": partial(sampling, x) for x in ("gemma4", "qwen3_5")},
     }

@@ -20,12 +20,11 @@ from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
 import sizes
-from maxengine._host import flops
+from maxengine._host import flops, out_of_memory
 from maxengine.post_training import GRPOEngine, SFTEngine
 from maxengine.pretrained import LoRA, load
-from maxengine.pretrained.model import remat
+from maxengine.pretrained.model import trials
 from maxengine.pretrained.model.attention import fused
-from maxengine.pretrained.model.experts import Experts, Router
 from maxengine.pretrained.sampling import decoding
 from maxengine.pretrained.sampling.cache import Rows
 from timing import print_row
@@ -41,15 +40,20 @@ STEPS: dict[str, tuple[str, Any, int, int]] = {
     "sampling_experts": ("Qwen3-30B-A3B", "nf4", 1, 4096 + 8 * 1024),
     "70b_nf4": ("70B", "nf4", 1, 8192),
     "70b_bfloat16": ("70B", None, 8, 8192),
-    **{name: (name, "nf4", 1, 8192) for name in sizes.OTHERS},
+    **{name: (name, "nf4", 1, 8192) for name in sizes.OTHERS if name != "Qwen3-0.6B"},
 }
 
 
 @contextlib.contextmanager
-def with_cudnn() -> Iterator[None]:
-    """Replaces the checks that need a card, with the answers of an H100."""
+def as_card(gibibytes: int) -> Iterator[None]:
+    """Replaces every check that needs a card, with the answers of an H100 that has this memory."""
+
+    def fault(trial: trials.Trial, *sizes: Any) -> str | None:
+        return "its heads are too wide" if trial is fused.CUDNN and sizes[-1] > 256 else None
+
     with (
-        mock.patch.object(fused, "works_on", lambda *shape: shape[-1] <= 256),
+        mock.patch.object(trials.Trial, "fault", fault),
+        mock.patch.object(out_of_memory, "card_memory", lambda card: int(gibibytes * 2**30)),
         mock.patch.object(cudnn, "check_cudnn_version", lambda: 92300),
         mock.patch.object(cudnn, "check_compute_capability", lambda least: float(least) <= 9),
         mock.patch.object(cudnn, "is_cuda_compute_capability_equal", lambda x: x == "9.0"),
@@ -84,40 +88,16 @@ def cells(name: str, gpu_config: Path) -> list[str]:
         lambda: build(GRPOEngine if is_sampling or name == "grpo" else SFTEngine)
     )
     if is_sampling:
-        return [*sampling(engine), "", "", "", f"{time.perf_counter() - start:.0f} s"]
+        return [*sampling(engine), "", f"{time.perf_counter() - start:.0f} s"]
     batch = dict.fromkeys(["tokens", "loss_mask", "segment_ids", "positions"], ids(cards, length))
     if name == "grpo":
         batch = dict.fromkeys(["tokens", "loss_mask"], ids(1, 8, 1024))
         batch |= {"prompt": ids(1, 4096), "advantages": jax.ShapeDtypeStruct((1, 8), jnp.float32)}
     report = engine.memory_report(batch)
     seconds = time.perf_counter() - start
-    totals = products(jaxpr := traced_step(engine, batch))
-    attention = "cuDNN" if "dot_product_attention_fwd" in str(jaxpr) else "Portable"
+    totals = products(traced_step(engine, batch))
     memory = gib(report["total"]), gib(report.get("host", 0))
-    wide, experts = f"{totals[True] / totals.total():.2%}", cost_of_experts(engine.model, length)
-    return [*memory, wide, experts, attention, f"{seconds:.0f} s"]
-
-
-def cost_of_experts(model: Any, length: int) -> str:
-    """Returns their most FLOPs in a layer's two passes, over those of the chosen experts alone."""
-    layer = model.stacks()[-1].layer
-    modules: dict[type, Any] = {type(x): x for _, x in nnx.iter_modules(layer)}
-    if Experts not in modules:
-        return ""
-    experts, router = modules[Experts], modules[Router]
-    tiles = remat.tiling(layer.mlp_width, 1)
-
-    def both_passes(stack: Experts, x: Any, chosen: Any) -> Any:
-        one = jax.tree.map(lambda x: x[0], stack)
-        result, pull_back = jax.vjp(lambda x: tiles(one, x, chosen, jnp.ones(chosen.shape)), x)
-        return result, pull_back(result)
-
-    x = jax.ShapeDtypeStruct((1, length, model.config.hidden_size), model.dtype)
-    chosen = jax.ShapeDtypeStruct((1, length, router.chosen), jnp.int32)
-    with jax.set_mesh(model.mesh):
-        counted = flops.count_flops(jax.make_jaxpr(both_passes)(experts, x, chosen).jaxpr)
-    weights = sum(math.prod(x.weight.shape[2:]) for x in (experts.gate_up_proj, experts.down_proj))
-    return f"{counted / (2 * 2 * length * router.chosen * weights):.2f}"
+    return [*memory, f"{totals[True] / totals.total():.2%}", f"{seconds:.0f} s"]
 
 
 def traced_step(engine: Any, batch: Any) -> Jaxpr:
@@ -160,20 +140,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpu-config", type=Path, required=True, help="XLA's description of it")
     parser.add_argument("--only", nargs="+", choices=STEPS, default=STEPS)
-    parser.add_argument("--cudnn", action="store_true", help="use the fused attention")
+    parser.add_argument("--gibibytes", type=int, default=18, help="of each card")
     args = parser.parse_args()
-    print(f"LoRA of rank 32 and AdamW, compiled by jax {jax.__version__} and not run.")
-    print("With no card to ask, remat and the attention are chosen as for 18 GiB.\n")
-    columns = (
-        "GiB on a card",
-        "On the host",
-        "Float32 products",
-        "Experts",
-        "Attention",
-        "Compiling",
-    )
-    print_row("Step", *columns, header=True)
-    with with_cudnn() if args.cudnn else contextlib.nullcontext():
+    print(f"LoRA of rank 32 and AdamW, compiled by jax {jax.__version__} and not run.\n")
+    print_row("Step", "GiB on a card", "On the host", "Float32 products", "Compiling", header=True)
+    with as_card(args.gibibytes):
         for name in args.only:
             print_row(name, *cells(name, args.gpu_config))
 

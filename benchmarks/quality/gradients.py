@@ -35,7 +35,7 @@ def gradients(model: Decoder, tokens: int) -> Gradients:
     zeros = optax.tree.zeros_like
     keeping = optax.GradientTransformation(zeros, lambda grads, *_: (zeros(grads), grads))
     engine = SFTEngine(model, keeping, check_model=False)
-    with mock.patch.object(remat, "_WIDEST_TILE", 1):
+    with mock.patch.object(remat, "_SMALL_TILE", 1):
         engine.train_step(natural_rows(tokens, model.config.vocab_size))
     flat = nnx.to_flat_state(nnx.as_pure(engine.optimizer.opt_state))
     return {".".join(map(str, path)): np.asarray(x, np.float64) for path, x in flat}

@@ -1,4 +1,4 @@
-"""The held-out loss after the same LoRA run on SmolLM2, with its base stored in four ways."""
+"""The held-out loss after the same LoRA run on SmolLM2, with its base stored in five ways."""
 
 from pydoc_data.topics import topics
 from typing import Any
@@ -15,6 +15,7 @@ BASES: dict[str, dict[str, Any]] = {
     "float32": {"dtype": "float32"},
     "bfloat16": {"dtype": "bfloat16"},
     "int8": {"dtype": "bfloat16", "quantize": "int8"},
+    "fp8": {"dtype": "bfloat16", "quantize": "fp8"},
     "NF4": {"dtype": "bfloat16", "quantize": "nf4"},
 }
 

@@ -24,6 +24,7 @@ import sizes
 from maxengine.post_training import SFTEngine
 from maxengine.pretrained import Decoder, LoRA, generate, load
 from maxengine.pretrained.model.experts import ExpertMatrices, Router
+from roofline import Estimate
 from timing import Runner, interleave, machine, print_row, ratio
 from tuning import steps_of
 from workloads import optimizer
@@ -43,6 +44,7 @@ def filled(path: Any, x: Any) -> jax.Array:
     name, count = jax.tree_util.keystr(path), 1_000_003
     if x.dtype == jnp.uint8:
         values: Any = RNG.integers(256, size=count)
+        values -= values % 128 == 127  # In fp8 these are NaN.
     elif "'scales'" in name:
         values = 0.04
     elif "'q_norm'" in name:  # Gemma 4 does not scale its scores down.
@@ -103,6 +105,10 @@ def training(model: Decoder, tokens: int, rounds: int, peer: Any) -> None:
     step, size = statistics.median(seconds["ours"]), engine.memory_report(batch)["total"] / 2**30
     measured = f"{1000 * step:,.0f} ms, {tokens / step:,.0f} tokens a second, in {size:.1f} GiB"
     print_row(f"A step on {tokens:,} tokens", measured, *ratios(seconds))
+    if jax.default_backend() == "gpu":
+        estimate = Estimate(engine.lower(batch).compile().as_text())
+        estimated = f"{1000 * estimate.seconds:,.0f} ms: {estimate.by_category()}"
+        print_row("The same, estimated for an H100", estimated, "", "")
 
 
 def sampling(model: Decoder, rounds: int, peer: Any) -> None:
@@ -144,7 +150,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     choices = [*sizes.SHAPES, *sizes.OTHERS]
     parser.add_argument("--size", choices=choices, default="1B" if is_cpu else "8B")
-    parser.add_argument("--base", choices=["nf4", "int8", "bfloat16"], default="nf4")
+    parser.add_argument("--base", choices=["nf4", "int8", "fp8", "bfloat16"], default="nf4")
     parser.add_argument("--tokens", type=int, default=64 if is_cpu else 8192)
     parser.add_argument("--rounds", type=int, default=2 if is_cpu else 3)
     parser.add_argument("--large-needs-a-card", action="store_true", help="skip those on a CPU")

@@ -11,6 +11,7 @@ from typing import Generic, TypeVar
 from maxengine._host.out_of_memory import Need
 from maxengine._host.watch import Constants
 from maxengine._numerics.norm import PyTree
+from maxengine._state.parts import Budget
 from maxengine._step.structure import Structure
 
 Value = TypeVar("Value")
@@ -25,12 +26,14 @@ class Program:
     """A step function, jitted for one signature of its arguments.
 
     Attributes:
+      budget: What `jitted` tells the model of the memory.
       flops: The model's FLOPs in one call.
       need: The memory that one call takes.
       is_read: Whether the program reads each argument, once that has been asked.
     """
 
     jitted: PyTree
+    budget: Budget
     is_compiled: bool = False
     flops: float = 0.0
     need: Need = dataclasses.field(default_factory=Need)
@@ -71,10 +74,10 @@ class Programs:
     def is_empty(self) -> bool:
         return not self._by_function
 
-    def get(self, function: Hashable, signature: Hashable, jit: Callable[[], PyTree]) -> Program:
-        """Returns the program for this function and signature. `jit` makes it if there is none."""
+    def get(self, function: Hashable, signature: Hashable, make: Callable[[], Program]) -> Program:
+        """Returns the program for this function and signature. If there is none, calls `make`."""
         known = self._by_function
         known[function] = shapes = known.pop(function, None) or _Recent(_KEPT_SHAPES)
         if len(known) > _KEPT_FUNCTIONS:
             del known[next(iter(known))]
-        return shapes.get(signature, lambda: Program(jit()))
+        return shapes.get(signature, make)

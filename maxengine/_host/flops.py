@@ -50,6 +50,9 @@ def _count(jaxpr: Jaxpr) -> float:
     for equation in jaxpr.eqns:
         scope = str(equation.source_info.name_stack)
         if not _NOT_THE_MODELS.search(scope):
+            if equation.primitive.name == "pallas_call":  # Its body is that of one tile.
+                total += getattr(equation.params["cost_estimate"], "flops", 0)
+                continue
             # JAX removes no dead code from the body of a while loop.
             count_inside = count_flops if equation.primitive.name == "while" else _count
             # Of a conditional's branches, the costliest counts.

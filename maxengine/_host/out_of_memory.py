@@ -20,6 +20,7 @@ _WHOLE_CARD = (
     "JAX takes only 75% of a GPU's memory by default. Set the environment variable "
     "XLA_PYTHON_CLIENT_MEM_FRACTION=0.95 before the program starts."
 )
+_SPARE = 2**28  # For the next batch, and for gaps between the arrays.
 _PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 _FRACTIONS = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
 
@@ -76,6 +77,30 @@ class Need(NamedTuple):
         """Adds the sizes and the remedies to an error, if it says that memory ran out."""
         if "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower():
             error.add_note(self.describe())
+
+
+def card_memory(card: jax.Device | None) -> int | None:
+    """Returns the bytes that JAX may use of an accelerator, if it is here to be asked."""
+    limit = _statistics(card).get("bytes_limit")
+    return limit and limit >> 30 << 30  # Hosts must choose alike, and may differ by a few MiB.
+
+
+def _statistics(card: jax.Device | None) -> dict[str, int]:
+    is_here = card is not None and card.platform != "cpu" and card in jax.local_devices()
+    return (card.memory_stats() if card and is_here else None) or {}
+
+
+def fits(compiled: jax.stages.Compiled, sharding: jax.sharding.Sharding) -> bool:
+    """Returns False if a program is known to need more than a device of `sharding` has left."""
+    stats: PyTree = compiled.memory_analysis()
+    card = min(sharding.addressable_devices or sharding.device_set, key=lambda x: x.id)
+    if stats is None or (limit := card_memory(card)) is None:
+        return True
+    held = stats.argument_size_in_bytes
+    if sharding.is_fully_addressable:  # Another model may be there too. Hosts could disagree on it.
+        held = max(held, _statistics(card).get("bytes_in_use", 0))
+    added = stats.temp_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes
+    return held + added <= limit - _SPARE
 
 
 def check_pinned(size: int, platform: str) -> None:

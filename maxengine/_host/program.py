@@ -1,6 +1,7 @@
 """Puts a step function under NNX's jit, in the form that is cheapest to call."""
 
 import collections
+import math
 from collections.abc import Callable, Iterable
 
 import jax
@@ -8,6 +9,7 @@ from flax import nnx
 
 from maxengine._numerics.norm import PyTree
 from maxengine._state.graph import Values
+from maxengine._state.parts import BUDGET, Budget
 from maxengine._step import staging, step
 from maxengine._step.accumulator import gradient_dtype
 from maxengine._step.structure import Structure
@@ -34,7 +36,13 @@ def other_names(structure: Structure) -> list[str]:
 
 
 def jit(
-    fn: step.StepFunction, structure: Structure, holder: nnx.Variable, *, trains: bool, donate: bool
+    fn: step.StepFunction,
+    structure: Structure,
+    holder: nnx.Variable,
+    budget: Budget,
+    *,
+    trains: bool,
+    donate: bool,
 ) -> PyTree:
     """Returns `fn` as a function of `(other values, arguments, last argument)`.
 
@@ -52,7 +60,7 @@ def jit(
     def program(holder: nnx.Variable, others: list[PyTree], args: PyTree, last: PyTree) -> None:
         held, buffers = holder.get_raw_value()
         values = dict(zip([*inside, *outside], [*held, *others], strict=True))
-        with _TRACE_CONTEXT(_trace_version):
+        with _TRACE_CONTEXT(_trace_version), BUDGET(budget):
             changed, result = staging.run(fn, structure, values, *args, *last)
         if trains:
             *result, total = result
@@ -82,6 +90,17 @@ get_value, _set = _fastest_access()
 def write_back(variables: Iterable[nnx.Variable], values: Iterable[PyTree]) -> None:
     """Stores each value in its Variable."""
     collections.deque(map(_set, variables, values), maxlen=0)  # The loop runs in C.
+
+
+def held_bytes(structure: Structure, values: Values, shardings: Values) -> int:
+    """Returns what the state takes on each device, with a float32 gradient for each weight."""
+    skipped, held = structure.offloaded.union(structure.placement.repeated), {}
+    for name in values.keys() - skipped:
+        for x in filter(lambda x: hasattr(x, "shape"), jax.tree.leaves(values[name])):
+            sharding = getattr(x, "sharding", None) or shardings[name]
+            size = math.prod(sharding.shard_shape(x.shape))
+            held[id(x)] = size * (x.dtype.itemsize + 4 * (name in structure.names.weights))
+    return sum(held.values())
 
 
 # A global norm keeps every gradient alive at once. XLA's CPU runtime would map that memory anew

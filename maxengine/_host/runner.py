@@ -18,7 +18,7 @@ from maxengine._host import binding, program
 from maxengine._host.cache import Program, Programs
 from maxengine._host.flops import count_flops
 from maxengine._host.misuse import out_of_reach
-from maxengine._host.out_of_memory import Need, explained
+from maxengine._host.out_of_memory import Need, explained, fits
 from maxengine._host.reporting import Launch, Reporter
 from maxengine._host.signals import HeldInterrupts
 from maxengine._host.watch import OUTSIDE, Watch, changed_settings, same_objects
@@ -30,6 +30,7 @@ from maxengine._sharding.processes import awaiting
 from maxengine._state.batch import Batch
 from maxengine._state.graph import Graph, Values, is_abstract, read, signature
 from maxengine._state.options import Options
+from maxengine._state.parts import Budget
 from maxengine._state.state import State
 from maxengine._step import step
 from maxengine._step.accumulator import Accumulator
@@ -260,20 +261,46 @@ class Runner:
             compiled = self._compile(fn, args, {}, trains=False, donate=False)
             return self._call(compiled.jitted, args, {})[1]
 
-    def lower(self, batch: Batch, donate: bool) -> tuple[jax.stages.Lowered, Values]:
-        """Lowers `train_step`. Also returns the shapes of the buffers that it keeps."""
+    def lower(self, batch: Batch, donate: bool) -> jax.stages.Lowered:
         buffers = self._buffer_shapes if donate else {}
         with self.structure.placement.context():
-            traced = self._trace(step.train_step, (batch,), buffers, trains=True, donate=donate)
-            return traced.lower(), buffers
+            return self._trace(
+                step.train_step, (batch,), buffers, trains=True, donate=donate
+            ).lower()
+
+    def compiled(self, batch: Batch, donate: bool) -> tuple[jax.stages.Compiled, Values]:
+        """Returns `train_step` as it would run, and the shapes of the buffers that it keeps."""
+        buffers = self._buffer_shapes if donate else {}
+        with self.structure.placement.context():
+            fitted = self._fitted(step.train_step, (batch,), buffers, trains=True, donate=donate)
+        return fitted[1], buffers
 
     def _program(
         self, fn: step.StepFunction, args: PyTree, *, trains: bool, donate: bool
     ) -> Program:
-        def jit() -> PyTree:
-            return program.jit(fn, self.structure, self._holder, trains=trains, donate=donate)
+        def make() -> Program:
+            budget = Budget(program.held_bytes(self.structure, self.values(), self.shardings))
+            return Program(self._jit(fn, budget, trains=trains, donate=donate), budget)
 
-        return self._known[-1].get((fn, donate), signature(args), jit)
+        return self._known[-1].get((fn, donate), signature(args), make)
+
+    def _jit(self, fn: step.StepFunction, budget: Budget, **how: bool) -> PyTree:
+        return program.jit(fn, self.structure, self._holder, budget, **how)
+
+    def _fitted(self, fn: step.StepFunction, args: PyTree, buffers: PyTree, **how: bool) -> PyTree:
+        """Traces and compiles `fn`, again and again while it does not fit and could take less."""
+        while True:
+            traced = self._trace(fn, args, buffers, **how)
+            found = self._program(fn, args, **how)  # Loss scaling may have replaced all programs.
+            with explained(found.need):
+                compiled = traced.lower().compile()
+            if not found.budget.could_take_less:
+                return traced, compiled
+            self.wait(leave=0)  # Or a step that is still running would count as memory in use.
+            if fits(compiled, self.shardings["step"]):
+                return traced, compiled
+            found.budget = Budget(found.budget.held, found.budget.refusals + 1)
+            found.jitted = self._jit(fn, found.budget, **how)
 
     def _trace(
         self, fn: step.StepFunction, args: PyTree, buffers: PyTree, *, trains: bool, donate: bool
@@ -325,13 +352,11 @@ class Runner:
             if jax.config.jax_disable_jit:  # type: ignore[attr-defined]
                 self._watch.lock(list(self._watch.unlocked))
             else:
-                traced = self._trace(fn, args, buffers, trains=trains, donate=donate)
-                # Loss scaling, if tracing turned it on, has replaced all programs.
+                traced, compiled = self._fitted(fn, args, buffers, trains=trains, donate=donate)
                 found = self._program(fn, args, trains=trains, donate=donate)
                 if self._watch.unlocked:
                     self._lock_what_is_read(traced, args)
-                with explained(found.need):
-                    found.need = Need.of_step(traced.lower().compile(), self.shardings["step"])
+                found.need = Need.of_step(compiled, self.shardings["step"])
                 found.need.check_host()
                 if fn in step.DIFFERENTIATING:
                     found.flops = count_flops(traced.traced.jaxpr.jaxpr)

@@ -1,7 +1,9 @@
 """How a pretrained model, or a part of a model, has a say in its training under any engine."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 
+import jax
 import optax
 from flax import nnx
 from jax.sharding import Mesh
@@ -10,6 +12,24 @@ from maxengine._numerics.norm import PyTree
 from maxengine._state.graph import Graph, Path, noted, notes_on
 
 TRAINABLE = nnx.All(nnx.Param)  # The default of `wrt`, which stands for `trainable_in(model)`.
+
+
+@dataclasses.dataclass(unsafe_hash=True)
+class Budget:
+    """What a model needs to know to fit a step's activations in a device's memory.
+
+    Attributes:
+      held: The bytes on each device of all the engine's state and gradients, a teacher's too.
+      refusals: How many times the compiled step has not fitted. Take that much slower a plan.
+      could_take_less: Set by a model that has a slower plan than the one that it took.
+    """
+
+    held: int
+    refusals: int = 0
+    could_take_less: bool = dataclasses.field(default=False, compare=False)
+
+
+BUDGET = jax.make_user_context(None)  # That of the step being traced. It is a key of jit's cache.
 
 
 class Part(nnx.Module):

@@ -1,21 +1,26 @@
 """Attention in tiles equals dense attention, and does no work that is masked."""
 
 import functools
-import logging
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gpu import like_cudnn
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from jax.interpreters.partial_eval import dce_jaxpr
 
+import cards
 from forests import random_parents, text_of
 from helpers import make_mesh
 from maxengine.post_training import Forest
 from maxengine.pretrained.model import attention, device
-from maxengine.pretrained.model.attention import Layout, fused, tiled
+from maxengine.pretrained.model.attention import Layout, cudnn, fused, tiled
+from maxengine.pretrained.model.attention.cudnn import Cudnn
+from maxengine.pretrained.model.attention.flash import Flash
 from maxengine.pretrained.model.attention.layout import needed_tiles
 
 SCALE = 0.4
@@ -57,10 +62,17 @@ def with_gradients(attend, tile, query, key, value, cotangent, rows, window):
     return result, *pull_back(cotangent)
 
 
+def flash(*inputs):
+    return fused.attend(*inputs, choices=(Flash(32),))
+
+
+def any_kernel(*inputs):
+    return fused.attend(*inputs, choices=(Cudnn(False), Cudnn(True), Flash(128)))
+
+
 @pytest.fixture(scope="module", autouse=True)
-def xla_in_place_of_cudnn():
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(fused, "KERNEL", "xla")
+def stand_in_for_cudnn():
+    with mock.patch.object(cudnn, "kernel", like_cudnn):
         yield
 
 
@@ -70,10 +82,11 @@ def xla_in_place_of_cudnn():
         (attention.attend, (), [37], False),
         (tiled.attend, (16,), [37, 96], False),
         (tiled.attend, (16,), [90], True),
-        (fused.attend, (64,), [37, 150], False),
-        pytest.param(fused.attend, (64,), [150], True, marks=pytest.mark.slow),
+        (flash, (), [150], False),
+        pytest.param(any_kernel, (), [37, 700], False, marks=pytest.mark.slow),
+        pytest.param(any_kernel, (), [150], True, marks=pytest.mark.slow),
     ],
-    ids=["dense", "tiled", "tiled on a mesh", "fused", "fused on a mesh"],
+    ids=["dense", "tiled", "tiled on a mesh", "flash", "any kernel", "any kernel on a mesh"],
 )
 @settings(max_examples=15)
 @given(
@@ -114,48 +127,56 @@ def test_only_the_tiles_that_can_be_seen_are_visited(forks, window, count):
 
 def test_no_array_of_a_long_row_has_its_length_twice():
     heads, rows = np.zeros((1, 5000, 2, 8), "f4"), np.arange(-1, 4999)[None]
-    for attend in attention.attend, fused.attend:
+    for attend in attention.attend, flash:
         text = str(with_gradients.trace(attend, (), *[heads] * 4, rows, 9).jaxpr)
         shapes = [np.array(x.split(","), int) for x in re.findall(r"\w\[([\d,]+)\]", text)]
         assert {(shape >= 5000).sum() for shape in shapes} == {0, 1}
 
 
-@pytest.fixture
-def works(caplog):
-    caplog.set_level(logging.INFO, "maxengine")
-    return lambda: fused.works_on.__wrapped__(jax.devices()[0], jnp.dtype("bfloat16"), 2, 1, 8)
+@pytest.mark.parametrize(
+    ("forks", "padding", "window", "chosen"),
+    [
+        ({}, 0, 2048, 0),
+        ({}, 300, 2048, 0),
+        ({}, 0, 2047, 1),
+        ({2047: -1}, 0, 2048, 1),
+        ({1500: 1000}, 0, 2048, 1),
+        ({}, 0, 100, 2),
+        (dict.fromkeys(range(0, 2048, 100), -1), 0, 2048, 2),
+    ],
+    ids=["a text", "padded", "window", "one token more", "branch", "short window", "documents"],
+)
+def test_rows_go_to_the_fastest_kernel_that_is_right_for_them(forks, padding, window, chosen):
+    parents = jnp.array([[forks.get(place, place - 1) for place in range(2048)]])
+    is_padding = jnp.arange(2048)[None] >= 2048 - padding
+    layout = Layout.of(Forest.of(parents, is_padding, parents, None, levels=2)[0])
+    assert fused.choose((Cudnn(False), Cudnn(True), Flash(128)), layout, window) == chosen
 
 
-@pytest.mark.slow
-def test_a_kernel_is_used_only_if_its_gradients_are_right_too(works, monkeypatch, caplog):
-    assert jax.jit(lambda: works() and 1)() == 1  # It is tried while the step is being traced.
-    right = jax.nn.dot_product_attention
-
-    def wrong(query, key, value, **options):
-        return right(query, jax.lax.stop_gradient(key), value, **options)
-
-    monkeypatch.setattr(jax.nn, "dot_product_attention", wrong)
-    assert not works() and "its results are off" in caplog.text
-
-
-def test_a_kernel_that_fails_on_the_card_is_not_used(works, monkeypatch, caplog):
-    monkeypatch.setattr(fused, "KERNEL", "cudnn")
-    assert not works() and "is not used" in caplog.text
-
-
-@pytest.mark.parametrize(("axes", "is_usable"), [((4, 2), True), ((2, 4), False), ((8, 1), False)])
-def test_the_kernel_gets_only_rows_and_heads_that_the_mesh_divides(axes, is_usable, monkeypatch):
-    monkeypatch.setattr(device, "platform", lambda: "gpu")
-    monkeypatch.setattr(fused, "works_on", lambda *_: True)
-    query, key = (np.zeros((4, 64, heads, 8), jnp.bfloat16) for heads in (8, 2))
-    with jax.set_mesh(make_mesh(data=axes[0], model=axes[1])):
-        assert fused.is_usable(query, key) == is_usable
+@pytest.mark.parametrize(
+    ("length", "features", "gib", "expected"),
+    [
+        (512, 128, 18, [Cudnn(True)]),
+        (8192, 128, 18, [Cudnn(False), Cudnn(True), Flash(128)]),
+        (8192, 512, 59, [Flash(32)]),
+        (65_536, 128, 59, [Cudnn(False), Flash(128)]),
+        (65_536, 128, 18, [Flash(128)]),
+    ],
+)
+def test_a_step_holds_the_kernels_that_its_card_has_room_for(length, features, gib, expected):
+    query, key = (jax.ShapeDtypeStruct((1, length, x, features), jnp.bfloat16) for x in (32, 8))
+    with cards.as_card(gib), mock.patch.object(device, "platform", lambda: "gpu"):
+        assert list(map(repr, fused.kernels_for(query, key))) == list(map(repr, expected))
 
 
-@pytest.mark.parametrize(("gib", "is_usable"), [(18, False), (60, True)])
-def test_a_long_row_goes_to_the_kernel_only_on_a_card_with_room(gib, is_usable, monkeypatch):
-    monkeypatch.setattr(device, "platform", lambda: "gpu")
-    monkeypatch.setattr(device, "memory", lambda: gib << 30)
-    monkeypatch.setattr(fused, "works_on", lambda *_: True)
-    query, key = (jax.ShapeDtypeStruct((1, 32_768, x, 128), jnp.bfloat16) for x in (32, 8))
-    assert fused.is_usable(query, key) == is_usable
+def test_the_real_cudnn_runs_its_forward_pass_once():
+    """It is traced and not run. JAX must still save its result where `Cudnn` looks for it."""
+    real = functools.partial(jax.nn.dot_product_attention, is_causal=True, implementation="cudnn")
+    heads, rows = np.zeros((1, 256, 2, 64), jnp.bfloat16), np.arange(-1, 255)[None]
+    with cards.as_card(59), mock.patch.object(cudnn, "kernel", real):
+        traced = with_gradients.trace(any_kernel, (), *[heads] * 4, rows, 9).jaxpr.jaxpr
+    text = str(dce_jaxpr(traced, [True] * 4)[0])
+    assert [len(re.findall(rf"= dot_product_attention_{x}", text)) for x in ("fwd", "bwd")] == [
+        2,
+        2,
+    ]

@@ -14,6 +14,7 @@ from maxengine.post_training import SFTEngine
 from maxengine.pretrained import LoRA, load
 from maxengine.pretrained.model import device, experts
 from maxengine.pretrained.model.files import pieces_of
+from maxengine.pretrained.model.lora import attach
 from maxengine.pretrained.model.parts import Parts
 from tiny import EXPECTED, MODELS, TOKENS, edited, logits_of, tuned
 
@@ -27,8 +28,8 @@ def make_experts(count):
 
 
 def through_every_expert(module, x, chosen, weights):
-    gate, up = jnp.split(jnp.einsum("rti,eoi->rteo", x, module.gate_up_proj.weight[...]), 2, -1)
-    each = jnp.einsum("rtei,eoi->rteo", jax.nn.silu(gate) * up, module.down_proj.weight[...])
+    gate, up = jnp.split(jnp.einsum("rti,eoi->rteo", x, module.gate_up_proj.merged()), 2, -1)
+    each = jnp.einsum("rtei,eoi->rteo", jax.nn.silu(gate) * up, module.down_proj.merged())
     return jnp.einsum("rtk,rtke,rteo->rto", weights, jax.nn.one_hot(chosen, each.shape[2]), each)
 
 
@@ -60,6 +61,34 @@ def test_at_worst_the_products_are_half_as_many_again_as_the_chosen_experts_need
         make_experts(64), np.ones((1, tokens, 8)), *routing
     )
     assert 1 <= products(traced.jaxpr).total() / (2 * tokens * 4 * 3 * 8 * 4) <= 1.5
+
+
+@pytest.mark.parametrize(
+    "mesh", [None, pytest.param({"data": 2, "model": 2}, marks=pytest.mark.slow)]
+)
+def test_the_grouped_product_is_right_with_adapters_however_uneven_the_routing(mesh, monkeypatch):
+    monkeypatch.setattr(experts, "_has_kernel", lambda *_: True)
+    module, rng = make_experts(5), np.random.default_rng(1)
+    for layer in module.gate_up_proj, module.down_proj:
+        _, outputs, inputs = layer.weight.shape
+        attach(
+            layer,
+            *(jnp.float32(rng.normal(0, 0.3, x)) for x in [(5, 2, inputs), (5, outputs, 2)]),
+            2,
+        )
+    x, weights = rng.normal(size=(2, 50, 8)), rng.random((2, 50, 2))
+
+    def with_gradients(fn, chosen):
+        result, pull_back = jax.vjp(lambda m, x, w: fn(m, x, chosen, w), module, x, weights)
+        return jax.tree.leaves((result, pull_back(jnp.cos(result))))
+
+    run = jax.jit(with_gradients, static_argnums=0)
+    for bias in [0, 0, 0, 0, 0], [0, 0, 0, 9, 9], [1, 0, -9, 0, 9]:
+        chosen = np.argsort(rng.normal(size=(2, 50, 5)) + bias)[..., -2:]
+        with jax.set_mesh(mesh and make_mesh(**mesh)):
+            found = run(experts.Experts.__call__, chosen)
+        for ours, wanted in zip(found, run(through_every_expert, chosen), strict=True):
+            np.testing.assert_allclose(ours, wanted, atol=2e-4, rtol=1e-4)
 
 
 def adapted(name, targets):

@@ -105,7 +105,7 @@ def test_a_quantised_model_in_tiles_on_a_mesh_trains_as_on_one_device(name, monk
         return snapshot(model, nnx.LoRAParam)
 
     expected = trained(remat=False)
-    monkeypatch.setattr(remat, "_WIDEST_TILE", 1)
+    monkeypatch.setattr(remat, "_SMALL_TILE", 1)
     monkeypatch.setattr(recurrence, "is_cpu", lambda: False)
     monkeypatch.setattr(recurrence, "_CHUNKS_AT_ONCE", 2)
     assert_close(trained(remat="offload", mesh=make_mesh(data=2, model=2)), expected, 2e-4)

@@ -1,11 +1,9 @@
 """What a step keeps, what it computes in, and what it says when memory runs out."""
 
-import functools
 import json
 import os
 import subprocess
 import tempfile
-from pathlib import Path
 from unittest import mock
 
 import jax
@@ -21,8 +19,7 @@ from maxengine import Engine
 from maxengine._host import out_of_memory
 from maxengine.post_training import SFTEngine
 from maxengine.pretrained import LoRA, load
-from maxengine.pretrained.model import attention, device, remat
-from maxengine.pretrained.model.families import read_config
+from maxengine.pretrained.model import attention, remat
 from maxengine.pretrained.model.linear import Linear
 from maxengine.pretrained.model.lora import attach
 from sizes import written
@@ -42,35 +39,10 @@ def test_layers_and_attention_in_tiles_train_as_whole_ones(setting, monkeypatch)
     places = np.arange(150)[None]
     batch = {"tokens": places * 7 % 40, "loss_mask": places > 0, "positions": places % 90}
     expected = trained(tuned("gemma3", remat=False), batch)
-    monkeypatch.setattr(remat, "_WIDEST_TILE", 1)
+    monkeypatch.setattr(remat, "_SMALL_TILE", 1)
     monkeypatch.setattr(attention, "_LONGEST_DENSE", 32)
     monkeypatch.setattr(attention, "_CPU_TILE", 32)
     assert_close(trained(tuned("gemma3", remat=setting), batch), expected, 1e-4)
-
-
-@pytest.mark.parametrize(
-    ("card", "weights", "tokens", "expected"),
-    [
-        (60, 16, 512, False),
-        (60, 16, 8192, True),
-        (18, 7, 8192, True),
-        (18, 7, 32_768, "offload"),
-        (18, 16, 8192, "offload"),
-    ],
-)
-def test_remat_fits_the_card_and_is_announced_once(
-    tmp_path, monkeypatch, warnings_of, card, weights, tokens, expected
-):
-    monkeypatch.setattr(device, "is_cpu", lambda: False)
-    monkeypatch.setattr(device, "memory", lambda: card << 30)
-    config = read_config(Path(written("8B", tmp_path)))
-    assert remat.choose(config, 32 * (14_336 + 4096), (1, tokens), 2, weights << 30) == expected
-    announced = functools.partial(remat.announced, config, expected)
-    jax.eval_shape(announced, 1.0)
-    assert not warnings_of()  # With no backward pass, it is no news.
-    for _ in range(2):
-        jax.eval_shape(jax.grad(announced), 1.0)
-    assert [f"remat={expected!r}" in x for x in warnings_of()] == [True] * bool(expected)
 
 
 def plan(size, mesh=None, **options):

@@ -1,7 +1,6 @@
 """Finds the blocks of layers that repeat, and scans over them, so that each is compiled once."""
 
 import functools
-import operator
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,13 +10,12 @@ import numpy as np
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from maxengine.pretrained.model import remat as rematting
 from maxengine.pretrained.model.attention import Layout, attend
 from maxengine.pretrained.model.balancing import Usage
 from maxengine.pretrained.model.config import Config, Constants
 from maxengine.pretrained.model.layers import Layer
 from maxengine.pretrained.model.recurrence import Order
-from maxengine.pretrained.model.remat import Remat
+from maxengine.pretrained.model.remat import LAYER_INPUT, Plan
 
 
 class Stack(NamedTuple):
@@ -65,7 +63,7 @@ def _longest_repetition(kinds: Sequence[Hashable]) -> tuple[int, int]:
 def run_blocks(
     config: Config,
     blocks: list[list[Stack]],
-    remat: Remat,
+    plan: Plan,
     x: Array,
     own_inputs: Array | None,
     layout: Layout,
@@ -94,8 +92,8 @@ def run_blocks(
             attended = attend(query, key, value, layout, constants.window, layer.mixer.scale)
             return attended, inputs[1:]
 
-        run = rematting.tiling(layer.mlp_width, len(x)) if remat else operator.call
-        x = checkpoint_name(x, rematting.LAYER_INPUT)
+        run = plan.runner(layer.mlp_width, len(x))
+        x = checkpoint_name(x, LAYER_INPUT)
         rotation = constants.rotation(layout.positions)
         x, own, routing = layer(x, rotation, own_input, mix, run)
         return x, (own, None if routing is None or counted is None else Usage.of(routing, counted))
@@ -110,16 +108,17 @@ def run_blocks(
         own = slice(numbers.start, numbers.stop, numbers.step)
         return None if own_inputs is None else jnp.moveaxis(own_inputs[:, :, own], 2, 0)
 
-    def through_block(shared: list[Any], x: Array, block: list[Any]) -> tuple[Array, list[Any]]:
+    def through_block(shared: list[Any], repeats: int, x: Array, block: list[Any]) -> Any:
         outputs = []
         for inputs, keys_and_values in zip(block, shared, strict=True):
-            x, output = rematting.rematerialised(apply, remat)(x, *inputs, keys_and_values)
+            x, output = plan.checkpointed(apply, repeats)(x, *inputs, keys_and_values)
             outputs.append(output)
         return x, outputs
 
     for block in blocks:
         inputs = [(layer, config.constants(each), inputs_of(each)) for each, layer in block]
-        body = functools.partial(through_block, [shared_with(stack.layer) for stack in block])
+        shared = [shared_with(stack.layer) for stack in block]
+        body = functools.partial(through_block, shared, len(block[0].numbers))
         x, outputs = jax.lax.scan(body, x, inputs)
         for stack, (own, usage) in zip(block, outputs, strict=True):
             kept[stack.numbers.start] = own

@@ -14,13 +14,13 @@ from jax.typing import ArrayLike
 from maxengine._forest import Forest, take
 from maxengine._numerics.metrics import Mean
 from maxengine._state.graph import Path
-from maxengine._state.parts import Part, trainable_in
+from maxengine._state.parts import BUDGET, Budget, Part, trainable_in
 from maxengine.pretrained.model import balancing
 from maxengine.pretrained.model import remat as rematting
 from maxengine.pretrained.model.attention import Layout
 from maxengine.pretrained.model.blocks import Stack, blocks_of, run_blocks
 from maxengine.pretrained.model.config import Config
-from maxengine.pretrained.model.device import by_rows
+from maxengine.pretrained.model.device import by_rows, rows_per_device
 from maxengine.pretrained.model.experts import ExpertMatrices, Router
 from maxengine.pretrained.model.inputs import forest_of, is_malformed
 from maxengine.pretrained.model.linear import Linear, TokenRows
@@ -125,7 +125,7 @@ class Decoder(Part):
 
     @property
     def quantize(self) -> str | None:
-        """How the layers' matrices are stored: "nf4", "int8", or None for `dtype`."""
+        """How the layers' matrices are stored: "nf4", "int8", "fp8", or None for `dtype`."""
         kinds = (getattr(x.node.weight, "kind", None) for x in self.linear_layers())
         return next(filter(None, kinds), None)
 
@@ -244,29 +244,34 @@ class Decoder(Part):
         Args:
           counted: The tokens that count towards the experts' load. By default all but padding.
         """
-        config, remat, tokens = self.config, self.remat, forest.tokens
+        config, tokens = self.config, forest.tokens
         order = Order.of(forest) if any(x.layer.is_recurrent for x in self.stacks()) else None
         passes = None if self._record is None else self._record.passes_of(self)
-        rematting.check(remat)
-        if remat is None:
-            sizes = tokens.shape, self.dtype.itemsize, self._state_bytes()
-            widths = [
-                (x.layer.mlp_width + x.layer.mixer.width) * len(x.numbers) for x in self.stacks()
-            ]
-            remat = rematting.choose(config, sum(widths), *sizes)
+        rematting.check(self.remat)
+        sizes = rows_per_device(len(tokens)) * tokens.shape[1], self.dtype.itemsize
+        budget = BUDGET.value or Budget(self._state_bytes())
+        plan = rematting.choose(self.remat, self._widths(), *sizes, budget)
         counted = None if passes is None else ~forest.padding if counted is None else counted
         x, own_inputs = self.embed(tokens)
         # On the device nothing can be refused, so the step is skipped instead.
         if forest.levels > 1:
             x += jnp.where(is_malformed(forest, order), jnp.nan, 0).astype(x.dtype)[:, None, None]
         inputs = x, own_inputs, Layout.of(forest), order, counted
-        states, kept, usage = run_blocks(config, self.blocks(), remat, *inputs)
+        states, kept, usage = run_blocks(config, self.blocks(), plan, *inputs)
         if passes is not None and usage is not None:
             passes.append(usage)
-        return rematting.announced(config, remat, states) if self.remat is None else states, kept
+        return rematting.announced(config, plan, states) if self.remat is None else states, kept
+
+    def _widths(self) -> rematting.Widths:
+        hidden, stacks = self.config.hidden_size, self.stacks()
+        inner = [x.layer.mlp_width + x.layer.mixer.width for x in stacks]
+        counts = np.array([len(x.numbers) for x in stacks])
+        mixed, products = zip(*(x.layer.named_widths for x in stacks), strict=True)
+        sums = (int(counts @ each) for each in (mixed, products, inner))
+        return rematting.Widths(hidden, hidden * self.config.layers, *sums, max(inner))
 
     def _state_bytes(self) -> int:
-        """Returns about what each device holds besides activations, when Adam trains the model."""
+        """Outside an engine's step, guesses what a device holds if Adam trains this model alone."""
         weights = jax.tree.leaves(nnx.state(self, nnx.Param))
         trained = sum(x.size for x in jax.tree.leaves(nnx.state(self, self.trainable)))
         shards = 1 if self.mesh is None else self.mesh.size

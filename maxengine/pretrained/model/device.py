@@ -4,6 +4,7 @@ import jax
 import psutil
 from jax import Array
 
+from maxengine._host import out_of_memory
 from maxengine._sharding.axes import Axes, shards_along
 
 # What JAX takes by default of a card with 24 GB. It stands in for a device that cannot be asked.
@@ -33,9 +34,7 @@ def memory() -> int:
     """Returns the bytes that one device offers. It is the same in every run, whatever is in use."""
     if is_cpu():
         return psutil.virtual_memory().total // 2
-    stats = (device := local_device()) and device.memory_stats()
-    limit = stats.get("bytes_limit", _ASSUMED_MEMORY) if stats else _ASSUMED_MEMORY
-    return limit >> 30 << 30  # Hosts must choose alike, and their cards may differ by a few MiB.
+    return out_of_memory.card_memory(local_device()) or _ASSUMED_MEMORY
 
 
 def rows_per_device(rows: int) -> int:
@@ -50,9 +49,11 @@ def by_rows(x: Array) -> Array:
     return jax.lax.with_sharding_constraint(x, jax.P(axes, *[jax.P.UNCONSTRAINED] * (x.ndim - 1)))
 
 
-def gathered(x: Array, kept: int) -> Array:
+def gathered(x: Array, kept: int | None = None) -> Array:
     """Joins the shards of `x`, except that tensor parallelism may split its axis `kept`."""
     if not (axes := Axes.current()).fsdp:
         return x
+    if kept is None:
+        return jax.lax.with_sharding_constraint(x, jax.P())
     tensor = axes.tensor if x.shape[kept] % shards_along(axes.tensor) == 0 else ()
     return jax.lax.with_sharding_constraint(x, jax.P(*[None] * kept, tensor))

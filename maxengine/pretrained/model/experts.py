@@ -2,7 +2,8 @@
 
 `jax.lax.ragged_dot` compiles to a product with every expert, on GPUs and CPUs. So the tokens are
 sorted by expert, each expert's are padded to whole tiles, and each tile is multiplied by its own
-expert's matrix. On a mesh each device does that for its own rows, along a first axis of shards.
+expert's matrix: on a GPU by the kernel in `grouped`, and elsewhere in a loop that copies the matrix
+of each tile. On a mesh each device does that for its own rows, along a first axis of shards.
 """
 
 import functools
@@ -14,12 +15,14 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
-from maxengine.pretrained.model import device
+from maxengine.pretrained.model import device, grouped, kernels, products
 from maxengine.pretrained.model.layers import Routing, gated
 from maxengine.pretrained.model.linear import Linear
 from maxengine.pretrained.model.parts import Parts
+from maxengine.pretrained.model.remat import PRODUCT
 
 _LARGEST_TILE = 512
 _WEIGHTS_IN_A_STEP = 2**27  # On an accelerator. Each tile of a step gets a copy of its expert's.
@@ -48,6 +51,23 @@ class Router(Gate):
 class ExpertMatrices(Linear):
     """A linear layer for each expert, along a first axis of its weight and its adapters."""
 
+    multiplies_in_fp8 = False  # Such a weight is unpacked, as the other kinds are.
+
+    def of_tiles(self, tiles: Array, owners: Array) -> Array:
+        """Returns each tile's result under its own expert, by `grouped.times_own`."""
+        added = None
+        if self.lora_A is not None and self.lora_B is not None:
+            low = grouped.times_own(tiles, self.lora_A[...].astype(tiles.dtype), owners)
+            up = (self.scale * self.lora_B[...]).astype(tiles.dtype)
+            added = grouped.times_own(checkpoint_name(low, PRODUCT), up, owners)
+
+        # The backward pass unpacks it again, or XLA would keep every layer's unpacked copy.
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def with_base(weight: Any, tiles: Array, added: Array | None) -> Array:
+            return grouped.times_own(tiles, products.whole(weight), owners, added)
+
+        return with_base(self.weight, tiles, added)
+
 
 class Experts(nnx.Module):
     """Gated feed-forward networks, of which each token passes through a few."""
@@ -64,16 +84,16 @@ class Experts(nnx.Module):
 
     def __call__(self, x: Array, chosen: Array, weights: Array) -> Array:
         """Returns the sum of the `chosen` experts' results, each times its entry of `weights`."""
-        shards, per_token = len(x) // device.rows_per_device(len(x)), chosen.shape[-1]
-        tiling = _Tiling.of(chosen.reshape(shards, -1), self.gate_up_proj.weight.shape)
-        copies = jnp.repeat(x.reshape(shards, -1, x.shape[-1]), per_token, axis=1)
-        both = _by_expert(self.gate_up_proj, tiling.tiles_of(copies), tiling, model_axis=1)
-        gate, up = jnp.split(both, 2, axis=-1)
+        shards = len(x) // device.rows_per_device(len(x))
+        tiling = _Tiling.of(chosen.reshape(shards, -1), self.gate_up_proj.weight.shape, x.dtype)
+        tiles = tiling.tiles_of(x.reshape(shards, -1, x.shape[-1]))
+        both = _by_expert(self.gate_up_proj, tiles, tiling, model_axis=1)
+        gate, up = jnp.split(checkpoint_name(both, PRODUCT), 2, axis=-1)
         # Weighed before the last product, whose result the backward pass then has no need of.
         factors = tiling.tiles_of(weights.reshape(shards, -1, 1))
         inner = (gated(self.activation, gate, up) * factors).astype(x.dtype)
-        results = tiling.rows_of(_by_expert(self.down_proj, inner, tiling, model_axis=2))
-        return device.by_rows(results.reshape(*chosen.shape, -1).sum(axis=-2))
+        results = _by_expert(self.down_proj, inner, tiling, model_axis=2)
+        return device.by_rows(tiling.sums_of(results, chosen.shape[-1]).reshape(x.shape))
 
 
 class _Tiling(NamedTuple):
@@ -81,58 +101,95 @@ class _Tiling(NamedTuple):
 
     Attributes:
       slots: For each choice, its index in all the tiles of its shard.
+      sources: For each slot, the index of its choice. A spare slot has one beyond the last.
       owners: Each tile's expert. Those after the last tile in use have one that does not exist.
       steps: How many steps have a tile in use.
+      is_grouped: Whether the kernel takes them, as one step.
     """
 
     slots: Array
+    sources: Array
     owners: Array
     steps: Array
     size: int
+    is_grouped: bool
 
     @classmethod
-    def of(cls, chosen: Array, weight_shape: tuple[int, ...]) -> "_Tiling":
+    def of(cls, chosen: Array, weight_shape: tuple[int, ...], dtype: Any) -> "_Tiling":
         choices, count = chosen.shape[1], weight_shape[0]
         # With tiles of half an expert's average share, padding adds at most half as much again.
         size = min(1 << max((choices // (2 * count)).bit_length() - 1, 0), _LARGEST_TILE)
+        if is_grouped := _has_kernel(choices // count, dtype):
+            size = _kernels_tile(choices // count)
         most = (choices + min(count, choices) * (size - 1)) // size
         fits = 1 if device.is_cpu() else max(_WEIGHTS_IN_A_STEP // math.prod(weight_shape[1:]), 1)
         # As in sampling, few tiles go in one step, since a loop starts with a copy of all experts.
-        steps = 1 if most <= count else -(-most // fits)
+        steps = 1 if most <= count or is_grouped else -(-most // fits)
         in_a_step = -(-most // steps)
 
-        def on_one_shard(chosen: Array) -> tuple[Array, Array]:
+        def on_one_shard(chosen: Array) -> tuple[Array, Array, Array]:
             counts = (chosen[:, None] == jnp.arange(count)).sum(axis=0)
             padding, order = -counts % size, jnp.argsort(chosen, stable=True)
             in_order = jnp.arange(choices) + (jnp.cumsum(padding) - padding)[chosen[order]]
             slots = jnp.zeros_like(in_order).at[order].set(in_order, unique_indices=True)
             starts = size * jnp.arange(steps * in_a_step).reshape(steps, in_a_step)
-            return slots, (jnp.cumsum(counts + padding) <= starts[..., None]).sum(axis=-1)
+            spare = jnp.full(starts.size * size, choices)
+            sources = spare.at[in_order].set(order, unique_indices=True)
+            return slots, sources, (jnp.cumsum(counts + padding) <= starts[..., None]).sum(axis=-1)
 
-        slots, owners = map(device.by_rows, jax.vmap(on_one_shard)(chosen))
-        return cls(slots, owners, (owners < count).any(axis=(0, 2)).sum(), size)
+        slots, sources, owners = map(device.by_rows, jax.vmap(on_one_shard)(chosen))
+        return cls(
+            slots, sources, owners, (owners < count).any(axis=(0, 2)).sum(), size, is_grouped
+        )
 
     def tiles_of(self, rows: Array) -> Array:
-        """Moves a row for each choice to its slot. The other slots hold zeros."""
-
-        def scatter(rows: Array, slots: Array) -> Array:
-            zeros = jnp.zeros((self.owners[0].size * self.size, rows.shape[-1]), rows.dtype)
-            return zeros.at[slots].add(rows, unique_indices=True, mode="promise_in_bounds")
-
-        tiles = jax.vmap(scatter)(rows, self.slots)
+        """Copies the row of each token, or of each choice, to its slots. Spare ones hold zeros."""
+        slots = self.slots.reshape(*rows.shape[:2], -1)
+        tiles = _to_slots(rows, slots, self.sources // slots.shape[2])
         return device.by_rows(tiles.reshape(*self.owners.shape, self.size, -1))
 
-    def rows_of(self, tiles: Array) -> Array:
-        """Undoes `tiles_of`. As no slot is read twice, the gradient needs no atomic additions."""
+    def sums_of(self, tiles: Array, per_token: int) -> Array:
+        """Returns the sum over each token's slots."""
+        rows, slots = tiles.reshape(*self.sources.shape, -1), self.slots
+        return _from_slots(
+            rows, slots.reshape(len(slots), -1, per_token), self.sources // per_token
+        )
 
-        def gather(rows: Array, slots: Array) -> Array:
-            return rows.at[slots].get(unique_indices=True, mode="promise_in_bounds")
 
-        return jax.vmap(gather)(tiles.reshape(len(tiles), -1, tiles.shape[-1]), self.slots)
+def _kernels_tile(share: int) -> int:
+    return min(1 << (share.bit_length() - 1), grouped.LARGEST_TILE)
+
+
+def _has_kernel(share: int, dtype: Any) -> bool:
+    """With few tokens for each expert, as in sampling, unpacking all experts would cost more."""
+    if share < kernels.SMALLEST_SIDE or dtype.itemsize != 2:
+        return False
+    if not (passes := grouped.GROUPED.passes(dtype, _kernels_tile(share))):
+        grouped.GROUPED.warn_of_fallback(dtype, _kernels_tile(share))
+    return passes
+
+
+# Each of these two is the other's gradient. Both only gather, where JAX's own would scatter.
+@jax.custom_vjp
+def _to_slots(rows: Array, slots: Array, sources: Array) -> Array:
+    return jax.vmap(lambda x, at: x.at[at].get(mode="fill", fill_value=0))(rows, sources)
+
+
+@jax.custom_vjp
+def _from_slots(rows: Array, slots: Array, sources: Array) -> Array:
+    return jax.vmap(lambda x, at: x.at[at].get(mode="promise_in_bounds"))(rows, slots).sum(axis=2)
+
+
+_to_slots.defvjp(lambda *x: (_to_slots(*x), x[1:]), lambda at, y: (_from_slots(y, *at), None, None))
+_from_slots.defvjp(
+    lambda *x: (_from_slots(*x), x[1:]), lambda at, y: (_to_slots(y, *at), None, None)
+)
 
 
 def _by_expert(matrices: ExpertMatrices, tiles: Array, tiling: _Tiling, model_axis: int) -> Array:
     """Multiplies each tile by its expert's matrix, whose `model_axis` a mesh may keep split."""
+    if tiling.is_grouped:
+        return matrices.of_tiles(tiles[:, 0], tiling.owners[:, 0])[:, None]
     arrays, tree = jax.tree.flatten(matrices)
     # Left split as FSDP stores them, they would be gathered again in each step of the loop.
     arrays = [device.gathered(x, model_axis) for x in arrays]

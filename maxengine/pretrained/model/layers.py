@@ -10,6 +10,7 @@ from flax import nnx
 from jax import Array
 
 from maxengine.pretrained.model.device import by_rows
+from maxengine.pretrained.model.linear import Linear, project
 from maxengine.pretrained.model.parts import Parts
 from maxengine.pretrained.model.rotary import Rotation, rotate
 
@@ -51,7 +52,7 @@ class MLP(nnx.Module):
         self.down_proj = parts.linear("down_proj", hidden_size, width)
 
     def __call__(self, x: Array) -> tuple[Array, Routing | None]:
-        gate, up = by_rows(self.gate_proj(x)), by_rows(self.up_proj(x))
+        gate, up = map(by_rows, project(x, self.gate_proj, self.up_proj))
         return self.down_proj(gated(self.activation, gate, up)), None
 
 
@@ -91,7 +92,7 @@ class Attention(nnx.Module):
 
     def inputs(self, x: Array, rotation: Rotation) -> tuple[tuple[Array, ...], Array | None]:
         """Returns the queries, the keys and the values, and any gate for `output`."""
-        query, key, value = (self._by_head(f(x)) for f in (self.q_proj, self.k_proj, self.v_proj))
+        query, key, value = map(self._by_head, project(x, self.q_proj, self.k_proj, self.v_proj))
         if self.has_norms:
             query, key = self.q_norm(query), self.k_norm(key)
         return (rotate(query, rotation), rotate(key, rotation), value), None
@@ -136,6 +137,15 @@ class Layer(nnx.Module):
     @property
     def mlp_width(self) -> int:
         return self.mlp.width
+
+    @property
+    def named_widths(self) -> tuple[int, int]:
+        """A token's entries in the mixer's result, and about those in all products' results."""
+        shapes = [x.weight.shape for _, x in nnx.iter_modules(self) if isinstance(x, Linear)]
+        dense = sum(shape[1] for shape in shapes if len(shape) == 3)
+        of_experts = 5 * self.mlp_width // 2 if any(len(shape) == 4 for shape in shapes) else 0
+        last = self.mixer.out_proj if self.is_recurrent else self.mixer.o_proj
+        return last.weight.shape[-1], dense + of_experts
 
     def __call__(
         self,

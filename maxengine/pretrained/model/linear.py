@@ -1,13 +1,23 @@
 """Linear layers with their adapters, and trained rows of the embedding and the head."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
+from maxengine._sharding.axes import Axes, shards_along
+from maxengine.pretrained.model import products
+from maxengine.pretrained.model.products import times_transpose
 from maxengine.pretrained.model.quantized import QuantizedWeight
+from maxengine.pretrained.model.remat import PRODUCT
+
+# Joining weights copies them, which only this many tokens on a device make up for.
+_FEWEST_TO_JOIN = 512
 
 
 class Linear(nnx.Module):
@@ -25,11 +35,24 @@ class Linear(nnx.Module):
 
     def __call__(self, x: Array, *, in_float32: bool = False) -> Array:
         """Logits want `in_float32`, since bfloat16 would round one of 20 by up to 0.06."""
+        if not in_float32 and _are_joined(x, [self]):
+            return project(x, self)[0]
         # As one matrix, or XLA's CPU compiler transposes every activation.
-        rows = x.reshape(-1, x.shape[-1])
+        y = self._of_rows(x.reshape(-1, x.shape[-1]), in_float32)
+        y = checkpoint_name(y.astype(jnp.float32 if in_float32 else x.dtype), PRODUCT)
+        return y.reshape(*x.shape[:-1], y.shape[-1])
+
+    @property
+    def multiplies_in_fp8(self) -> bool:
+        return getattr(self.weight, "kind", None) == "fp8"
+
+    def _of_rows(self, rows: Array, in_float32: bool) -> Array:
+        """The portable path."""
         # Added to a result that is already rounded, an adapter's small change would be lost.
-        product = _to_float32 if in_float32 or self.lora_A is not None else _times_transpose
-        if isinstance(self.weight, QuantizedWeight):
+        product = _to_float32 if in_float32 or self.lora_A is not None else times_transpose
+        if self.multiplies_in_fp8:
+            y = products.in_fp8(rows, [self.weight])
+        elif isinstance(self.weight, QuantizedWeight):
             # The backward pass unpacks it again, or XLA would keep every layer's unpacked copy.
             y = jax.checkpoint(lambda x, weight: product(x, weight.unpacked()))(rows, self.weight)
         else:
@@ -37,9 +60,9 @@ class Linear(nnx.Module):
         if self.bias is not None:
             y += self.bias[...].astype(jnp.float32)  # So that its gradient is summed in that.
         if self.lora_A is not None and self.lora_B is not None:
-            low = _times_transpose(rows, self.lora_A[...].astype(x.dtype))
-            y += _times_transpose(self.scale * low, self.lora_B[...].astype(x.dtype))
-        return y.astype(jnp.float32 if in_float32 else x.dtype).reshape(*x.shape[:-1], y.shape[-1])
+            low = times_transpose(rows, self.lora_A[...].astype(rows.dtype))
+            y += times_transpose(self.scale * low, self.lora_B[...].astype(rows.dtype))
+        return y
 
     def merged(self) -> Array:
         """Returns the weight with the adapter added in, in float32."""
@@ -51,19 +74,60 @@ class Linear(nnx.Module):
         return weight + self.scale * change
 
 
-def _times_transpose(x: Array, weight: Array) -> Array:
-    return jnp.einsum("ri,oi->ro", x, weight)
+def project(x: Array, *layers: Linear) -> list[Array]:
+    """Returns each layer's result for `x`. In a large step on a GPU, one product gives them all."""
+    if not _are_joined(x, layers):
+        return [layer(x) for layer in layers]
+    results = checkpoint_name(_of_all(x.reshape(-1, x.shape[-1]), layers), PRODUCT)
+    ends = np.cumsum([layer.weight.shape[0] for layer in layers[:-1]], dtype=int)
+    return [y.reshape(*x.shape[:-1], -1) for y in jnp.split(results, ends, axis=1)]
+
+
+def _are_joined(x: Array, layers: Sequence[Linear]) -> bool:
+    axes, tokens = Axes.current(), x.size // x.shape[-1]
+    # Tensor parallelism splits each weight by itself, so joining them would move them all.
+    if tokens < _FEWEST_TO_JOIN * shards_along(axes.rows) or shards_along(axes.tensor) > 1:
+        return False
+    if any(type(layer) is not Linear for layer in layers):  # Another may compute something else.
+        return False
+    if layers[0].multiplies_in_fp8:  # On every device, so that all round the same gradients.
+        return True
+    has_adapter = any(layer.lora_A is not None for layer in layers)
+    return has_adapter and x.dtype.itemsize == 2 and products.JOINED.passes(x.dtype)
+
+
+def _of_all(rows: Array, layers: Sequence[Linear]) -> Array:
+    """Returns the layers' results side by side."""
+    weights, adapted = [x.weight for x in layers], [x for x in layers if x.lora_A is not None]
+    # Each B goes beside its own weight. A bias is one more column there, which multiplies ones.
+    downs = [x.lora_A[...] for x in adapted]  # type: ignore[index]
+    blocks = [
+        jnp.zeros((x.weight.shape[0], 0)) if x.lora_B is None else x.scale * x.lora_B[...]
+        for x in layers
+    ]
+    up = jax.scipy.linalg.block_diag(*blocks)
+    down = jnp.concatenate([jnp.zeros((0, rows.shape[1])), *downs]).astype(rows.dtype)
+    low = checkpoint_name(times_transpose(rows, down), PRODUCT)
+    if any(x.bias is not None for x in layers):
+        biases = [jnp.zeros(x.weight.shape[0]) if x.bias is None else x.bias[...] for x in layers]
+        up = jnp.column_stack([up, jnp.concatenate(biases)])
+        low = jnp.pad(low, [(0, 0), (0, 1)], constant_values=1)
+    # Tensor cores want rows of whole 16-byte words.
+    low, up = (jnp.pad(x, [(0, 0), (0, -x.shape[1] % 8)]).astype(rows.dtype) for x in (low, up))
+    if not layers[0].multiplies_in_fp8:
+        return products.joined(rows, weights, low, up)
+    return (products.in_fp8(rows, weights) + times_transpose(low, up)).astype(rows.dtype)
 
 
 @jax.custom_jvp
 def _to_float32(x: Array, weight: Array) -> Array:
-    """As `_times_transpose`, without rounding the result. Only its gradient is rounded."""
+    """As `times_transpose`, without rounding the result. Only its gradient is rounded."""
     return jnp.einsum("ri,oi->ro", x, weight, preferred_element_type=jnp.float32)
 
 
 _to_float32.defjvps(
-    lambda change, _, x, weight: _times_transpose(change, weight).astype(jnp.float32),
-    lambda change, _, x, weight: _times_transpose(x, change).astype(jnp.float32),
+    lambda change, _, x, weight: times_transpose(change, weight).astype(jnp.float32),
+    lambda change, _, x, weight: times_transpose(x, change).astype(jnp.float32),
 )
 
 

@@ -49,7 +49,7 @@ def load(
     tokenizer: Any = None,
     revision: str | None = None,
     dtype: DTypeLike | None = None,
-    quantize: Literal["nf4", "int8"] | None = None,
+    quantize: Literal["nf4", "int8", "fp8"] | None = None,
     lora: LoRA | None = None,
     adapter: Name | None = None,
     mesh: Mesh | None = None,
@@ -67,13 +67,13 @@ def load(
       revision: A branch, a tag or a commit of that name.
       dtype: Of the stored weights and of the computation. By default the file's.
       quantize: Stores the layers' matrices in 4 or 8 bits. Only adapters can be trained on them.
-        An adapter that was trained so is loaded so.
+        "fp8" also multiplies in 8 bits. An adapter that was trained so is loaded so.
       lora: New adapters to add. An engine then trains them alone.
       adapter: The name or the folder of a PEFT adapter to load instead.
       mesh: By default that of `jax.set_mesh`, if any. An axis named "model" splits the heads and
         the MLP, and the others split each weight as FSDP does.
       remat: Whether the backward pass computes each layer again, to save memory. "offload" also
-        keeps the layers' inputs in the host's memory. By default it is chosen to fit the device.
+        keeps the layers' inputs in the host's memory. By default the fastest plan that fits.
     """
     if not isinstance(lora, LoRA | None):
         raise TypeError(f"lora={lora!r} is not a LoRA. Pass one such as LoRA(rank=8).")
@@ -82,7 +82,7 @@ def load(
     if revision is not None and _is_folder(name_or_folder):
         raise ValueError(f"{name_or_folder} is a folder, which has no revisions. Leave that out.")
     if quantize is not None and quantize not in quantized.KINDS:
-        raise ValueError(f"quantize={quantize!r} is not implemented. Pass 'nf4' or 'int8'.")
+        raise ValueError(f"quantize={quantize!r} is not implemented. Pass 'nf4', 'int8' or 'fp8'.")
     rematting.check(remat)
     mesh = _mesh_to_load_on(mesh)
     if under_transform():

@@ -26,14 +26,16 @@ def planned(
         layers, shape = tensor.stack, tensor.shape
         kind = quantize if tensor.storage == "quantizable" else None
         if kind:
-            codes, shape = quantized.packed_shapes(kind, shape)
-            arrays = [_unread((*layers, *codes), jnp.uint8), _unread((*layers, *shape), "float32")]
+            codes, scales = quantized.packed_shapes(kind, shape)
+            arrays = [_unread((*layers, *codes), jnp.uint8), _unread((*layers, *scales), "float32")]
+            shape = quantized.split_as(kind, shape)
         else:
             arrays = [
                 _unread((*layers, *shape), "float32" if tensor.storage == "float32" else dtype)
             ]
         if mesh is not None:
-            specs.update(dict.fromkeys(map(id, arrays), spec_of(tensor, shape, mesh)))
+            for x in arrays:
+                specs[id(x)] = spec_of(tensor, min(x.shape[len(layers) :], shape), mesh)
         return quantized.QuantizedWeight(kind, jnp.dtype(dtype), *arrays) if kind else arrays[0]
 
     model = Decoder(config, read)

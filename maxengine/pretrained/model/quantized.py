@@ -1,17 +1,23 @@
-"""Weights in 4 or 8 bits. Each block of 64 inputs has a scale, its largest magnitude."""
+"""Weights in 4 or 8 bits. Each block of 64 inputs has a scale, its largest magnitude.
+
+In fp8 a whole row has one scale, so that the scales can be applied outside a product.
+"""
 
 import math
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, TypeAlias, get_args
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import Array
 
-Kind: TypeAlias = Literal["nf4", "int8"]
+Kind: TypeAlias = Literal["nf4", "int8", "fp8"]
 
 KINDS = get_args(Kind)
+FP8 = jnp.float8_e4m3fn
+_LARGEST_FP8 = float(jnp.finfo(FP8).max)
 _BLOCK = 64
 _WEIGHTS_AT_ONCE = 2**18  # These stay in a CPU's cache while they are packed.
 # The 16 values of NormalFloat (Dettmers et al., 2023), which are quantiles of a Gaussian.
@@ -33,8 +39,15 @@ def packed_shapes(kind: str, shape: tuple[int, ...]) -> tuple[tuple[int, ...], t
     *outputs, inputs = shape
     if kind == "nf4" and inputs % 2:
         raise ValueError(f"NF4 packs weights in pairs, and a layer has {inputs} inputs. Use int8.")
+    if kind == "fp8":
+        return shape, (*outputs, 1)
     per_byte = 2 if kind == "nf4" else 1
     return (*outputs, inputs // per_byte), (*outputs, inputs // math.gcd(inputs, _BLOCK))
+
+
+def split_as(kind: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Returns the shape of the smallest pieces into which a mesh may split a weight."""
+    return shape if kind == "fp8" else packed_shapes(kind, shape)[1]
 
 
 def pack(kind: str, weight: np.ndarray, blocks: int) -> tuple[np.ndarray, np.ndarray]:
@@ -49,6 +62,8 @@ def pack(kind: str, weight: np.ndarray, blocks: int) -> tuple[np.ndarray, np.nda
         units = (values / np.where(scales == 0, 1, scales)[..., None]).reshape(rows.shape)
         if kind == "int8":
             return (np.rint(127 * units) + 128).astype(np.uint8), scales
+        if kind == "fp8":
+            return (_LARGEST_FP8 * units).astype(FP8).view(np.uint8), scales
         nearest = np.zeros(rows.shape, np.uint8)
         for boundary in (_NF4[:-1] + _NF4[1:]) / 2:
             nearest += units > boundary
@@ -73,7 +88,14 @@ class QuantizedWeight(nnx.Module):
         *outputs, width = self.codes.shape
         return *outputs, width * (2 if self.kind == "nf4" else 1)
 
+    def as_fp8(self) -> tuple[Array, Array]:
+        """Returns two arrays whose product is the weight, if its kind is "fp8"."""
+        return jax.lax.bitcast_convert_type(self.codes[...], FP8), self.scales[...] / _LARGEST_FP8
+
     def unpacked(self) -> Array:
+        if self.kind == "fp8":
+            units, scales = self.as_fp8()
+            return (jnp.float32(units) * scales).astype(self.dtype)
         codes, scales = self.codes[...], self.scales[...]
         if self.kind == "int8":
             units = (codes.astype(jnp.float32) - 128) * (1 / 127)

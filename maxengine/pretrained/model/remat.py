@@ -1,29 +1,92 @@
-"""Chooses what the backward pass keeps: everything, each layer's input, or that on the host."""
+"""Gradient checkpointing: chooses what the backward pass keeps, and what it computes again."""
 
 import functools
 import logging
+import operator
 from collections.abc import Callable
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import jax
 from jax import Array
 
 from maxengine._sharding.processes import warn
 from maxengine._state.graph import notes_on
+from maxengine._state.parts import Budget
 from maxengine.pretrained.model import device
-from maxengine.pretrained.model.config import Config
 from maxengine.pretrained.model.tiles import map_tiles
 
 Remat: TypeAlias = bool | Literal["offload"]
 
-LAYER_INPUT = "layer_input"  # The name under which a layer's input is offloaded.
-_WIDEST_TILE = 2**25  # The entries of an MLP's intermediate on one device.
-_TILES_AND_HEAD = 3 * 2**29  # About the bytes that one tile, or one chunk of the head, works in.
+# What a layer names with `checkpoint_name`: its input, what its attention or its recurrence gives,
+# and the result of each linear layer.
+LAYER_INPUT, MIXED, PRODUCT = "layer_input", "mixed", "product"
+
+_LARGE_TILE, _SMALL_TILE = 2**27, 2**25  # The entries of an MLP's intermediate on one device.
+_HEAD = 3 * 2**29  # About the bytes that a chunk of the head, or a layer's joined weights, take.
+_MARGIN = 0.92  # The share of a device that a plan may be estimated to fill.
 _WHAT_IT_DOES = {
-    False: "all activations are kept",
-    True: "each layer is computed again in the backward pass",
+    "everything": "all activations are kept",
+    "products": "the results of products and of attention are kept",
+    "mixed": "attention's result is kept, and the rest of each layer is computed again",
+    "inputs": "each layer is computed again in the backward pass",
     "offload": "each layer is computed again, from an input that waits in the host's memory",
 }
+
+
+class Widths(NamedTuple):
+    """A model's sizes, in entries for one token.
+
+    Attributes:
+      hidden: Of one layer's input.
+      inputs, mixed, products: Of all that its layers name so.
+      all_inner, inner: Of the MLPs and the mixers of all layers, and of the widest layer.
+    """
+
+    hidden: int
+    inputs: int
+    mixed: int
+    products: int
+    all_inner: int
+    inner: int
+
+
+class Plan(NamedTuple):
+    """What is kept, as a key of `_WHAT_IT_DOES`, and the tile that a layer's parts run in, or 0."""
+
+    keeps: str
+    tile: int = 0
+
+    def entries(self, widths: Widths, tokens: int) -> int:
+        """Returns about how many activations a device holds at the backward pass's peak."""
+        if self.keeps == "everything":  # A loss may run the model twice, as DPO does on flat pairs.
+            return 3 * tokens * (10 * widths.inputs + 4 * widths.all_inner)
+        kept = widths.inputs * (self.keeps != "offload") + widths.mixed * (MIXED in self.names)
+        kept += widths.products * (PRODUCT in self.names)
+        return tokens * (kept + 10 * widths.hidden) + 7 * (self.tile or tokens * widths.inner)
+
+    @property
+    def names(self) -> list[str]:
+        return {"products": [MIXED, PRODUCT], "mixed": [MIXED]}.get(self.keeps, [])
+
+    def checkpointed(self, layer: Callable[..., Any], repeats: int) -> Callable[..., Any]:
+        """Returns the layer under this plan, as the body of a scan of this length."""
+        if self.keeps == "everything":
+            return layer
+        policy = jax.checkpoint_policies.save_and_offload_only_these_names(
+            names_which_can_be_saved=self.names,
+            names_which_can_be_offloaded=[LAYER_INPUT] * (self.keeps == "offload"),
+            offload_src="device",
+            offload_dst="pinned_host",
+        )
+        # A loop keeps the two passes apart by itself, and a barrier would copy all that it reads.
+        return jax.checkpoint(layer, policy=policy, prevent_cse=repeats == 1 or self.tile > 0)
+
+    def runner(self, width: int, rows: int) -> Callable[..., Any]:
+        """Returns a function that runs a layer's parts, in tiles if the plan has them."""
+        if not self.tile:
+            return operator.call
+        fits = self.tile // (width * device.rows_per_device(rows))
+        return functools.partial(map_tiles, 1 << max(fits.bit_length() - 1, 6))
 
 
 def check(remat: object) -> None:
@@ -31,57 +94,49 @@ def check(remat: object) -> None:
         raise ValueError(f"remat={remat!r} is unknown. Pass None, False, True or 'offload'.")
 
 
-def choose(
-    config: Config, widths: int, shape: tuple[int, ...], itemsize: int, state_bytes: int
-) -> Remat:
-    """Returns the fastest setting that leaves a margin, by an estimate.
+def plans_for(remat: Remat | None) -> list[Plan]:
+    """Returns the plans that a setting allows, the fastest first."""
+    if remat is False:
+        return [Plan("everything")]
+    keeps = "offload" if remat == "offload" else "inputs"
+    if device.is_cpu():  # Tiles stay in its caches, and it has no other memory to offload to.
+        return [Plan("everything")] * (remat is None) + [Plan(keeps, _SMALL_TILE)]
+    plans = [Plan(keeps, tile) for tile in (0, _LARGE_TILE, _SMALL_TILE)]
+    if remat is None:  # A GPU computes elementwise parts again faster than it stores them.
+        return [Plan("products"), Plan("mixed"), *plans, *plans_for("offload")[1:]]
+    return plans
+
+
+def choose(remat: Remat | None, widths: Widths, tokens: int, itemsize: int, budget: Budget) -> Plan:
+    """Returns the fastest plan that is estimated to fit, or a later one if that did not.
 
     Args:
-      widths: The sum of those of all layers' MLPs and mixers.
-      shape: That of the tokens.
+      tokens: How many a device has.
       itemsize: The bytes of an activation.
-      state_bytes: What the weights, their gradients and Adam's moments take on each device.
     """
-    tokens, free = device.rows_per_device(shape[0]) * shape[1], device.memory() - state_bytes
-    hidden = tokens * config.hidden_size * itemsize
-    everything = config.layers * 10 * hidden + 4 * tokens * widths * itemsize
-    inputs = (config.layers + 10) * hidden + _TILES_AND_HEAD
-    if everything <= free / 3:  # A loss may run the model twice, as DPO does on flat pairs.
-        return False
-    return True if inputs <= 0.8 * free or device.is_cpu() else "offload"
+    plans, free = plans_for(remat), device.memory() - budget.held
+    if not device.is_cpu():
+        free -= int((1 - _MARGIN) * device.memory()) + _HEAD
+    fits = [plan.entries(widths, tokens) * itemsize <= free for plan in plans]
+    index = min([*fits, True].index(True) + budget.refusals, len(plans) - 1)
+    budget.could_take_less |= index < len(plans) - 1
+    return plans[index]
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def announced(config: Config, choice: Remat, x: Array) -> Array:
-    """Returns `x`, and logs the choice the first time that a gradient is traced through it."""
+def announced(config: object, plan: Plan, x: Array) -> Array:
+    """Returns `x`, and logs the plan the first time that a gradient is traced through it."""
     return x
 
 
 @announced.defjvp
-def _announce(config: Config, choice: Remat, inputs: Any, changes: Any) -> tuple[Array, Array]:
-    if choice not in (told := notes_on(config).setdefault("remat", set())):
-        told.add(choice)
-        say = warn if choice else logging.getLogger("maxengine").info
+def _announce(config: object, plan: Plan, inputs: Any, changes: Any) -> tuple[Array, Array]:
+    if plan.keeps not in (told := notes_on(config).setdefault("remat", set())):
+        told.add(plan.keeps)
+        is_fastest = plan.keeps in ("everything", "products")
+        say = logging.getLogger("maxengine").info if is_fastest else warn
         say(
-            f"Chose remat={choice!r} for a device with {device.memory() / 2**30:.0f} GiB: "
-            f"{_WHAT_IT_DOES[choice]}. Pass remat= to load to choose for yourself."
+            f"To fit a device with {device.memory() / 2**30:.0f} GiB, {_WHAT_IT_DOES[plan.keeps]}. "
+            "Pass remat= to load to choose for yourself."
         )
     return inputs[0], changes[0]
-
-
-def rematerialised(layer: Callable[..., Any], remat: Remat) -> Callable[..., Any]:
-    if remat != "offload":
-        return jax.checkpoint(layer) if remat else layer
-    policy = jax.checkpoint_policies.save_and_offload_only_these_names(
-        names_which_can_be_saved=[],
-        names_which_can_be_offloaded=[LAYER_INPUT],
-        offload_src="device",
-        offload_dst="pinned_host",
-    )
-    return jax.checkpoint(layer, policy=policy)
-
-
-def tiling(width: int, rows: int) -> Callable[..., Any]:
-    """Returns a function that runs a layer's parts in tiles, if they would be too wide."""
-    fits = _WIDEST_TILE // (width * device.rows_per_device(rows))
-    return functools.partial(map_tiles, 1 << max(fits.bit_length() - 1, 6))

@@ -101,7 +101,7 @@ class Weights:
         def part(name: str, index: tuple[slice, ...]) -> list[np.ndarray]:
             return [self._part_of(name, tensor.shape, index).astype(dtype, copy=False)]
 
-        return self._on_devices(tensor, [tensor.shape], part)[0]
+        return self._on_devices(tensor, tensor.shape, [tensor.shape], part)[0]
 
     def _part_of(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> np.ndarray:
         if self._is_in_pieces(name):
@@ -115,30 +115,36 @@ class Weights:
 
     def _read_quantized(self, kind: str, tensor: Tensor) -> Any:
         shapes = quantized.packed_shapes(kind, tensor.shape)
-        block = tensor.shape[-1] // shapes[1][-1]
+        pieces = quantized.split_as(kind, tensor.shape)
+        block = tensor.shape[-1] // pieces[-1]
 
         def part(name: str, index: tuple[slice, ...]) -> list[np.ndarray]:
-            *rows, blocks = index
-            columns = slice(blocks.start * block, blocks.stop * block)
+            *rows, own = index
+            columns = slice(own.start * block, own.stop * block)
+            if kind == "fp8":  # A row's scale depends on all of its columns.
+                columns = slice(0, tensor.shape[-1])
             weight = self._part_of(name, tensor.shape, (*rows, columns))
             flat = weight.reshape(-1, weight.shape[-1])
-            packed = quantized.pack(kind, flat, blocks.stop - blocks.start)
+            codes, scales = quantized.pack(kind, flat, 1 if kind == "fp8" else own.stop - own.start)
+            packed = codes[:, own] if kind == "fp8" else codes, scales
             return [x.reshape(*weight.shape[:-1], -1) for x in packed]
 
-        return quantized.QuantizedWeight(kind, self.dtype, *self._on_devices(tensor, shapes, part))
+        arrays = self._on_devices(tensor, pieces, shapes, part)
+        return quantized.QuantizedWeight(kind, self.dtype, *arrays)
 
     def _on_devices(
         self,
         tensor: Tensor,
+        shape: tuple[int, ...],
         shapes: Sequence[tuple[int, ...]],
         part: Callable[..., list[np.ndarray]],
     ) -> list[Array]:
-        """Makes an array of each shape, split over the mesh as the last can be.
+        """Makes an array of each of `shapes`, split over the mesh as `shape` can be.
 
         Args:
-          part: Takes a tensor's name and slices of the last shape, and returns a part of each.
+          part: Takes a tensor's name and slices of `shape`, and returns a part of each.
         """
-        layers, shape = tensor.stack, shapes[-1]
+        layers = tensor.stack
 
         def parts(given: tuple[slice, ...], device: Any = None) -> list[Array]:
             pairs = zip(given[-len(shape) :], shape, strict=True)
@@ -149,12 +155,15 @@ class Weights:
 
         if self._mesh is None:
             return parts((slice(None),) * len(shape))
-        sharding = NamedSharding(self._mesh, spec_of(tensor, shape, self._mesh))
-        indices = sharding.addressable_devices_indices_map((*layers, *shape))
+        mesh = self._mesh
+        shardings = [NamedSharding(mesh, spec_of(tensor, min(x, shape), mesh)) for x in shapes]
+        indices = shardings[0].addressable_devices_indices_map((*layers, *shape))
         shards = [parts(index, device) for device, index in indices.items()]  # type: ignore[arg-type]
         return [
             jax.make_array_from_single_device_arrays((*layers, *full), sharding, list(own))
-            for full, own in zip(shapes, zip(*shards, strict=True), strict=True)
+            for full, sharding, own in zip(
+                shapes, shardings, zip(*shards, strict=True), strict=True
+            )
         ]
 
     def replicated(self, x: np.ndarray) -> Array:

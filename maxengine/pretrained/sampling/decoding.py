@@ -150,7 +150,8 @@ def _taken_apart(stacked: Flat, index: Array) -> Flat:
     layer, constants = jax.tree.map(lambda x: x[index], stacked.module())
     for _, parent in list(nnx.iter_modules(layer)):
         for name, child in list(vars(parent).items()):
-            if type(child) is Linear:  # Routers and experts stay as they are.
+            # Routers and experts stay as they are, and so does a layer that rounds its input.
+            if type(child) is Linear and not child.multiplies_in_fp8:
                 setattr(parent, name, _Transposed(child))
     return Flat.of((layer, constants))
 

@@ -26,8 +26,8 @@ def attend(
       window: How many positions back a query sees, its own included.
     """
     rows, length, heads, _ = query.shape
-    if fused.is_usable(query, key):
-        return fused.attend(query, key, value, layout, window, scale)
+    if kernels := fused.kernels_for(query, key):
+        return fused.attend(query, key, value, layout, window, scale, kernels)
     if length > _LONGEST_DENSE:
         fits = int((_SCORES_IN_A_TILE / (device.rows_per_device(rows) * heads)) ** 0.5)
         largest = _CPU_TILE if device.is_cpu() else max(fits // 128, 1) * 128

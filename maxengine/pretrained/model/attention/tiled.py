@@ -12,8 +12,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from maxengine.pretrained.model.attention.layout import Layout, needed_tiles, visible
+from maxengine.pretrained.model.remat import MIXED
 from maxengine.pretrained.model.tiles import join, padded, split, tile_size
 
 MASKED = -1e30  # With -inf, a query that sees nothing in a tile would get NaN.
@@ -87,7 +89,8 @@ def _forward(
         return results[0].swapaxes(1, 2), results[1]
 
     needed = needed_tiles(layout, window, size)
-    result, log_totals = jax.lax.map(from_tile, (*split((query, layout), size), needed))
+    saved = jax.lax.map(from_tile, (*split((query, layout), size), needed))
+    result, log_totals = (checkpoint_name(x, MIXED) for x in saved)
     return join(result), (query, key, value, layout, window, needed, result, log_totals)
 
 

@@ -11,6 +11,7 @@ from maxengine.pretrained.model.device import by_rows
 from maxengine.pretrained.model.experts import Experts, Router
 from maxengine.pretrained.model.families.gemma3 import GemmaLayer
 from maxengine.pretrained.model.layers import MLP, Attention, Heads, Layer, Routing, gated
+from maxengine.pretrained.model.linear import project
 from maxengine.pretrained.model.parts import Parts, Weight, normalized
 from maxengine.pretrained.model.rotary import Rotation, rotate
 from maxengine.pretrained.model.sums import look_up
@@ -94,11 +95,12 @@ class Gemma4Attention(Attention):
             self.v_proj = parts.linear("v_proj", key_size, hidden_size)
 
     def inputs(self, x: Array, rotation: Rotation) -> tuple[tuple[Array, ...], None]:
-        query = rotate(self.q_norm(self._by_head(self.q_proj(x))), rotation)
+        layers = (getattr(self, x) for x in ("q_proj", "k_proj", "v_proj") if hasattr(self, x))
+        query, *others = map(self._by_head, project(x, *layers))
+        query = rotate(self.q_norm(query), rotation)
         if self.source is not None:
             return (query,), None
-        key = self._by_head(self.k_proj(x))
-        value = self._by_head(self.v_proj(x)) if self.has_values else key
+        key, value = others[0], others[-1]  # Some layers take their values from their keys.
         value = normalized(value, self.k_norm.epsilon).astype(x.dtype)
         return (query, rotate(self.k_norm(key), rotation), value), None
 

@@ -11,6 +11,7 @@ from maxengine.pretrained.model.device import by_rows
 from maxengine.pretrained.model.experts import Gate
 from maxengine.pretrained.model.families.qwen3_moe import SparseMLP
 from maxengine.pretrained.model.layers import MLP, Attention, Layer, Routing, gated
+from maxengine.pretrained.model.linear import project
 from maxengine.pretrained.model.parts import Norm, Parts, Weight
 from maxengine.pretrained.model.rotary import Rotation, rotate
 
@@ -71,7 +72,7 @@ class GatedAttention(Attention):
         self.v_proj = parts.linear("v_proj", key_size, hidden_size)
 
     def inputs(self, x: Array, rotation: Rotation) -> tuple[tuple[Array, ...], Array]:
-        both, key, value = (self._by_head(f(x)) for f in (self.q_proj, self.k_proj, self.v_proj))
+        both, key, value = map(self._by_head, project(x, self.q_proj, self.k_proj, self.v_proj))
         query, gate = both[..., ::2, :], both[..., 1::2, :]
         query, key = rotate(self.q_norm(query), rotation), rotate(self.k_norm(key), rotation)
         return (query, key, value), gate
@@ -107,7 +108,8 @@ class GatedDeltaNet(nnx.Module):
         steps = jax.nn.softplus(self.in_proj_a(x, in_float32=True) + self.dt_bias[...])
         log_decays = -jnp.exp(self.A_log[...]) * steps
         rates = jax.nn.sigmoid(self.in_proj_b(x, in_float32=True))
-        return (by_rows(self.in_proj_qkv(x)), log_decays, rates), by_rows(self.in_proj_z(x))
+        channels, gate = map(by_rows, project(x, self.in_proj_qkv, self.in_proj_z))
+        return (channels, log_decays, rates), gate
 
     def recur(
         self,
