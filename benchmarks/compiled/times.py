@@ -15,6 +15,7 @@ from flax import nnx
 import cards
 import sizes
 from maxengine.post_training import DistillEngine, DPOEngine, GRPOEngine, SFTEngine
+from maxengine.post_training._sizing import rounded_up
 from maxengine.pretrained import Decoder, LoRA, load
 from maxengine.pretrained.model.experts import ExpertMatrices, Router
 from roofline import PEAK, Estimate
@@ -72,23 +73,29 @@ def engine_for(step: Step, mesh: Any) -> Any:
     return kinds[step.engine](trained, optax.adamw(1e-4), clip_norm=1.0, **teacher)
 
 
-def batch_for(step: Step) -> tuple[Any, list[int]]:
-    """Returns the batch, and the length of each of its texts. Groups have prompts of `length`."""
+def batch_for(step: Step) -> tuple[Any, list[range]]:
+    """Returns the batch, and the positions of each text. Prompts and answers have `length`."""
+    prompt_at, answer_at = range(step.length), range(step.length, 2 * step.length)
     ids = jax.ShapeDtypeStruct((step.rows, step.length), np.int32)
     rows, prompt = {"tokens": ids, "loss_mask": ids}, {"prompt": ids}
     if step.engine == "dpo":
-        return prompt | {"chosen": rows, "rejected": rows}, [step.length] * 3 * step.rows
+        return prompt | {"chosen": rows, "rejected": rows}, [
+            prompt_at,
+            answer_at,
+            answer_at,
+        ] * step.rows
     if step.engine == "grpo":
         group = dict.fromkeys(rows, ids.update(shape=(1, *ids.shape)))
         group["advantages"] = jax.ShapeDtypeStruct((1, step.rows), np.float32)
-        return group | {"prompt": ids.update(shape=(1, step.length))}, [step.length] * (
-            step.rows + 1
-        )
-    lengths = [step.length // step.documents] * step.documents * step.rows
-    return rows | {"segment_ids": ids, "positions": ids}, lengths
+        return group | {"prompt": ids.update(shape=(1, step.length))}, [
+            prompt_at,
+            *[answer_at] * step.rows,
+        ]
+    texts = [range(step.length // step.documents)] * step.documents * step.rows
+    return rows | {"segment_ids": ids, "positions": ids}, texts
 
 
-def forward_flops(model: Decoder, lengths: list[int]) -> tuple[float, float]:
+def forward_flops(model: Decoder, texts: list[range]) -> tuple[float, float]:
     """Returns the useful FLOPs in the weights' products, and those in attention."""
     chosen = next((x.chosen for _, x in nnx.iter_modules(model) if isinstance(x, Router)), 0)
     weights, attention = 0.0, 0.0
@@ -97,33 +104,40 @@ def forward_flops(model: Decoder, lengths: list[int]) -> tuple[float, float]:
         weights += share * math.prod(layer.weight.shape)
     for numbers, layer in (x for x in model.stacks() if not x.layer.is_recurrent):
         for window in model.config.constants(numbers).window:
-            pairs = sum(np.minimum(np.arange(1.0, x + 1), window).sum() for x in lengths)
+            pairs = sum(np.minimum(np.array(x) + 1.0, window).sum() for x in texts)
             attention += 4 * layer.mixer.width * pairs
-    return 2 * weights * sum(lengths), attention
+    return 2 * weights * sum(map(len, texts)), attention
 
 
-def limit(step: Step, engine: Any, lengths: list[int]) -> float:
+def limit(step: Step, engine: Any, texts: list[range]) -> float:
     """Returns the seconds that the useful FLOPs take at the peak. Nothing is computed again."""
-    products, attention = forward_flops(engine.model, lengths)
+    products, attention = forward_flops(engine.model, texts)
     products /= 2 if step.quantize == "fp8" else 1
     total = (2 if step.targets else 3) * products + 3.5 * attention
     other = getattr(engine, "teacher", None) or getattr(engine, "reference", None)
-    return (total + (0 if other is None else sum(forward_flops(other, lengths)))) / PEAK
+    return (total + (0 if other is None else sum(forward_flops(other, texts)))) / PEAK
+
+
+def seen_share(step: Step, texts: list[range]) -> float:
+    """Returns the share of a causal row that attention visits. Groups are laid out in one row."""
+    tokens = sum(map(len, texts))
+    row = step.length if step.engine in ("sft", "distill") else rounded_up(tokens)
+    # Each query also visits about a tile of 128 keys that it does not see.
+    return min(sum(sum(x) + 128 * len(x) for x in texts) / (max(tokens, row) * row / 2), 1)
 
 
 def report(name: str, gpu_config: Path, top: int, keep: Path | None) -> None:
     step, start = STEPS[name], time.perf_counter()
     mesh = jax.make_mesh((1,), ("data",), devices=devices_of("", gpu_config, 1))
-    batch, lengths = batch_for(step)
+    batch, texts = batch_for(step)
     with cards.as_card(step.gibibytes):
         engine = nnx.eval_shape(lambda: engine_for(step, mesh))
         memory = engine.memory_report(batch)["total"]
         seconds, text = time.perf_counter() - start, engine.lower(batch).compile().as_text()
     if keep:
         (keep / f"{name}.txt").write_text(text)
-    # A document shares its first and its last tile of 128 with its neighbours.
-    estimate = Estimate(text, seen=min(1 / step.documents + 256 / step.length, 1))
-    least = limit(step, engine, lengths)
+    estimate = Estimate(text, seen_share(step, texts))
+    least = limit(step, engine, texts)
     times = (
         f"{1e3 * estimate.seconds:,.0f}",
         f"{1e3 * least:,.0f}",

@@ -106,7 +106,7 @@ def training(model: Decoder, tokens: int, rounds: int, peer: Any) -> None:
     measured = f"{1000 * step:,.0f} ms, {tokens / step:,.0f} tokens a second, in {size:.1f} GiB"
     print_row(f"A step on {tokens:,} tokens", measured, *ratios(seconds))
     if jax.default_backend() == "gpu":
-        estimate = Estimate(engine.lower(batch).compile().as_text())
+        estimate = Estimate(engine.lower(batch).compile().as_text() or "")
         estimated = f"{1000 * estimate.seconds:,.0f} ms: {estimate.by_category()}"
         print_row("The same, estimated for an H100", estimated, "", "")
 

@@ -93,7 +93,7 @@ def _statistics(card: jax.Device | None) -> dict[str, int]:
 def fits(compiled: jax.stages.Compiled, sharding: jax.sharding.Sharding) -> bool:
     """Returns False if a program is known to need more than a device of `sharding` has left."""
     stats: PyTree = compiled.memory_analysis()
-    card = min(sharding.addressable_devices or sharding.device_set, key=lambda x: x.id)
+    card = next(iter(sharding.addressable_devices or sharding.device_set))
     if stats is None or (limit := card_memory(card)) is None:
         return True
     held = stats.argument_size_in_bytes

@@ -267,8 +267,8 @@ class Decoder(Part):
         inner = [x.layer.mlp_width + x.layer.mixer.width for x in stacks]
         counts = np.array([len(x.numbers) for x in stacks])
         mixed, products = zip(*(x.layer.named_widths for x in stacks), strict=True)
-        sums = (int(counts @ each) for each in (mixed, products, inner))
-        return rematting.Widths(hidden, hidden * self.config.layers, *sums, max(inner))
+        sums = [int(counts @ each) for each in (mixed, products, inner)]
+        return rematting.Widths._make([hidden, hidden * self.config.layers, *sums, max(inner)])
 
     def _state_bytes(self) -> int:
         """Outside an engine's step, guesses what a device holds if Adam trains this model alone."""

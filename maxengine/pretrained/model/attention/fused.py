@@ -66,8 +66,8 @@ def attend(
     axes = Axes.current()
     rows = axes.rows if len(key) % shards_along(axes.rows) == 0 else ()
     heads = jax.P(rows, None, axes.tensor if key.shape[2] % shards_along(axes.tensor) == 0 else ())
-    fn = functools.partial(_attend, choices, scale)
-    fn = kernels.on_each_device(fn, (heads, jax.P(rows), jax.P()), heads)
+    specs = heads, jax.P(rows), jax.P()
+    fn = kernels.on_each_device(functools.partial(_attend, choices, scale), specs, heads)
     inputs = padded((query, key, value), MULTIPLE), layout.filled_to(MULTIPLE), jnp.int32(window)
     return fn(*inputs)[:, : query.shape[1]]
 
@@ -119,11 +119,13 @@ def _error(kernel: Kernel, dtype: Any, heads: int, kv_heads: int, features: int)
     if kernel == Cudnn(has_mask=False):
         ends, window = np.full_like(ends, len(places)), len(places)
     layout = Layout(*jnp.broadcast_arrays(places, ends, places, False))
-    rest: Any = layout, window, features**-0.5
+    rest: Any = {"layout": layout, "window": window, "scale": features**-0.5}
     return trials.largest_error(
-        lambda x: attend(*x, *rest, choices=(kernel,)),
-        lambda x: tiled.attend(*x, *rest, largest_tile=128),
-        trials.normal(dtype, *[(2, len(places), x, features) for x in (heads, kv_heads, kv_heads)]),
+        lambda *x: attend(*x, **rest, choices=(kernel,)),
+        lambda *x: tiled.attend(*x, **rest, largest_tile=128),
+        *trials.normal(
+            dtype, *[(2, len(places), x, features) for x in (heads, kv_heads, kv_heads)]
+        ),
     )
 
 
