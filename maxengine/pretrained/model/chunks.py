@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from maxengine.pretrained.model.device import by_rows
+from maxengine.pretrained.model.remat import PRODUCT
 
 
 def _unit(x: Array) -> Array:
@@ -37,7 +39,7 @@ def _inverse(precision: jax.lax.Precision, below: Array) -> Array:
 @_inverse.defjvp
 def _change_of_inverse(precision: jax.lax.Precision, inputs: Any, changes: Any) -> Any:
     """Two products are much faster than the two further solves that JAX would derive."""
-    inverse = _inverse(precision, *inputs)
+    inverse = checkpoint_name(_inverse(precision, *inputs), PRODUCT)
     times = functools.partial(jnp.matmul, precision=precision)
     return inverse, -times(times(inverse, changes[0]), inverse)
 
@@ -153,11 +155,11 @@ def _linear_scan(precision: Any, first: Array, *steps: Array, reverse: bool) -> 
         faded = (kept[..., None] * by_level).sum(axis=-2).reshape(state.shape)
         return by_rows(faded + written - jnp.matmul(erased, state, precision=precision)), state
 
-    return jax.lax.scan(step, first, steps, reverse=reverse)
+    return jax.lax.scan(step, first, steps, reverse=reverse, unroll=2)
 
 
 def _carry_and_keep(precision: Any, first: Array, *steps: Array) -> Any:
-    last, states = _carry(precision, first, *steps)
+    last, states = (checkpoint_name(x, PRODUCT) for x in _carry(precision, first, *steps))
     return (last, states), (*steps[:2], states)
 
 

@@ -144,8 +144,10 @@ class Layer(nnx.Module):
         shapes = [x.weight.shape for _, x in nnx.iter_modules(self) if isinstance(x, Linear)]
         dense = sum(shape[1] for shape in shapes if len(shape) == 3)
         of_experts = 5 * self.mlp_width // 2 if any(len(shape) == 4 for shape in shapes) else 0
-        last = self.mixer.out_proj if self.is_recurrent else self.mixer.o_proj
-        return last.weight.shape[-1], dense + of_experts
+        if not self.is_recurrent:
+            return self.mixer.width, dense + of_experts
+        mixed = self.mixer.out_proj.weight.shape[-1]  # It also keeps two such arrays in float32.
+        return mixed, dense + of_experts + 4 * mixed
 
     def __call__(
         self,

@@ -1,5 +1,6 @@
 """Linear layers with their adapters, and trained rows of the embedding and the head."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -79,8 +80,10 @@ def project(x: Array, *layers: Linear) -> list[Array]:
     if not _are_joined(x, layers):
         return [layer(x) for layer in layers]
     results = checkpoint_name(_of_all(x.reshape(-1, x.shape[-1]), layers), PRODUCT)
-    ends = np.cumsum([layer.weight.shape[0] for layer in layers[:-1]], dtype=int)
-    return [y.reshape(*x.shape[:-1], -1) for y in jnp.split(results, ends, axis=1)]
+    results = results.reshape(*x.shape[:-1], -1)
+    ends = np.cumsum([0, *(layer.weight.shape[0] for layer in layers)])
+    # XLA fuses the gradient of slices into what computes it, and not that of `jnp.split`.
+    return [results[..., start:end] for start, end in itertools.pairwise(ends)]
 
 
 def _are_joined(x: Array, layers: Sequence[Linear]) -> bool:

@@ -121,8 +121,8 @@ def _error(kernel: Kernel, dtype: Any, heads: int, kv_heads: int, features: int)
     layout = Layout(*jnp.broadcast_arrays(places, ends, places, False))
     rest: Any = {"layout": layout, "window": window, "scale": features**-0.5}
     return trials.largest_error(
-        lambda *x: attend(*x, **rest, choices=(kernel,)),
-        lambda *x: tiled.attend(*x, **rest, largest_tile=128),
+        functools.partial(attend, **rest, choices=(kernel,)),
+        functools.partial(tiled.attend, **rest, largest_tile=128),
         *trials.normal(
             dtype, *[(2, len(places), x, features) for x in (heads, kv_heads, kv_heads)]
         ),
