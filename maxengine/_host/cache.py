@@ -26,18 +26,26 @@ class Program:
     """A step function, jitted for one signature of its arguments.
 
     Attributes:
-      budget: What `jitted` tells the model of the memory.
+      jit: Makes `jitted`, which tells the model this `budget`.
       flops: The model's FLOPs in one call.
       need: The memory that one call takes.
       is_read: Whether the program reads each argument, once that has been asked.
     """
 
-    jitted: PyTree
+    jit: Callable[[Budget], PyTree]
     budget: Budget
     is_compiled: bool = False
     flops: float = 0.0
     need: Need = dataclasses.field(default_factory=Need)
     is_read: list[bool] | None = None
+
+    def __post_init__(self) -> None:
+        self.jitted = self.jit(self.budget)
+
+    def take_next_plan(self) -> None:
+        """Has the model keep less, the next time that this is compiled."""
+        self.budget = Budget.of(self.budget.held, self.budget.refusals + 1)
+        self.jitted, self.is_compiled = self.jit(self.budget), False
 
 
 class _Recent(Generic[Value]):

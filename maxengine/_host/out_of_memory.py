@@ -75,8 +75,12 @@ class Need(NamedTuple):
 
     def explain(self, error: BaseException) -> None:
         """Adds the sizes and the remedies to an error, if it says that memory ran out."""
-        if "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower():
+        if ran_out(error):
             error.add_note(self.describe())
+
+
+def ran_out(error: BaseException) -> bool:
+    return "RESOURCE_EXHAUSTED" in str(error) or "out of memory" in str(error).lower()
 
 
 def card_memory(card: jax.Device | None) -> int | None:

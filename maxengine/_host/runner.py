@@ -5,6 +5,7 @@ A user may change the engine between any two calls, so each call starts with `Ru
 
 import contextlib
 import contextvars
+import functools
 import itertools
 import weakref
 from collections.abc import Iterable, Iterator
@@ -18,7 +19,7 @@ from maxengine._host import binding, program
 from maxengine._host.cache import Program, Programs
 from maxengine._host.flops import count_flops
 from maxengine._host.misuse import out_of_reach
-from maxengine._host.out_of_memory import Need, explained, fits
+from maxengine._host.out_of_memory import Need, fits, ran_out
 from maxengine._host.reporting import Launch, Reporter
 from maxengine._host.signals import HeldInterrupts
 from maxengine._host.watch import OUTSIDE, Watch, changed_settings, same_objects
@@ -59,6 +60,10 @@ def refusing_steps(runners: Iterable["Runner"], error: Exception) -> Iterator[No
         yield
     finally:
         _refusals.reset(token)
+
+
+class _TryAgain(Exception):
+    """A step found no memory before it had changed anything, and now has a smaller plan."""
 
 
 class Runner:
@@ -212,6 +217,11 @@ class Runner:
 
     def train(self, fn: step.StepFunction, arg: Batch | Accumulator, donate: bool) -> StepMetrics:
         """Runs a function that updates the weights."""
+        while True:
+            with contextlib.suppress(_TryAgain):
+                return self._train(fn, arg, donate)
+
+    def _train(self, fn: step.StepFunction, arg: Batch | Accumulator, donate: bool) -> StepMetrics:
         for runners, error in _refusals.get():
             if self in runners:
                 raise error
@@ -223,7 +233,13 @@ class Runner:
             if donate:
                 self.claim(arg.leaves if isinstance(arg, Batch) else [])
             with HeldInterrupts():
-                (held, kept), (metrics, report) = self._call(compiled.jitted, (arg,), buffers)
+                try:
+                    (held, kept), (metrics, report) = self._call(compiled.jitted, (arg,), buffers)
+                except Exception as error:  # Something else may have filled the card since.
+                    if not self._next_plan_may_help(compiled, error):
+                        raise
+                    compiled.take_next_plan()
+                    raise _TryAgain from None
                 program.write_back(self._variables, held)
                 self._seen[: self._donated] = held
                 self._owned, self._owns_all = held if donate else [], donate
@@ -279,28 +295,44 @@ class Runner:
         self, fn: step.StepFunction, args: PyTree, *, trains: bool, donate: bool
     ) -> Program:
         def make() -> Program:
-            budget = Budget(program.held_bytes(self.structure, self.values(), self.shardings))
-            return Program(self._jit(fn, budget, trains=trains, donate=donate), budget)
+            how: PyTree = {"trains": trains, "donate": donate}
+            jit = functools.partial(program.jit, fn, self.structure, self._holder, **how)
+            held = program.held_bytes(self.structure, self.values(), self.shardings)
+            return Program(jit, Budget.of(held))
 
         return self._known[-1].get((fn, donate), signature(args), make)
 
-    def _jit(self, fn: step.StepFunction, budget: Budget, **how: bool) -> PyTree:
-        return program.jit(fn, self.structure, self._holder, budget, **how)
-
     def _fitted(self, fn: step.StepFunction, args: PyTree, buffers: PyTree, **how: bool) -> PyTree:
-        """Traces and compiles `fn`, again and again while it does not fit and could take less."""
+        """Returns `fn` traced and compiled, under the first of the model's plans that fits."""
+        refused = None
         while True:
             traced = self._trace(fn, args, buffers, **how)
             found = self._program(fn, args, **how)  # Loss scaling may have replaced all programs.
-            with explained(found.need):
-                compiled = traced.lower().compile()
-            if not found.budget.could_take_less:
-                return traced, compiled
-            self.wait(leave=0)  # Or a step that is still running would count as memory in use.
-            if fits(compiled, self.shardings["step"]):
-                return traced, compiled
-            found.budget = Budget(found.budget.held, found.budget.refusals + 1)
-            found.jitted = self._jit(fn, found.budget, **how)
+            lowered, is_final = (
+                traced.lower(),
+                found.is_compiled or not found.budget.could_take_less,
+            )
+            # With no backward pass, several plans give one program.
+            if is_final or refused is None or lowered.as_text() != refused.as_text():
+                try:
+                    compiled = lowered.compile()
+                except Exception as error:
+                    found.need.explain(error)
+                    if not self._next_plan_may_help(found, error):
+                        raise
+                else:
+                    if is_final or self._fits(compiled):
+                        return traced, compiled
+            refused = lowered
+            found.take_next_plan()
+
+    def _fits(self, compiled: jax.stages.Compiled) -> bool:
+        self.wait(leave=0)  # Or a step that is still running would count as memory in use.
+        return fits(compiled, self.shardings["step"])
+
+    def _next_plan_may_help(self, found: Program, error: Exception) -> bool:
+        is_alone = self.shardings["step"].is_fully_addressable  # Other hosts would not follow.
+        return is_alone and not self.is_lost and found.budget.could_take_less and ran_out(error)
 
     def _trace(
         self, fn: step.StepFunction, args: PyTree, buffers: PyTree, *, trains: bool, donate: bool

@@ -1,6 +1,7 @@
 """How a pretrained model, or a part of a model, has a say in its training under any engine."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 
 import jax
@@ -14,7 +15,7 @@ from maxengine._state.graph import Graph, Path, noted, notes_on
 TRAINABLE = nnx.All(nnx.Param)  # The default of `wrt`, which stands for `trainable_in(model)`.
 
 
-@dataclasses.dataclass(unsafe_hash=True)
+@dataclasses.dataclass(eq=False)
 class Budget:
     """What a model needs to know to fit a step's activations in a device's memory.
 
@@ -26,7 +27,13 @@ class Budget:
 
     held: int
     refusals: int = 0
-    could_take_less: bool = dataclasses.field(default=False, compare=False)
+    could_take_less: bool = False
+
+    @staticmethod
+    @functools.lru_cache(256)
+    def of(held: int, refusals: int = 0) -> "Budget":
+        """Returns the same one each time, which still has what a cached trace has set on it."""
+        return Budget(held, refusals)
 
 
 BUDGET = jax.make_user_context(None)  # That of the step being traced. It is a key of jit's cache.

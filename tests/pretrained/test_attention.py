@@ -154,19 +154,27 @@ def test_rows_go_to_the_fastest_kernel_that_is_right_for_them(forks, padding, wi
 
 
 @pytest.mark.parametrize(
-    ("length", "features", "gib", "expected"),
+    ("rows", "length", "features", "gib", "expected"),
     [
-        (512, 128, 18, [Cudnn(True)]),
-        (8192, 128, 18, [Cudnn(False), Cudnn(True), Flash(128)]),
-        (8192, 512, 59, [Flash(32)]),
-        (65_536, 128, 59, [Cudnn(False), Flash(128)]),
-        (65_536, 128, 18, [Flash(128)]),
+        (1, 512, 128, 18, [Cudnn(True)]),
+        (4, 8192, 128, 18, [Cudnn(False), Flash(128)]),
+        (1, 8192, 128, 18, [Cudnn(False), Cudnn(True), Flash(128)]),
+        (1, 8192, 512, 59, [Flash(32)]),
+        (1, 65_536, 128, 59, [Cudnn(False), Flash(128)]),
+        (1, 65_536, 128, 18, [Flash(128)]),
     ],
 )
-def test_a_step_holds_the_kernels_that_its_card_has_room_for(length, features, gib, expected):
-    query, key = (jax.ShapeDtypeStruct((1, length, x, features), jnp.bfloat16) for x in (32, 8))
+def test_a_step_holds_the_kernels_that_its_card_has_room_for(rows, length, features, gib, expected):
+    query, key = (jax.ShapeDtypeStruct((rows, length, x, features), jnp.bfloat16) for x in (32, 8))
     with cards.as_card(gib), mock.patch.object(device, "platform", lambda: "gpu"):
         assert list(map(repr, fused.kernels_for(query, key))) == list(map(repr, expected))
+
+
+def test_without_our_kernel_cudnn_takes_longer_rows(monkeypatch):
+    monkeypatch.setattr(type(fused.CUDNN), "passes", lambda trial, *_: trial is fused.CUDNN)
+    monkeypatch.setattr(device, "memory", lambda: 18 << 30)
+    heads = jax.ShapeDtypeStruct((1, 16_384, 32, 128), jnp.bfloat16)
+    assert fused.kernels_for(heads, heads) == (Cudnn(False), Cudnn(True))
 
 
 def test_the_real_cudnn_runs_its_forward_pass_once():

@@ -75,8 +75,9 @@ def test_a_model_on_every_fused_path_has_the_gradients_of_float32(
         found = gradients(folder, mesh=mesh and make_mesh(**mesh), **options)
     error = largest_error(found, expected)  # Gemma 4 is off by more on the portable paths too.
     assert error < 0.03 or error < 1.3 * largest_error(gradients(folder, **options), expected)
-    wanted = [fused.FLASH, fused.CUDNN, *[products.JOINED] * ("model" not in (mesh or {}))]
-    wanted += [grouped.GROUPED] * has_experts + [recurrence.AT_ONCE] * ("3_5" in family)
+    wanted = [fused.FLASH, fused.CUDNN, *[recurrence.AT_ONCE] * ("3_5" in family)]
+    if "model" not in (mesh or {}):
+        wanted += [products.JOINED, *[grouped.GROUPED] * has_experts]
     assert taken == {x.name for x in wanted}
 
 
@@ -165,7 +166,7 @@ def test_a_path_is_used_only_if_its_gradients_are_right_too(on_a_card, warnings_
     assert jax.jit(lambda: right.passes() and 1)() == 1  # It is tried while the step is traced.
     assert not wrong.passes() and not trial(lambda x: x * jnp.nan).passes()
     for _ in range(2):
-        wrong.warn_of_fallback()
+        assert not wrong.passes_or_warns()
     [warning] = warnings_of()
     assert "Sine is not used" in warning and "its results are off by 1 " in warning
 
@@ -179,3 +180,13 @@ def test_a_card_with_no_kernel_gets_the_portable_attention_and_one_warning(
     assert fused.kernels_for(heads, heads) == fused.kernels_for(heads, heads) == ()
     [warning] = (x for x in warnings_of() if "much slower" in x)
     assert "ValueError: Needs Ampere." in warning and "cuDNN's attention is not used" in caplog.text
+
+
+def test_float32_and_a_card_without_fp8_cores_are_warned_of(on_a_card, warnings_of, monkeypatch):
+    heads = jax.ShapeDtypeStruct((1, 2048, 2, 8), jnp.float32)
+    assert fused.kernels_for(heads, heads) == ()
+    a100 = mock.Mock(local_device=lambda: mock.Mock(compute_capability="8.0"))
+    monkeypatch.setattr(products, "device", a100)
+    assert not products.FP8_PRODUCT.passes_or_warns(BFLOAT16)
+    first, second = warnings_of()
+    assert "in float32" in first and "no fp8 cores" in second

@@ -9,12 +9,15 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from gpu import fused_paths
 
 import sizes
 from cards import products, traced_step
 from helpers import assert_close, snapshot, train
 from maxengine import Engine
-from maxengine._host import out_of_memory
+from maxengine._host import out_of_memory, runner
+from maxengine._host.runner import Runner
+from maxengine._state.parts import Budget
 from maxengine.post_training import DistillEngine, DPOEngine, SFTEngine
 from maxengine.pretrained import LoRA, load
 from maxengine.pretrained.model import device, remat
@@ -28,6 +31,7 @@ BATCH = {"tokens": PLACES * 7 % 40, "loss_mask": PLACES > 0, "positions": PLACES
 @pytest.fixture
 def card(monkeypatch):
     """Makes models plan as for an accelerator. `card.plans` has those that were chosen."""
+    Budget.of.cache_clear()
     card, choose = mock.Mock(plans=[], bytes=2**40), remat.choose
 
     def noted(*inputs):
@@ -133,6 +137,53 @@ def test_the_last_plan_is_run_even_if_it_does_not_fit(card, monkeypatch):
     monkeypatch.setattr(remat, "plans_for", lambda _: [Plan("mixed"), Plan("inputs")])
     assert SFTEngine(tuned(), optax.sgd(0.3), check_model=False).train_step(BATCH).step == 1
     assert card.plans[-2:] == [Plan("mixed"), Plan("inputs")]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", ["compile", "launch"])
+def test_running_out_of_memory_before_anything_changed_takes_the_next_plan(
+    card, monkeypatch, stage
+):
+    engine, other = (SFTEngine(tuned(), optax.sgd(0.3), check_model=False) for _ in range(2))
+    engine.eval_step(BATCH)
+    expected = [float(other.train_step(BATCH).loss) for _ in range(2)]
+    owner, name = (jax.stages.Lowered, "compile") if stage == "compile" else (Runner, "_call")
+    real, errors = getattr(owner, name), [jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: 9GiB")]
+
+    def failing_once(*inputs):
+        if errors:
+            raise errors.pop()
+        return real(*inputs)
+
+    monkeypatch.setattr(owner, name, failing_once)
+    assert [float(engine.train_step(BATCH).loss) for _ in range(2)] == pytest.approx(expected)
+    assert card.plans[-1] == Plan("mixed") and engine.step[...] == 2
+
+
+@pytest.mark.slow
+def test_a_report_leaves_a_compiled_step_as_it_is_and_equal_programs_compile_once(
+    card, monkeypatch
+):
+    engine = SFTEngine(tuned(), optax.sgd(0.3), check_model=False)
+    engine.train_step(BATCH)
+    monkeypatch.setattr(out_of_memory, "card_memory", lambda _: 1)
+    engine.memory_report(BATCH)
+    assert set(card.plans) == {Plan("products")}
+    with mock.patch.object(runner, "fits", wraps=runner.fits) as fits:
+        engine.eval_step(BATCH)
+    assert len(set(card.plans)) == 8 and fits.call_count <= 2
+
+
+def test_the_last_plan_makes_no_copy_of_the_weights(monkeypatch):
+    with mock.patch.object(device, "is_cpu", lambda: False):
+        *_, before, last = remat.plans_for(None)
+    model, counts = tuned("qwen3_moe", dtype="bfloat16"), []
+    for plan in before, last:
+        monkeypatch.setattr(remat, "choose", lambda *_, plan=plan: plan)
+        with fused_paths() as taken:
+            jax.eval_shape(model, np.ones((1, 200), int))
+        counts.append(len(taken))
+    assert counts == [4, 2]  # Attention's two kernels stay.
 
 
 def test_a_model_with_no_plans_is_traced_once(monkeypatch):

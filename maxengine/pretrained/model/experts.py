@@ -18,11 +18,12 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
-from maxengine.pretrained.model import device, grouped, kernels, products
+from maxengine._sharding.axes import Axes, shards_along
+from maxengine.pretrained.model import device, grouped, kernels, products, trials
 from maxengine.pretrained.model.layers import Routing, gated
 from maxengine.pretrained.model.linear import Linear
 from maxengine.pretrained.model.parts import Parts
-from maxengine.pretrained.model.remat import PRODUCT
+from maxengine.pretrained.model.remat import COPIES_WEIGHTS, PRODUCT
 
 _LARGEST_TILE = 512
 _WEIGHTS_IN_A_STEP = 2**27  # On an accelerator. Each tile of a step gets a copy of its expert's.
@@ -162,11 +163,15 @@ def _kernels_tile(share: int) -> int:
 
 def _has_kernel(share: int, dtype: Any) -> bool:
     """With few tokens for each expert, as in sampling, unpacking all experts would cost more."""
-    if share < kernels.SMALLEST_SIDE or dtype.itemsize != 2:
+    if share < kernels.SMALLEST_SIDE or not COPIES_WEIGHTS.value:
         return False
-    if not (passes := grouped.GROUPED.passes(dtype, _kernels_tile(share))):
-        grouped.GROUPED.warn_of_fallback(dtype, _kernels_tile(share))
-    return passes
+    if dtype.itemsize != 2:
+        grouped.GROUPED.warn_of_fallback(trials.IN_FLOAT32)
+    elif shards_along(Axes.current().tensor) > 1:
+        grouped.GROUPED.warn_of_fallback('it cannot be split along the mesh\'s axis "model"')
+    else:
+        return grouped.GROUPED.passes_or_warns(dtype, _kernels_tile(share))
+    return False
 
 
 # Each of these two is the other's gradient. Both only gather, where JAX's own would scatter.

@@ -15,7 +15,7 @@ from maxengine._sharding.axes import Axes, shards_along
 from maxengine.pretrained.model import products
 from maxengine.pretrained.model.products import times_transpose
 from maxengine.pretrained.model.quantized import QuantizedWeight
-from maxengine.pretrained.model.remat import PRODUCT
+from maxengine.pretrained.model.remat import COPIES_WEIGHTS, PRODUCT
 
 # Joining weights copies them, which only this many tokens on a device make up for.
 _FEWEST_TO_JOIN = 512
@@ -91,7 +91,8 @@ def _are_joined(x: Array, layers: Sequence[Linear]) -> bool:
     # Tensor parallelism splits each weight by itself, so joining them would move them all.
     if tokens < _FEWEST_TO_JOIN * shards_along(axes.rows) or shards_along(axes.tensor) > 1:
         return False
-    if any(type(layer) is not Linear for layer in layers):  # Another may compute something else.
+    # A layer of another type may compute something else.
+    if not COPIES_WEIGHTS.value or any(type(layer) is not Linear for layer in layers):
         return False
     if layers[0].multiplies_in_fp8:  # On every device, so that all round the same gradients.
         return True

@@ -57,7 +57,7 @@ _joined.defjvp(_change_of_joined, symbolic_zeros=True)
 def in_fp8(x: Array, weights: Sequence[QuantizedWeight]) -> Array:
     """Returns `x @ W.T` in float32, from `x` rounded to fp8. So is the gradient that comes back."""
     codes, scales = map(jnp.concatenate, zip(*(each.as_fp8() for each in weights), strict=True))
-    return _in_fp8(FP8_PRODUCT.passes(x.dtype), x.dtype, x, codes, scales[:, 0])
+    return _in_fp8(FP8_PRODUCT.passes_or_warns(x.dtype), x.dtype, x, codes, scales[:, 0])
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -80,7 +80,9 @@ def _scaled_product(is_native: bool, dtype: Any, x: Array, codes: Array) -> Arra
     rows, result = (x / scales).astype(FP8), jnp.float32 if dtype == jnp.float32 else jnp.bfloat16
     if not is_native:  # Without the barrier, XLA may leave out a rounding that is undone at once.
         rows, codes = jax.lax.optimization_barrier(rows).astype(result), codes.astype(result)
-    return jnp.einsum("ri,oi->ro", rows, codes, preferred_element_type=result) * scales
+    # At the default precision, fp8 cores add up a long row with too few bits.
+    options: Any = {"preferred_element_type": result, "precision": "highest" if is_native else None}
+    return jnp.einsum("ri,oi->ro", rows, codes, **options) * scales
 
 
 def _error_of_joined(dtype: Any) -> float:
@@ -92,8 +94,11 @@ def _error_of_joined(dtype: Any) -> float:
 
 
 def _error_of_fp8(dtype: Any) -> float:
-    x, weight, scales = trials.normal(dtype, (256, 512), (384, 512), (384,))
-    rest = {"codes": weight.astype(FP8), "scales": jnp.float32(scales)}
+    """Sums over as many terms as a large model does."""
+    if float(getattr(device.local_device(), "compute_capability", 9)) < 8.9:
+        raise NotImplementedError("The card has no fp8 cores.")
+    x, weight, scales = trials.normal(dtype, (128, 16_384), (256, 16_384), (256,))
+    rest = {"codes": (64 * weight).astype(FP8), "scales": jnp.float32(scales) / 64}
     native, emulated = (functools.partial(_in_fp8, each, dtype, **rest) for each in (True, False))
     return trials.largest_error(native, emulated, x)
 

@@ -163,7 +163,7 @@ def delta_rule(
     """
     rows, length, heads, features = tokens.value.shape
     if at_once is None:
-        at_once = length >= _FEWEST_AT_ONCE and AT_ONCE.passes(tokens.value.dtype)
+        at_once = length >= _FEWEST_AT_ONCE and AT_ONCE.passes_or_warns(tokens.value.dtype)
     size = min(_CHUNK_AT_ONCE if at_once else CHUNK, length)
     # The backward pass keeps the intermediates of one span. A CPU's is one chunk, for its cache.
     per_chunk = _WORKING_SET * order.levels * device.rows_per_device(rows) * size * heads * features

@@ -20,6 +20,7 @@ Remat: TypeAlias = bool | Literal["offload"]
 # What a layer names with `checkpoint_name`: its input, what its attention or its recurrence gives,
 # and the result of each linear layer.
 LAYER_INPUT, MIXED, PRODUCT = "layer_input", "mixed", "product"
+COPIES_WEIGHTS = jax.make_user_context(True)  # That of the plan under which a layer is traced.
 
 _LARGE_TILE, _SMALL_TILE = 2**27, 2**25  # The entries of an MLP's intermediate on one device.
 _HEAD = 3 * 2**29  # About the bytes that a chunk of the head, or a layer's joined weights, take.
@@ -51,10 +52,17 @@ class Widths(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """What is kept, as a key of `_WHAT_IT_DOES`, and the tile that a layer's parts run in, or 0."""
+    """How a step spends memory.
+
+    Attributes:
+      keeps: A key of `_WHAT_IT_DOES`.
+      tile: The size of the tiles that a layer's parts run in, or 0.
+      copies_weights: Whether faster products may work on a joined or unpacked copy of a layer's.
+    """
 
     keeps: str
     tile: int = 0
+    copies_weights: bool = True
 
     def entries(self, widths: Widths, tokens: int) -> int:
         """Returns about how many activations a device holds at the backward pass's peak."""
@@ -86,7 +94,12 @@ class Plan(NamedTuple):
         if not self.tile:
             return operator.call
         fits = self.tile // (width * device.rows_per_device(rows))
-        return functools.partial(map_tiles, 1 << max(fits.bit_length() - 1, 6))
+
+        def in_tiles(*inputs: Any) -> Any:
+            with COPIES_WEIGHTS(self.copies_weights):
+                return map_tiles(1 << max(fits.bit_length() - 1, 6), *inputs)
+
+        return in_tiles
 
 
 def check(remat: object) -> None:
@@ -104,7 +117,7 @@ def plans_for(remat: Remat | None) -> list[Plan]:
     plans = [Plan(keeps, tile) for tile in (0, _LARGE_TILE, _SMALL_TILE)]
     if remat is None:  # A GPU computes elementwise parts again faster than it stores them.
         return [Plan("products"), Plan("mixed"), *plans, *plans_for("offload")[1:]]
-    return plans
+    return [*plans, Plan(keeps, _SMALL_TILE, copies_weights=False)]
 
 
 def choose(remat: Remat | None, widths: Widths, tokens: int, itemsize: int, budget: Budget) -> Plan:
@@ -118,7 +131,9 @@ def choose(remat: Remat | None, widths: Widths, tokens: int, itemsize: int, budg
     if not device.is_cpu():
         free -= int((1 - _MARGIN) * device.memory()) + _HEAD
     fits = [plan.entries(widths, tokens) * itemsize <= free for plan in plans]
-    index = min([*fits, True].index(True) + budget.refusals, len(plans) - 1)
+    # Only a step that has been seen not to fit gives up the faster products.
+    first = min([*fits, True].index(True), sum(x.copies_weights for x in plans) - 1)
+    index = min(first + budget.refusals, len(plans) - 1)
     budget.could_take_less |= index < len(plans) - 1
     return plans[index]
 

@@ -20,6 +20,7 @@ from maxengine._sharding.processes import warn
 from maxengine.pretrained.model import device
 
 TOLERANCE = 0.03  # Of an array's norm. Rounding to bfloat16 gives about 0.005.
+IN_FLOAT32 = 'the model is in float32. Pass dtype="bfloat16" to load for speed'
 
 
 class Trial(NamedTuple):
@@ -36,15 +37,20 @@ class Trial(NamedTuple):
         card = device.local_device()
         return "there is no card to try it on" if card is None else _fault_on(card, self, sizes)
 
-    def warn_of_fallback(self, *sizes: Hashable) -> None:
-        """Says, once, that a GPU is left with a much slower path."""
+    def passes_or_warns(self, *sizes: Hashable) -> bool:
+        """As `passes`, for a path without which a GPU is much slower."""
+        if not (passes := self.passes(*sizes)) and device.platform() == "gpu":
+            self.warn_of_fallback(self.fault(*sizes))
+        return passes
+
+    def warn_of_fallback(self, reason: str | None) -> None:
         if device.platform() == "gpu" and (card := device.local_device()) is not None:
-            _warn_once(f"{self.name} is not used on this {card.device_kind}", self.fault(*sizes))
+            _warn_once(f"{self.name} is not used on this {card.device_kind}, because {reason}.")
 
 
 @functools.cache
-def _warn_once(subject: str, reason: str | None) -> None:
-    warn(f"{subject}, because {reason}. A much slower path gives the same results.")
+def _warn_once(message: str) -> None:
+    warn(f"{message} A much slower path gives the same results.")
 
 
 @functools.cache

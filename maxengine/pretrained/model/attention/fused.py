@@ -27,29 +27,38 @@ Kernel: TypeAlias = Cudnn | Flash
 
 MULTIPLE = 128  # Rows are padded to this.
 SPARSE = 0.4  # Below this share of a causal row's tiles, skipping makes up for a slower kernel.
-_LONGEST_MASK = 8192  # Its mask takes 128 MiB for each row.
+_LONGEST_MASK = 8192  # Longer rows are seldom dense, unless they are one text.
 _SHORTEST_SPARSE = 1024  # Shorter rows have too few tiles to skip.
 
 
 def kernels_for(query: Array, key: Array) -> tuple[Kernel, ...]:
     """Returns those that work on the card and have room. The last takes any rows."""
-    if query.dtype.itemsize != 2:
-        return ()
     rows, length, heads, features = query.shape
-    shape = query.dtype, heads, key.shape[2], features
-    # cuDNN's backward pass holds float32 gradients for every head of the queries.
-    has_room = 4 * device.rows_per_device(rows) * length * heads * features <= device.memory() // 32
-    wanted = [False] * has_room + [True] * (length <= _LONGEST_MASK)
-    found: list[Kernel] = [Cudnn(x) for x in wanted if CUDNN.passes(Cudnn(x), *shape)]
-    if Cudnn(True) in found and length < _SHORTEST_SPARSE:
+    if query.dtype.itemsize != 2:
+        if length >= _SHORTEST_SPARSE:
+            FLASH.warn_of_fallback(trials.IN_FLOAT32)
+        return ()
+    shape, tokens = (
+        (query.dtype, heads, key.shape[2], features),
+        device.rows_per_device(rows) * length,
+    )
+    # cuDNN's backward pass holds float32 gradients for every head of the queries. A mask takes two
+    # bytes for each pair of tokens, and under jax 0.10 as much again for its unused gradient.
+    workspace, mask, room = (
+        4 * tokens * heads * features,
+        4 * tokens * length,
+        device.memory() // 32,
+    )
+    if length < _SHORTEST_SPARSE and CUDNN.passes(Cudnn(True), *shape):
         return (Cudnn(True),)
-    for size in tile_sizes(features):
-        if FLASH.passes(Flash(size), *shape):
-            return (*found, Flash(size))
-    if Cudnn(True) in found:
-        return tuple(found)
+    ours = next((x for x in map(Flash, tile_sizes(features)) if FLASH.passes(x, *shape)), None)
+    has_mask = length <= _LONGEST_MASK and workspace + mask <= room if ours else mask <= 2 * room
+    wanted = [Cudnn(False)] * (workspace <= room) + [Cudnn(True)] * has_mask
+    found = [x for x in wanted if CUDNN.passes(x, *shape)]
+    if ours or Cudnn(True) in found:
+        return (*found, ours) if ours else tuple(found)
     if length >= _SHORTEST_SPARSE:
-        FLASH.warn_of_fallback(Flash(size), *shape)
+        FLASH.passes_or_warns(Flash(tile_sizes(features)[-1]), *shape)
     return ()
 
 
