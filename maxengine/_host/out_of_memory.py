@@ -94,13 +94,17 @@ def _statistics(card: jax.Device | None) -> dict[str, int]:
     return (card.memory_stats() if card and is_here else None) or {}
 
 
-def fits(compiled: jax.stages.Compiled, sharding: jax.sharding.Sharding) -> bool:
-    """Returns False if a program is known to need more than a device of `sharding` has left."""
+def fits(compiled: jax.stages.Compiled, sharding: jax.sharding.Sharding, state: int) -> bool:
+    """Returns False if a program is known to need more than a device of `sharding` has left.
+
+    Args:
+      state: The bytes of the engine's state. XLA counts a base twice if a reference shares it.
+    """
     stats: PyTree = compiled.memory_analysis()
     card = next(iter(sharding.addressable_devices or sharding.device_set))
     if stats is None or (limit := card_memory(card)) is None:
         return True
-    held = stats.argument_size_in_bytes
+    held = min(stats.argument_size_in_bytes, state)
     if sharding.is_fully_addressable:  # Another model may be there too. Hosts could disagree on it.
         held = max(held, _statistics(card).get("bytes_in_use", 0))
     added = stats.temp_size_in_bytes + stats.output_size_in_bytes - stats.alias_size_in_bytes

@@ -321,14 +321,14 @@ class Runner:
                     if not self._next_plan_may_help(found, error):
                         raise
                 else:
-                    if is_final or self._fits(compiled):
+                    if is_final or self._fits(compiled, found.budget):
                         return traced, compiled
             refused = lowered
             found.take_next_plan()
 
-    def _fits(self, compiled: jax.stages.Compiled) -> bool:
+    def _fits(self, compiled: jax.stages.Compiled, budget: Budget) -> bool:
         self.wait(leave=0)  # Or a step that is still running would count as memory in use.
-        return fits(compiled, self.shardings["step"])
+        return fits(compiled, self.shardings["step"], budget.held)
 
     def _next_plan_may_help(self, found: Program, error: Exception) -> bool:
         is_alone = self.shardings["step"].is_fully_addressable  # Other hosts would not follow.

@@ -204,4 +204,28 @@ def test_what_else_is_on_the_card_counts(monkeypatch):
     for in_use, expected in (4, True), (6, False):
         statistics = {"bytes_limit": 10 << 30, "bytes_in_use": in_use << 30}
         monkeypatch.setattr(out_of_memory, "_statistics", lambda _, x=statistics: x)
-        assert out_of_memory.fits(mock.Mock(memory_analysis=Sizes), here) == expected
+        assert out_of_memory.fits(mock.Mock(memory_analysis=Sizes), here, 5 << 30) == expected
+
+
+@pytest.mark.slow
+def test_a_base_that_a_reference_shares_is_counted_once(card, monkeypatch):
+    engine = DPOEngine(tuned(), optax.sgd(0.3), check_model=False)
+    batch = {x: {"tokens": PLACES % 40, "loss_mask": PLACES > 0} for x in ("chosen", "rejected")}
+    base = sum(x.nbytes for x in jax.tree.leaves(nnx.state(engine.model)))
+    needed = engine.memory_report(batch)["total"]
+    monkeypatch.setattr(out_of_memory, "card_memory", lambda _: needed + base // 2 + 2**28)
+    engine.train_step(batch)
+    assert set(card.plans) == {Plan("products")}
+
+
+def test_a_card_that_the_state_nearly_fills_starts_with_the_last_plan(card):
+    card.bytes, widths = 18 << 30, remat.Widths(4096, 2**17, 2**17, 2**20, 2**19, 2**14, 2**14, 1)
+    full, long = (8100, 2, Budget(int(16.2 * 2**30))), (2**17, 2, Budget(7 << 30))
+    assert [remat.choose(None, widths, *x).copies_weights for x in (full, long)] == [False, True]
+
+
+@pytest.mark.slow
+def test_a_block_of_six_layers_starts_with_tiles_that_split_its_row(card):
+    card.bytes, options = 18 << 30, {"lora": LoRA(32), "quantize": "nf4"}
+    lowered(lambda: SFTEngine(planned("Gemma-4-E4B", **options), optax.adamw(1e-4)), 8192)
+    assert set(card.plans) == {Plan("inputs", 2**25)}  # Each plan before it takes over 17.9 GiB.

@@ -249,7 +249,7 @@ class Decoder(Part):
         passes = None if self._record is None else self._record.passes_of(self)
         rematting.check(self.remat)
         sizes = rows_per_device(len(tokens)) * tokens.shape[1], self.dtype.itemsize
-        budget = BUDGET.value or Budget(self._state_bytes())
+        budget = BUDGET.value or Budget(self.state_bytes())
         plan = rematting.choose(self.remat, self._widths(), *sizes, budget)
         counted = None if passes is None else ~forest.padding if counted is None else counted
         x, own_inputs = self.embed(tokens)
@@ -268,9 +268,10 @@ class Decoder(Part):
         counts = np.array([len(x.numbers) for x in stacks])
         mixed, products = zip(*(x.layer.named_widths for x in stacks), strict=True)
         sums = [int(counts @ each) for each in (mixed, products, inner)]
-        return rematting.Widths._make([hidden, hidden * self.config.layers, *sums, max(inner)])
+        widest = max(inner), max(x.layer.mlp_width for x in stacks), max(map(len, self.blocks()))
+        return rematting.Widths._make([hidden, hidden * self.config.layers, *sums, *widest])
 
-    def _state_bytes(self) -> int:
+    def state_bytes(self) -> int:
         """Outside an engine's step, guesses what a device holds if Adam trains this model alone."""
         weights = jax.tree.leaves(nnx.state(self, nnx.Param))
         trained = sum(x.size for x in jax.tree.leaves(nnx.state(self, self.trainable)))

@@ -23,6 +23,7 @@ LAYER_INPUT, MIXED, PRODUCT = "layer_input", "mixed", "product"
 COPIES_WEIGHTS = jax.make_user_context(True)  # That of the plan under which a layer is traced.
 
 _LARGE_TILE, _SMALL_TILE = 2**27, 2**25  # The entries of an MLP's intermediate on one device.
+_WORKING_ARRAYS = 7  # How many arrays of that size the backward pass holds at once.
 _HEAD = 3 * 2**29  # About the bytes that a chunk of the head, or a layer's joined weights, take.
 _MARGIN = 0.92  # The share of a device that a plan may be estimated to fill.
 _WHAT_IT_DOES = {
@@ -41,6 +42,8 @@ class Widths(NamedTuple):
       hidden: Of one layer's input.
       inputs, mixed, products: Of all that its layers name so.
       all_inner, inner: Of the MLPs and the mixers of all layers, and of the widest layer.
+      mlp: Of the widest MLP, by which tiles are sized.
+      block: How many layers the longest body of a scan has.
     """
 
     hidden: int
@@ -49,6 +52,8 @@ class Widths(NamedTuple):
     products: int
     all_inner: int
     inner: int
+    mlp: int
+    block: int
 
 
 class Plan(NamedTuple):
@@ -70,7 +75,11 @@ class Plan(NamedTuple):
             return 3 * tokens * (10 * widths.inputs + 4 * widths.all_inner)
         kept = widths.inputs * (self.keeps != "offload") + widths.mixed * (MIXED in self.names)
         kept += widths.products * (PRODUCT in self.names)
-        return tokens * (kept + 10 * widths.hidden) + 7 * (self.tile or tokens * widths.inner)
+        # XLA computes about half of a block's layers again at once, unless tiles keep them apart.
+        at_once = 1 if PRODUCT in self.names else max(widths.block // 2, 1)
+        is_tiled = self.tile and self._tokens_in_a_tile(widths.mlp) < tokens
+        working = self.tile if is_tiled else at_once * tokens * widths.inner
+        return tokens * (kept + 10 * widths.hidden) + _WORKING_ARRAYS * working
 
     @property
     def names(self) -> list[str]:
@@ -93,13 +102,16 @@ class Plan(NamedTuple):
         """Returns a function that runs a layer's parts, in tiles if the plan has them."""
         if not self.tile:
             return operator.call
-        fits = self.tile // (width * device.rows_per_device(rows))
+        size = self._tokens_in_a_tile(width * device.rows_per_device(rows))
 
         def in_tiles(*inputs: Any) -> Any:
             with COPIES_WEIGHTS(self.copies_weights):
-                return map_tiles(1 << max(fits.bit_length() - 1, 6), *inputs)
+                return map_tiles(size, *inputs)
 
         return in_tiles
+
+    def _tokens_in_a_tile(self, width: int) -> int:
+        return 1 << max((self.tile // width).bit_length() - 1, 6)
 
 
 def check(remat: object) -> None:
@@ -131,8 +143,11 @@ def choose(remat: Remat | None, widths: Widths, tokens: int, itemsize: int, budg
     if not device.is_cpu():
         free -= int((1 - _MARGIN) * device.memory()) + _HEAD
     fits = [plan.entries(widths, tokens) * itemsize <= free for plan in plans]
-    # Only a step that has been seen not to fit gives up the faster products.
-    first = min([*fits, True].index(True), sum(x.copies_weights for x in plans) - 1)
+    # The estimate is high for the longest rows. So a step gives up the faster products unseen only
+    # if the state alone leaves no room for them.
+    is_full = budget.held + _HEAD + _WORKING_ARRAYS * _SMALL_TILE * itemsize > device.memory()
+    last = len(plans) - 1 if is_full else sum(x.copies_weights for x in plans) - 1
+    first = min([*fits, True].index(True), last)
     index = min(first + budget.refusals, len(plans) - 1)
     budget.could_take_less |= index < len(plans) - 1
     return plans[index]
