@@ -17,6 +17,7 @@ INSTALL_FOR_THE_DEVICE = $(foreach extra,$(ACCELERATOR),$(MAKE) $(VENV)/installe
 
 .PHONY: demo test test-slow test-torch test-tpu fixtures lint report
 .PHONY: bench bench-trl bench-tunix bench-tpu bench-memory bench-gpu bench-cards bench-times
+.PHONY: bench-decoding
 .PRECIOUS: $(VENV)/installed-%
 
 demo: $(VENV)/installed-plot
@@ -75,7 +76,7 @@ bench-gpu: .venv-cuda/installed
 
 # Memory, and estimated times. DRIVER is a folder with a libcuda.so, as conda-forge's cuda-compat has.
 NVIDIA_LIBRARIES = $(wildcard .venv-cuda/lib/*/site-packages/nvidia)
-bench-cards bench-times: .venv-cuda/installed
+bench-cards bench-times bench-decoding: .venv-cuda/installed
 	unshare -rn $(COMPILING) \
 		LD_LIBRARY_PATH=$(NVIDIA_LIBRARIES)/cudnn/lib:$(NVIDIA_LIBRARIES)/cu13/lib:$(DRIVER) \
 		XLA_FLAGS="--xla_gpu_cuda_data_dir=$(CUDA) --xla_gpu_autotune_level=0 \

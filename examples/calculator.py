@@ -14,6 +14,8 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or a folder")
 parser.add_argument("--steps", type=int, default=24)
 parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--max-lag", type=int, default=0, help="how many steps an answer may run on")
+parser.add_argument("--refill", action="store_true", help="replaces groups that teach nothing")
 parser.add_argument("--log", help="a file for every answer and its rewards")
 args = parser.parse_args()
 
@@ -69,10 +71,11 @@ task: dict = {
     "log": args.log,
 }
 held_out = rollouts(engine, questions[:48], n=1, rows=16, **task)
-batches = rollouts(engine, questions[48:], n=4, rows=4, seed=args.seed, **task)
+options = {"seed": args.seed, "max_lag": args.max_lag, "refill": args.refill}
+batches = rollouts(engine, questions[48:], n=4, rows=4, **options, **task)
 
 before = engine.evaluate(held_out)
 history = engine.fit(batches, until_step=args.steps, eval_batches=held_out, eval_every=12)
-print(batches)
+print(batches, history, sep="\n")
 for name in "reward", "reward/right":
     print(f"Held-out {name}: {before[name]:.2f} before, {history[f'eval/{name}'][-1]:.2f} after")

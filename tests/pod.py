@@ -163,6 +163,27 @@ def post_training(directory, index):
     }
 
 
+def lagging(directory, index):
+    from maxengine.post_training import GRPOEngine
+    from maxengine.pretrained import rollouts
+    from scripted import echo
+    from tiny import make_tokenizer, tuned
+
+    def run(name, until_step=None):
+        model = tuned(mesh=mesh_of([0, 0, 1, 1]))
+        engine = GRPOEngine(model, optax.adam(0.01), reference=False)
+        task = {"n": 4, "rows": 2, "max_tokens": 48, "max_lag": 2, "refill": True}
+        task |= {"environment": echo, "stop": [2, 3, 4, 5], "log": f"{directory}/{name}.jsonl"}
+        examples, reward = list("abcdefghijklm"), lambda x, text: len(text) * (x > "d")
+        batches = rollouts(engine, examples, make_tokenizer(), reward, **task)
+        checkpoints = Checkpoints(f"{directory}/{name}", every=9)
+        history = engine.fit(batches, epochs=2, until_step=until_step, checkpoints=checkpoints)
+        return {key: history[key].tolist() for key in ("reward", "grad_norm", "lag", "refilled")}
+
+    run("cut", until_step=2)
+    return {"cut": run("cut"), "whole": run("whole")}
+
+
 if __name__ == "__main__":
     faulthandler.dump_traceback_later(300, exit=True)  # So that a deadlock says where it is.
     role, directory, index = sys.argv[1:]

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import os
+import random
 import signal
 import sys
 
@@ -41,7 +42,8 @@ def idle_engine():
 def scripted(reward, *turns, examples=("q",), tokenizer=None, engine=None, **options):
     tokenizer = tokenizer or make_tokenizer()
     usual = {"n": len(turns[0]), "rows": 1, "max_tokens": 32, "sample": says(tokenizer, *turns)}
-    return rollouts(engine or idle_engine(), list(examples), tokenizer, reward, **usual | options)
+    examples = list(examples) if isinstance(examples, str) else examples
+    return rollouts(engine or idle_engine(), examples, tokenizer, reward, **usual | options)
 
 
 def drawn(batches):
@@ -50,19 +52,22 @@ def drawn(batches):
 
 
 async def echo(example, messages):
-    await asyncio.sleep(0)
+    await asyncio.sleep(random.SystemRandom().random() / 200)  # No result may depend on this.
     text = messages[-1]["content"]
     return [{"role": "tool", "content": text[:2]}] if len(text) % 3 else None
 
 
-def run_with_a_tool(folder, before_each_reward=lambda: None, **options):
+def run_with_a_tool(folder, before_each_reward=lambda: None, is_lagging=False, **options):
     def short(example, answer):
         before_each_reward()
-        return -len(answer) / 10
+        return None if is_lagging and example == "b" else -len(answer) / 10
+
+    def turns(example, answer):
+        return 0 if is_lagging and example == "b" else len(answer.messages)
 
     engine = GRPOEngine(tuned(**options), optax.adam(0.03), reference=False)
     task = {
-        "reward": {"short": short, "turns": lambda _, answer: len(answer.messages)},
+        "reward": {"short": short, "turns": turns},
         "tokenizer": make_tokenizer(),
         "environment": echo,
         "stop": list(range(2, 12)),
@@ -70,10 +75,14 @@ def run_with_a_tool(folder, before_each_reward=lambda: None, **options):
         "rows": 2,
         "log": f"{folder}/log.jsonl",
     }
-    batches, held_out = (rollouts(engine, list(x), n=4, **task) for x in ("abcde", "xyzwv"))
+    lagging = {"max_lag": 2, "refill": True, "max_tokens": 48} if is_lagging else {}
+    batches = rollouts(engine, list("abcde"), n=4, **task | lagging)
+    held_out = rollouts(engine, list("xyzwv"), n=4, **task)
+    steps, every = (15, 2) if is_lagging else (7, 4)
     engine.evaluate(held_out)  # A baseline, which every restart takes again.
     evaluating = {"eval_batches": held_out, "eval_every": 3}
-    return engine, engine.fit(batches, until_step=7, **evaluating, **saving(f"{folder}/run", 4))
+    saves = saving(f"{folder}/run", every)
+    return engine, engine.fit(batches, until_step=steps, **evaluating, **saves)
 
 
 if __name__ == "__main__":
@@ -84,4 +93,4 @@ if __name__ == "__main__":
         if next(left, None) is None:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    run_with_a_tool(sys.argv[1], count_down)
+    run_with_a_tool(sys.argv[1], count_down, is_lagging=len(sys.argv) > 3)

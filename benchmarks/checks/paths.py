@@ -25,6 +25,7 @@ from maxengine.pretrained.model.attention import Layout, fused
 from maxengine.pretrained.model.attention.cudnn import Cudnn
 from maxengine.pretrained.model.attention.flash import Flash, tile_sizes
 from maxengine.pretrained.model.attention.layout import visible
+from maxengine.pretrained.sampling import cache
 from table import NotHere, largest_error, run_all, within
 
 LIMIT = 0.03  # Of an array's norm. One rounding to bfloat16 gives about 0.002.
@@ -154,6 +155,8 @@ if __name__ == "__main__":
         "The product in fp8": partial(trial_of, products.FP8_PRODUCT, BFLOAT16),
         "The experts' grouped product": partial(trial_of, grouped.GROUPED, BFLOAT16, 128),
         "The delta rule at once": partial(trial_of, recurrence.AT_ONCE, BFLOAT16),
+        "The KV cache in place": partial(trial_of, cache.IN_PLACE, BFLOAT16, 4, 128),
+        "The same for a reply": partial(trial_of, cache.IN_PLACE, BFLOAT16, 64, 128),
         "Attention on 400 tokens": partial(attention_in_a_row_of, 400),
         "Attention on 5,000 tokens": partial(attention_in_a_row_of, 5000),
         "The delta rule in chunks": delta_rule,

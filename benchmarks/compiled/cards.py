@@ -13,7 +13,6 @@ from unittest import mock
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from flax import nnx
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
@@ -25,8 +24,8 @@ from maxengine.post_training import GRPOEngine, SFTEngine
 from maxengine.pretrained import LoRA, load
 from maxengine.pretrained.model import trials
 from maxengine.pretrained.model.attention import fused
-from maxengine.pretrained.sampling import decoding
-from maxengine.pretrained.sampling.cache import Rows
+from maxengine.pretrained.sampling.sizes import Demand
+from samplers import lowered
 from timing import print_row
 from topology import devices_of
 
@@ -113,19 +112,11 @@ def traced_step(engine: Any, batch: Any) -> Jaxpr:
 
 def sampling(engine: GRPOEngine) -> list[str]:
     """The optimizer's state and the reference's adapters stay on the card meanwhile."""
-    model, ids = decoding.Flat.of(engine.model), lambda *shape: np.zeros(shape, np.int32)
-    with jax.set_mesh(engine.model.mesh):
-        start = decoding._start.lower(model, ids(1, 4096), 8, 1024, False)
-        programs = [start]
-        for tokens in 1, 16:  # A step of sampling, and the reading of replies.
-            x = np.zeros((1, 8, tokens, engine.model.config.hidden_size), engine.model.dtype)
-            rows = Rows(ids(1, 8), ids(1, 8), ids(1, 8, tokens))
-            programs.append(decoding._all_layers.lower(model, x, None, rows, *start.out_info))
-    weights = bytes_of(model.leaves)
+    found = lowered(engine.model, Demand(1, 4096), 8, 1024)
     beside = bytes_of((engine.optimizer, nnx.state(engine.reference, nnx.LoRAParam)))
-    stats: list[Any] = [program.compile().memory_analysis() for program in programs]
+    stats: list[Any] = [program.compile().memory_analysis() for program in found.programs.values()]
     largest = max(x.temp_size_in_bytes for x in stats)
-    return [gib(weights + beside + bytes_of(start.out_info) + largest), gib(0)]
+    return [gib(bytes_of((engine.model, found.added)) + beside + largest), gib(0)]
 
 
 def bytes_of(tree: Any) -> int:

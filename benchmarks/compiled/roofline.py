@@ -62,12 +62,12 @@ class Estimate:
         self.costs = list(self._of_body("entry", 1, ""))
         self.seconds = sum(x.seconds for x in self.costs)
 
-    def by_category(self) -> str:
+    def by_category(self, digits: int = 0) -> str:
         totals = defaultdict[str, float](float)
         for cost in self.costs:
             totals[cost.category] += 1e3 * cost.seconds
         ranked = sorted(totals.items(), key=lambda x: -x[1])
-        return ", ".join(f"{name} {ms:,.0f}" for name, ms in ranked if ms >= 0.5)
+        return ", ".join(f"{name} {ms:,.{digits}f}" for name, ms in ranked if round(ms, digits))
 
     def slowest(self, count: int) -> Iterator[str]:
         for x in sorted(self.costs, key=lambda x: -x.seconds)[:count]:
@@ -116,14 +116,24 @@ class Estimate:
             dtype = inner[x.inputs[0]].shape if own else ""
             slowness = 2 if dtype.startswith("f32") else 0.5 if dtype.startswith("f8") else 1
             flops, work, sides = flops + own, work + own * slowness, dims or sides
-        if re.search("mosaic|triton", op.find(r'custom_call_target="(.*?)"')):
+        moved = traffic(inner)
+        if 'name = "attend_in_place"' in op.rest:
+            flops, moved = self._of_decoding([body[name] for name in op.inputs])
+            work = flops / _OUR_KERNELS
+        elif re.search("mosaic|triton", op.find(r'custom_call_target="(.*?)"')):
             flops = self._flops_of_ours(op, [body[name] for name in op.inputs])
             work = flops / _OUR_KERNELS
         link = HOST_LINK if any("S(5)" in x.shape for x in inner.values()) else BANDWIDTH
         # In sampling the rows are few, so one short side is no sign of an adapter.
         is_adapter = sum(x <= _WIDEST_ADAPTERS for x in sides) > is_thin
         category = _category(op, inner, source, flops > 0, is_adapter)
-        return Cost(category, op, times, max(work / PEAK, traffic(inner) / link), flops)
+        return Cost(category, op, times, max(work / PEAK, moved / link), flops)
+
+    def _of_decoding(self, inputs: list[Op]) -> tuple[float, float]:
+        """Returns the FLOPs and the bytes, if each row reads its prompt and `seen` of its slot."""
+        (*rows, queries, features), prompt, slot = inputs[0].dims, inputs[2].dims, inputs[3].dims
+        keys = math.prod(rows) * (prompt[4] + self.seen * slot[3]) * features
+        return 4 * keys * queries, 4 * keys
 
     def _flops_of_ours(self, op: Op, inputs: list[Op]) -> float:
         """Counts every tile of experts, in use or not."""
@@ -137,7 +147,7 @@ class Estimate:
 
 
 def _category(op: Op, inner: Body, source: str, multiplies: bool, is_adapter: bool) -> str:
-    if "cudnn_fmha" in op.rest or 'name = "flash_' in op.rest:
+    if "cudnn_fmha" in op.rest or re.search('name = "(flash_|attend_)', op.rest):
         return "attention"
     if 'name = "grouped_' in op.rest:
         return "experts' products"

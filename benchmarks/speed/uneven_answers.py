@@ -21,11 +21,12 @@ from transformers import AutoTokenizer
 
 import llama
 import peers
+from counting import count_down
 from maxengine.post_training import GRPOEngine
 from maxengine.pretrained import LoRA, load, rollouts
 from timing import Runner, interleave, machine, ratio, rounds_and_parts
 
-N, ROWS, MAX_TOKENS, SIGMA = 8, 2, 128, 0.8
+N, ROWS, MAX_TOKENS = 8, 2, 128
 PROMPT = [{"role": "user", "content": " the" * 34}]  # With the template, 64 tokens.
 FIRST_COUNTER = 1000
 
@@ -38,21 +39,10 @@ def write_counting_model(folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(config))
     given = load_file(hf_hub_download(llama.SMOLLM2, "model.safetensors"))
     tensors = {name: x.astype(np.float32) for name, x in given.items()}
-    for name, x in tensors.items():  # Each layer does all of its work, and adds nothing.
-        x *= not name.endswith(("o_proj.weight", "down_proj.weight"))
-
-    # The stop token ends a chain of counters. A prompt's last token leads into it, anywhere.
     chain = [tokenizer.eos_token_id, *range(FIRST_COUNTER, FIRST_COUNTER + 2 * MAX_TOKENS)]
     opener = tokenizer.apply_chat_template(PROMPT, add_generation_prompt=True)["input_ids"][-1]
-    embedding = tensors["model.embed_tokens.weight"]
-    head, width = np.zeros_like(embedding), embedding.shape[1]
-    embedding[[opener, *chain[1:]]] = np.eye(len(chain), width)
-    logs = np.log(np.arange(1, len(chain) + 1))
-    center = np.log(MAX_TOKENS / 4) - SIGMA**2 / 2
-    head[chain, 0] = 40 - logs - (logs - center) ** 2 / (2 * SIGMA**2)
-    head[chain[:-1], np.arange(1, len(chain))] = 40
-    tensors["model.norm.weight"][:] = width**-0.5
-    save_file(tensors | {"lm_head.weight": head}, folder / "model.safetensors", {"format": "pt"})
+    count_down(tensors, opener, chain, MAX_TOKENS / 4)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def start(job: dict[str, Any]) -> Runner:

@@ -176,7 +176,7 @@ class _Epoch:
             self.note_state()
         iterator = self._iterator
         if isinstance(self.source, Sampled):
-            if self.drawn >= self.source.batches_in(self.number):
+            if self.source.has_ended(self.number, self.drawn):
                 return False
             iterator = self.source.for_one_step_each() if is_used_at_once else iterator
         if self.held:  # The loader may reuse its buffers.

@@ -10,7 +10,8 @@ import numpy as np
 from maxengine._checkpoint.errors import CheckpointError
 from maxengine._checkpoint.reading import latest_manifest
 from maxengine._checkpoint.store import PathLike, Store
-from maxengine._history.record import Event, Record, counts_when_skipped, read_record
+from maxengine._history.record import Event, Record, read_record
+from maxengine._history.table import counted, table_of
 from maxengine._numerics.checks import whole_number
 from maxengine._numerics.metrics import SkipReason, StepMetrics, html_table, to_host
 
@@ -167,6 +168,7 @@ class History:
 
         Args:
           *keys: What to draw. By default the losses, the gradient norm, its limit and the skips.
+            An RL run has each reward, the answers' length, the entropy and the KL, and no loss.
           axes: Where to draw them: one for each key, or one for all. By default a new figure's.
           label: The run's name in the legend.
           smooth: Draws the mean of the last this many steps. Evaluations stay as they are.
@@ -217,6 +219,16 @@ class History:
         story = "".join(f"\n  {name}: {text}" for name, text in self._latest_events().items())
         return f"History({summary}){story}"
 
+    def __str__(self) -> str:
+        """Returns a table of each metric's mean over a few spans of steps, and then the events."""
+        if not len(self) or len(self._records) > 1:
+            return repr(self)
+        record, summary = self._records[0], self._summary()
+        names = [name for name in record.scalars if name not in _UNSUMMARISED]
+        counts = "; ".join(f"{name}: {x}" for name, x in summary.items() if name not in names)
+        events = (f"{name}: {text}" for name, text in self._latest_events().items())
+        return "\n".join([*table_of(record, names), counts, *events])
+
     def _repr_html_(self) -> str:
         return html_table("History", self._summary() | self._latest_events())
 
@@ -234,10 +246,5 @@ def _column(record: Record, name: str) -> np.ndarray:
 
 
 def _first_and_last(record: Record, name: str) -> str:
-    values = record.column(name)
-    counts = np.isfinite(values)
-    if not counts_when_skipped(name, record.scalars):
-        counts &= record.column("skipped") == 0
-    if not counts.any():
-        return "none"
-    return f"{values[counts][0]:.4g} to {values[counts][-1]:.4g}"
+    values = (values := counted(record, name))[np.isfinite(values)]
+    return f"{values[0]:.4g} to {values[-1]:.4g}" if values.size else "none"

@@ -14,7 +14,7 @@ try:
     from matplotlib import pyplot as plt
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-    from matplotlib.ticker import LogLocator
+    from matplotlib.ticker import LogLocator, MaxNLocator
 except ImportError as error:
     raise ImportError("History.plot needs matplotlib: pip install matplotlib") from error
 
@@ -29,7 +29,7 @@ _EVENTS: dict[str, PyTree] = {
     "stop": ("black", "solid"),
 }
 _CURVE = "curve"
-_TITLES = {"grad_norm": "gradient norm"}
+_TITLES = {"grad_norm": "gradient norm", "answer_length": "answer length", "kl": "KL"}
 
 
 class _ShownOnce(Figure):
@@ -54,11 +54,11 @@ def plot_run(
     given: Sequence[Axes] | None,
     style: Style,
 ) -> Figure:
-    """Draws each key on axes of its own. With no keys, the loss or reward and the gradient norm."""
+    """Draws each key on axes of its own. With no keys, it draws an overview."""
     main = main_metric(runs[0])
-    is_overview, keys = not keys, keys or [main, "grad_norm"]
+    is_overview, keys = not keys, keys or _overview(runs[0], given)
     if given is None:
-        size = 9, 1 + 2.25 * len(keys)
+        size = 9, 1 + max(2.25 * min(len(keys), 3), 1.5 * len(keys))
         figure = plt.figure(figsize=size, layout="constrained", FigureClass=_ShownOnce)
         given = list(figure.subplots(len(keys), 1, sharex=True, squeeze=False)[:, 0])
     if len(given) not in (1, len(keys)):
@@ -77,8 +77,8 @@ def plot_run(
             if label:
                 name = f"{label}: {name}" if shares_axes else label
             color = _line(axes, columns, key, name, style.smooth)
-            if is_overview and key == main:
-                _held_out_lines(axes, columns, main, label, color)
+            if is_overview and not key.startswith("eval/"):
+                _held_out_lines(axes, columns, key, label, color)
             if is_overview and not label:
                 _mark_skips(axes, columns, labelled=key == main)
         if key == "grad_norm" and not shares_axes:
@@ -89,8 +89,19 @@ def plot_run(
     for axes in given:
         _mark_events(axes, events, labelled=axes is given[0])
         _legend(axes)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=(1, 2, 5, 10)))
     given[-1].set_xlabel("step")
     return given[0].figure  # type: ignore[return-value]
+
+
+def _overview(columns: Columns, given: Sequence[Axes] | None) -> list[str]:
+    """Returns the loss or the rewards, what else describes an RL run, and the gradient norm."""
+    main = main_metric(columns)
+    between = [x for x in columns if x.startswith("eval/") and x.endswith("/reward")]
+    if main == "reward":
+        between = [x for x in columns if x.startswith("reward/")]
+        between += [x for x in ("answer_length", "entropy", "kl") if x in columns]
+    return [main, *between * (given is None or len(given) > 2), "grad_norm"]
 
 
 def _line(
@@ -122,11 +133,12 @@ def _running_mean(values: np.ndarray, window: int) -> np.ndarray:
 
 
 def _held_out_lines(
-    axes: Axes, columns: Columns, main: str, label: str | None, color: PyTree
+    axes: Axes, columns: Columns, metric: str, label: str | None, color: PyTree
 ) -> None:
-    keys = [key for key in columns if key.startswith("eval/") and key.endswith(f"/{main}")]
+    keys = [key for key in columns if key.startswith("eval/") and key.endswith(f"/{metric}")]
     for key, own_color in zip(keys, itertools.cycle(_HELD_OUT_COLORS)):
-        name = " ".join([f"held-out {main}", *(f"({part})" for part in key.split("/")[1:-1])])
+        sets = key.removesuffix(f"/{metric}").split("/")[1:]
+        name = " ".join([f"held-out {_TITLES.get(metric, metric)}", *(f"({x})" for x in sets)])
         if label:
             _line(axes, columns, key, f"{label}: {name}", color=color)
         else:

@@ -14,16 +14,22 @@ class Sampled(Iterator[PyTree]):
       fingerprint: What a checkpoint records of the data, since no batch can be drawn twice.
       older_fingerprints: What the checkpoints of earlier releases record instead.
       has_failed_everywhere: Whether the last draw raised in all processes, which can then save.
+      has_a_loss: Whether the engine's loss takes its batches. If not, it is only `describe`d.
     """
 
     engine: object
     fingerprint: str
     older_fingerprints: tuple[str, ...] = ()
     has_failed_everywhere = False
+    has_a_loss = True
 
     @abc.abstractmethod
-    def batches_in(self, epoch: int) -> int:
-        """Returns how many batches make up this pass over the examples."""
+    def batches_in(self, epoch: int) -> int | None:
+        """Returns how many batches make up this pass over the examples, if that is known ahead."""
+
+    @abc.abstractmethod
+    def has_ended(self, epoch: int, drawn: int) -> bool:
+        """Returns whether this pass is over, of which `drawn` batches have been drawn."""
 
     @abc.abstractmethod
     def for_one_step_each(self) -> Iterator[PyTree]:
@@ -32,6 +38,10 @@ class Sampled(Iterator[PyTree]):
     @abc.abstractmethod
     def for_evaluation(self, averaged: bool) -> Iterator[PyTree]:
         """Returns one pass, from the weights or their EMA. It leaves the iterator where it is."""
+
+    @abc.abstractmethod
+    def describe(self, averaged: bool) -> dict[str, float]:
+        """Returns the metrics of such a pass that need no loss."""
 
     @abc.abstractmethod
     def check_can_be_followed(self, metric: str) -> None:

@@ -11,12 +11,12 @@ import optax
 from jax import Array
 from jax.typing import ArrayLike
 
-from maxengine import Mean
+from maxengine import Mean, Sum
 from maxengine.post_training._engine import M, coefficient
 from maxengine.post_training._metrics import MeanOrNan, describe_answers
 from maxengine.post_training._reference import ReferenceEngine
 from maxengine.post_training._sizing import any_width
-from maxengine.post_training._tokens import Fields, document_sums, field
+from maxengine.post_training._tokens import Fields, TokenScores, document_sums, field
 
 # A token beyond these gives no gradient, where it would swamp the step or make it infinite.
 _LARGEST_LOG_RATIO = 20.0
@@ -117,6 +117,8 @@ class GRPOEngine(ReferenceEngine[M]):
       **options: As for `TokenEngine`.
     """
 
+    traced_methods = *ReferenceEngine.traced_methods, "token_objective"
+
     def __init__(
         self,
         model: M,
@@ -168,13 +170,14 @@ class GRPOEngine(ReferenceEngine[M]):
     @any_width
     def loss(self, model: M, batch: Fields) -> tuple[Mean, dict[str, Mean]]:
         field(batch, "loss_mask")
-        logprobs, mask, _, entropy = self.score_tokens(model, batch)
-        logprobs = jnp.maximum(logprobs, _SMALLEST_LOGPROB)
-        lengths = self._document_sums(mask.astype(logprobs.dtype), batch)
-        shares = mask / jnp.where(mask, lengths, 1)  # Each document's add up to 1.
+        scores = self.score_tokens(model, batch)
+        scores = scores._replace(logprobs=jnp.maximum(scores.logprobs, _SMALLEST_LOGPROB))
+        logprobs, mask, _, entropy = scores
+        shares = self._shares(batch, scores)
 
         old = self._old_logprobs(batch, jax.lax.stop_gradient(logprobs), mask)
-        objective, is_clipped = self._clipped_objective(batch, logprobs, old, mask, shares)
+        advantages = _per_token(batch, "advantages", mask)
+        objective, is_clipped = self.token_objective(batch, scores, old, advantages)
         if batch.get("importance_weights") is not None:
             objective *= _per_token(batch, "importance_weights", mask)
         aux = {"clip_fraction": is_clipped, "entropy": entropy}
@@ -207,17 +210,34 @@ class GRPOEngine(ReferenceEngine[M]):
     def _document_sums(self, values: Array, batch: Fields) -> Array:
         return document_sums(values, self._with_usual_fields(batch))
 
-    def _clipped_objective(
-        self, batch: Fields, logprobs: Array, old: Array, mask: Array, shares: Array
+    def _shares(self, batch: Fields, scores: TokenScores) -> Array:
+        """Returns each token's share of its document."""
+        lengths = self._document_sums(scores.mask.astype(scores.logprobs.dtype), batch)
+        return scores.mask / jnp.where(scores.mask, lengths, 1)
+
+    def token_objective(
+        self, batch: Fields, scores: TokenScores, old_logprobs: Array, advantages: Array
     ) -> tuple[Array, Array]:
-        """Returns PPO's objective for each token, and whether clipping removed its gradient."""
-        dual_clip, now = self.dual_clip, jax.lax.stop_gradient(logprobs)
-        advantages = _per_token(batch, "advantages", mask)
+        """Computes PPO's clipped objective. Override it for another, as docs/rl.md shows.
+
+        Args:
+          batch: As `loss` got it.
+          scores: What `score_tokens` gives for it.
+          old_logprobs, advantages: One for each token. If the batch has no `old_logprobs`, they are
+            the present ones, with no gradient.
+
+        Returns:
+          What to maximise for each token, and whether it was clipped. `loss` then applies any
+          importance weights, the KL penalty and the mask.
+        """
+        logprobs, old, dual_clip = scores.logprobs, old_logprobs, self.dual_clip
+        now = jax.lax.stop_gradient(logprobs)
         is_wild = abs(now - old) > _LARGEST_LOG_RATIO
         log_ratio = jnp.where(is_wild, 0, logprobs - old)
         if self.ratio == "sequence":
             # The document's ratio with each token's own gradient. That is GSPO's gradient, and
             # also serves advantages that differ within a document.
+            shares = self._shares(batch, scores)
             log_ratio = jax.lax.stop_gradient(self._document_sums(log_ratio * shares, batch))
             log_ratio += logprobs - now
         ratio = jnp.exp(log_ratio)
@@ -240,11 +260,14 @@ def _per_token(batch: Fields, name: str, mask: Array) -> Array:
     return jnp.where(mask, values.reshape(*mask.shape[:-1], -1), 0)
 
 
-def _describe_rollouts(batch: Fields, old: Array, mask: Array) -> dict[str, Mean]:
-    if not (means := describe_answers(batch)):
+def _describe_rollouts(batch: Fields, old: Array, mask: Array) -> dict[str, Any]:
+    means: dict[str, Any] = describe_answers(batch)
+    if not means:
         return {}
     advantages, tokens = (batch[name].reshape(len(mask), -1) for name in ("advantages", "tokens"))
     means["idle_groups"] = Mean.of((advantages == 0).all(axis=1), where=(tokens >= 0).any(axis=1))
+    if "refilled" in batch:
+        means["refilled"] = Sum(batch["refilled"].sum())
     if "sampler_logprobs" in batch:
         gaps = jnp.abs(old - field(batch, "sampler_logprobs", mask.shape))
         means["sampler_gap"] = MeanOrNan.of(gaps, where=mask)

@@ -26,13 +26,14 @@ def describe_answers(batch: Fields) -> dict[str, Mean]:
         return {}
     lengths = (batch["tokens"] >= 0).sum(axis=-1)
     values = {"answer_length": lengths, "cut_off": field(batch, "finished", lengths.shape) == 0}
-    if "turns" in batch:
-        values["turns"] = field(batch, "turns", lengths.shape)
+    values |= {x: field(batch, x, lengths.shape) for x in ("turns", "lag") if x in batch}
     # The groups that fill up an evaluation's last batch have no tokens.
     means = {name: Mean.of(x, where=lengths > 0) for name, x in values.items()}
     for name in batch:
-        if name == "rewards" or name.startswith("rewards/"):
-            rewards = field(batch, name, lengths.shape)
+        if name in ("rewards", "busy_slots") or name.startswith("rewards/"):
+            own = field(batch, name, lengths.shape)
+            if f"refilled/{name}" in batch:  # Those groups were sampled too.
+                own = jnp.concatenate([own, batch[f"refilled/{name}"]], axis=1)
             column = name.replace("rewards", "reward", 1)
-            means[column] = MeanOrNan.of(rewards, where=jnp.isfinite(rewards))
+            means[column] = MeanOrNan.of(own, where=jnp.isfinite(own))
     return means

@@ -1,4 +1,5 @@
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ import qwix
 from flax import nnx
 from jax.sharding import AxisType
 
-from helpers import assert_close, assert_same_bits, compilations, make_mesh, snapshot, train
+from helpers import TESTS, assert_close, assert_same_bits, compilations, make_mesh, snapshot, train
 from maxengine import SkipReason
 from maxengine.post_training import (
     DPOEngine,
@@ -405,3 +406,22 @@ def test_a_reference_that_is_not_needed_is_neither_kept_nor_run(kind):
 def test_bad_grpo_options_are_named(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         make("grpo", **option)
+
+
+@pytest.mark.parametrize("name", ["WithEntropyBonus", "CISPOEngine"])
+def test_the_objectives_of_the_docs_have_the_gradients_of_their_formulas(name):
+    def exact_loss(model):
+        if name == "WithEntropyBonus":
+            exact = exact_grpo(model, batch)
+            return exact["loss"] - 0.01 * exact["entropy"]
+        gains = np.minimum(ratios, 5) * batch["advantages"][:, None]
+        return -(gains * exact_logprobs(model, batch))[counted(batch)].mean()
+
+    page, scope = (TESTS.parent / "docs" / "rl.md").read_text(), dict(globals())
+    exec(re.search(rf"^class {name}.*?(?=```)", page, re.M | re.S)[0], scope)
+    (batch := grpo_batch())["old_logprobs"][0] -= 3
+    ratios = np.exp(exact_logprobs(Bigram(), batch) - batch["old_logprobs"])
+    options = {"beta": 0.2, "clip_low": 0.1, "clip_high": 0.3} if "Bonus" in name else {}
+    engine = scope[name](Bigram(), optax.sgd(1.0), reference=Bigram(1), **options)
+    assert engine.train_step(batch).aux["clip_fraction"] > 0
+    assert_moved_against_the_slope(engine, exact_loss)

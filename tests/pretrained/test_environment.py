@@ -104,9 +104,9 @@ def test_a_reply_that_would_not_reach_the_model_is_refused(reply, message):
 def test_the_trainer_scores_several_turns_as_the_sampler_did(
     tmp_path, monkeypatch, name, template, axes, stop
 ):
-    def counted(self, tokens, rows):
+    def counted(self, rows, picking=None):
         read.append(int((rows.places >= 0).sum()))
-        return read_tokens(self, tokens, rows)
+        return read_tokens(self, rows, picking)
 
     read, read_tokens = [], Decoding.read
     monkeypatch.setattr(Decoding, "read", counted)
@@ -122,7 +122,8 @@ def test_the_trainer_scores_several_turns_as_the_sampler_did(
     np.testing.assert_allclose(
         batch["sampler_logprobs"][mask], engine.logprobs(batch)[mask], atol=2e-4
     )
-    assert sum(read) == real  # No turn is read twice, and no finished answer goes on.
+    # No turn is read twice. On a mesh, one step is launched before the host sees the last stop.
+    assert real <= sum(read) <= real + 20 * bool(axes)
 
 
 @pytest.mark.slow

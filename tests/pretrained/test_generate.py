@@ -132,11 +132,12 @@ def test_chat_continues_an_answer_that_has_been_started():
 @pytest.mark.slow
 @pytest.mark.parametrize("largest_copy", [2**30, 0], ids=["layer by layer", "scanned"])
 def test_finished_answers_and_the_empty_cache_cost_nothing(tmp_path, monkeypatch, largest_copy):
-    def watched(self, tokens, rows):
+    def watched(self, rows, picking):
         if not heights:  # Whatever read a place beyond those in use would get NaN.
-            self._answers = jax.tree.map(lambda x: x.at[:, :, :, 64:].set(np.nan), self._answers)
-        heights.append(tokens.shape[1])
-        return read(self, tokens, rows)
+            answers = jax.tree.map(lambda x: x.at[:, :, :, 64:].set(np.nan), self._caches.answers)
+            self._caches = self._caches._replace(answers=answers)
+        heights.append(rows.slots.shape[1])
+        return read(self, rows, picking)
 
     heights, read = [], decoding.Decoding.read
     monkeypatch.setattr(decoding.Decoding, "read", watched)
@@ -144,6 +145,7 @@ def test_finished_answers_and_the_empty_cache_cost_nothing(tmp_path, monkeypatch
     model = tuned(edited(tmp_path, max_position_embeddings=4096))
     samples = generate(model, PROMPTS[:2], max_tokens=1000, key=KEY, n=16, stop=list(range(8)))
     lengths = (samples.tokens >= 0).sum(axis=-1)
+    lengths += not largest_copy  # There a step is launched before the last one is read.
     left = [(lengths > place).sum() for place in range(lengths.max())]
     assert heights == [32 if count > 16 else 16 if count > 8 else 8 for count in left]
     assert set(heights) == {8, 16, 32} and samples.finished.all()

@@ -15,7 +15,7 @@ from maxengine._numerics.checks import flag, whole_number
 from maxengine._sharding.processes import warn
 from maxengine._state.parts import made_by
 from maxengine.pretrained.data import packing
-from maxengine.pretrained.data.records import Source
+from maxengine.pretrained.data.records import Records, Source
 from maxengine.pretrained.data.text import tokenize_texts
 from maxengine.pretrained.data.tokenizing import Convert, Tokenized, tokenize_chats
 from maxengine.pretrained.data.trees import Row
@@ -177,11 +177,16 @@ class Batches:
         fingerprint = self._data.fingerprint + " with copies together" * bool(is_moved)
 
         def part(is_wanted: np.ndarray, shuffle: bool) -> Batches:
-            own = list(itertools.compress(examples, is_wanted))
-            data = dataclasses.replace(self._data, examples=own, fingerprint=fingerprint)
+            data = dataclasses.replace(self._data, fingerprint=fingerprint)
+            data.examples = list(itertools.compress(examples, is_wanted))
+            data.origins = list(itertools.compress(data.origins, is_wanted))
             return Batches(data, dataclasses.replace(self._options, shuffle=shuffle), self._epoch)
 
         return part(~chosen, self._options.shuffle), part(chosen, False)
+
+    def records(self) -> Records:
+        """Reads its examples from their source again, for `rollouts`."""
+        return self._data.records()
 
     @property
     def examples(self) -> int:

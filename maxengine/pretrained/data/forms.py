@@ -111,6 +111,19 @@ def prompt_in(record: Any) -> Example:
     return Example([_conversation(fields, turns)], _is_plain_text(fields), set(), prefill)
 
 
+def prompt_before_answer(record: Any) -> Example:
+    """Reads a record to learn from, and holds back its last answer."""
+    example = example_in(record)
+    messages, _, options = example.conversations[0]
+    roles = [message["role"] for message in messages]
+    end = len(roles) - roles[::-1].index("assistant")
+    while end and roles[end - 1] == "assistant":
+        end -= 1
+    if not end:
+        raise ValueError("It has no message before its answer, and so no prompt. Remove it.")
+    return example._replace(conversations=[Conversation(messages[:end], [False] * end, options)])
+
+
 def _refuse_guesses(
     fields: dict[str, Any], answer: str | None, allowed: tuple[str, ...] = ()
 ) -> None:

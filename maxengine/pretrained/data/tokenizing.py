@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sized
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias, TypeVar
@@ -14,7 +15,7 @@ import jax
 import numpy as np
 
 from maxengine.pretrained.data.encoder import Encoder
-from maxengine.pretrained.data.forms import example_in
+from maxengine.pretrained.data.forms import Example, example_in
 from maxengine.pretrained.data.records import Records, Source, read_records
 from maxengine.pretrained.data.template import Template, Text
 from maxengine.pretrained.data.trees import Row, merged, whole_rows
@@ -38,6 +39,8 @@ class Tokenized:
       unused: The columns that were not read.
       has_branches: Whether any row is a tree with a fork.
       lacks_base_stops: Whether answers were ended before the model's stop tokens were known.
+      origins: For each conversation or pair, its index among the records, and a checksum.
+      read_again: Returns those records. They are not kept, since few programs need them.
     """
 
     tokenizer: Any
@@ -49,6 +52,27 @@ class Tokenized:
     unused: set[str] = dataclasses.field(default_factory=set)
     has_branches: bool = False
     lacks_base_stops: bool = False
+    origins: list[tuple[int, int]] = dataclasses.field(default_factory=list)
+    read_again: Callable[[], Records] | None = None
+
+    def records(self) -> Records:
+        """Yields the examples as they were given, after any `convert`."""
+        if self.read_again is None:
+            raise ValueError("Raw text has no prompts. Pass batches of chat_batches, or examples.")
+        wanted = dict(self.origins)
+        for index, (place, record) in enumerate(self.read_again()):
+            if index in wanted and wanted[index] == zlib.crc32(_described(example_in(record))):
+                del wanted[index]
+                yield place, record
+        if wanted:
+            raise ValueError(
+                "These batches' examples cannot be read again: their source has changed, or was an "
+                "iterator that is used up. Make the batches again, from a list or a file."
+            )
+
+
+def _described(example: Example) -> bytes:
+    return repr(example.conversations).encode()
 
 
 @contextlib.contextmanager
@@ -116,7 +140,8 @@ def tokenize_chats(
 ) -> Tokenized:
     template, longest = Template(tokenizer), length * LONGEST_TOKEN
     data, sizes = Tokenized(tokenizer, template, "examples"), set[int]()
-    digest = hashlib.sha256(repr(template.source).encode())
+    digest, checksums = hashlib.sha256(repr(template.source).encode()), list[int]()
+    data.read_again = lambda: converted(read_records(source), convert, collections.Counter())
 
     def write(place: str, record: Any) -> tuple[str, list[Text]]:
         with naming(place):
@@ -136,7 +161,8 @@ def tokenize_chats(
                     "The template rewrites the earlier turns of an answer. Give each one turn."
                 )
         data.unused |= example.unused
-        digest.update(repr(example.conversations).encode())
+        digest.update(described := _described(example))
+        checksums.append(zlib.crc32(described))
         # More than this cannot fit in a row, and the tokenizer would need gigabytes for it.
         return place, [x._replace(text=x.text[:longest]) if x.text[longest:] else x for x in texts]
 
@@ -147,9 +173,8 @@ def tokenize_chats(
     records = converted(with_progress(read_records(source), source), convert, data.counts)
     written = itertools.starmap(write, records)
     end = tokenizer.convert_tokens_to_ids(template.frames.end)
-    for (place, texts), pieces in in_background(
-        written, lambda x: sum(len(y.text) for y in x[1]), encode
-    ):
+    encoded = in_background(written, lambda x: sum(len(y.text) for y in x[1]), encode)
+    for index, ((place, texts), pieces) in enumerate(encoded):
         # All of a conversation's whole rows at once would take quadratic memory.
         whole = functools.partial(whole_rows, pieces, [x.shared for x in texts], end)
         is_long = any(len(row.tokens) > length for row in whole())
@@ -159,6 +184,7 @@ def tokenize_chats(
             data.counts["cut" if rows else "dropped"] += 1
         if rows:
             data.examples.append(rows)
+            data.origins.append((index, checksums[index]))
     data.has_branches = any(row.forks for rows in data.examples for row in rows)
     digest.update(np.array([len(row.tokens) for x in data.examples for row in x]).tobytes())
     data.lacks_base_stops = sizes != {2} and template.base_stops is None

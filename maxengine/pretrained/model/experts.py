@@ -120,7 +120,8 @@ class _Tiling(NamedTuple):
         choices, count = chosen.shape[1], weight_shape[0]
         # With tiles of half an expert's average share, padding adds at most half as much again.
         size = min(1 << max((choices // (2 * count)).bit_length() - 1, 0), _LARGEST_TILE)
-        if is_grouped := _has_kernel(choices // count, dtype):
+        # With fewer choices than experts, as for a few answers, unpacking all would cost more.
+        if is_grouped := choices > count and _has_kernel(choices // count, dtype):
             size = _kernels_tile(choices // count)
         most = (choices + min(count, choices) * (size - 1)) // size
         fits = 1 if device.is_cpu() else max(_WEIGHTS_IN_A_STEP // math.prod(weight_shape[1:]), 1)
@@ -158,12 +159,11 @@ class _Tiling(NamedTuple):
 
 
 def _kernels_tile(share: int) -> int:
-    return min(1 << (share.bit_length() - 1), grouped.LARGEST_TILE)
+    return min(max(1 << (share.bit_length() - 1), kernels.SMALLEST_SIDE), grouped.LARGEST_TILE)
 
 
 def _has_kernel(share: int, dtype: Any) -> bool:
-    """With few tokens for each expert, as in sampling, unpacking all experts would cost more."""
-    if share < kernels.SMALLEST_SIDE or not COPIES_WEIGHTS.value:
+    if not COPIES_WEIGHTS.value:
         return False
     if dtype.itemsize != 2:
         grouped.GROUPED.warn_of_fallback(trials.IN_FLOAT32)

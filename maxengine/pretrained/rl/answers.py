@@ -1,30 +1,26 @@
-"""Samples whole answers: the model's turns, and the environment's replies between them."""
+"""Whole answers: the model's turns, and the environment's replies between them."""
 
 import copy
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Self, TypeAlias
 
 import numpy as np
-from jax import Array
 
-from maxengine._sharding.processes import gather
 from maxengine.pretrained.data.encoder import as_text
 from maxengine.pretrained.data.messages import Message, read_message
 from maxengine.pretrained.data.records import LONGEST
 from maxengine.pretrained.data.template import Template
 from maxengine.pretrained.data.tokenizing import LONGEST_TOKEN
-from maxengine.pretrained.rl.calls import Processes, call_all
-from maxengine.pretrained.rl.other_sampler import OtherSampler
 from maxengine.pretrained.rl.prompts import Prompt
-from maxengine.pretrained.sampling.generate import Samples, generate
-from maxengine.pretrained.sampling.sampler import Drafts, Sampler
+from maxengine.pretrained.sampling.drafts import Draft
 from maxengine.pretrained.sampling.settings import Settings, ids_and_strings
 
-Environment: TypeAlias = Callable[[Any, list[Message]], Any]
+# What the environment has said, and its ids if they may fit.
+Reply: TypeAlias = tuple[list[Message], list[int] | None]
 
 _REPLY_FORM = 'Return messages, such as [{"role": "tool", "content": text}], or None to end.'
+_DTYPES = {"logprobs": np.float32, "is_sampled": bool, "finished": bool}
 
 
 class Answer(str):
@@ -49,92 +45,84 @@ class Answer(str):
         return answer
 
 
-@dataclasses.dataclass(frozen=True)
-class Answering:
-    """How prompts are answered. `rollouts` documents the fields."""
+@dataclasses.dataclass(eq=False)
+class Episode:
+    """An answer in progress.
 
-    template: Template
-    sample: Callable[..., Samples]
-    environment: Environment | None
-    max_turns: int
-    processes: Processes
+    Attributes:
+      turns: The text of each turn that the model has ended.
+      messages: Those that follow the prompt.
+      total_lag: Over its sampled tokens, the sum of the batches that have been made since each.
+      is_complete: Whether its last turn has ended.
+    """
 
-    def __call__(
-        self, model: Any, prompts: list[Prompt], settings: Settings, key: Array
-    ) -> tuple[list[Answer], Drafts]:
-        """Returns the answers, `n` to a prompt, and their tokens. All take their turns together."""
-        ids = [prompt.ids for prompt in prompts]
-        sampler: Sampler | OtherSampler
-        if self.sample is generate:
-            sampler = Sampler(model, ids, settings, key)
-        else:
-            sampler = OtherSampler(self.sample, model, ids, settings, key)
-        drafts, owners = sampler.drafts, [x for x in prompts for _ in range(settings.n)]
-        messages = [copy.deepcopy(x.example.conversations[0].messages) for x in owners]
-        texts: list[list[str]] = [[] for _ in owners]
-        going_on = list(range(len(owners)))
-        for turn in range(self.max_turns):
-            starts, stops = drafts.lengths.copy(), {}
-            drafts.finished[going_on] = False
-            with self.processes.failing_together():
-                sampler.take_turn(np.array(going_on, int))
-                drafts.check_is_finite()
-            for index in going_on:
-                prefill = "" if turn else owners[index].example.prefill
-                tokens = drafts.tokens[index, starts[index] : drafts.lengths[index]]
-                is_stop = drafts.finished[index] and _is_stop_token(tokens[-1], model, settings)
-                end, decode = len(tokens) - is_stop, self.template.encoder.decode
-                stops[index] = decode(tokens[end:])
-                before = np.append(owners[index].ids, drafts.tokens[index, : starts[index]])
-                opened = "" if prefill else self.template.opened_by(before)
-                texts[index].append(opened + decode(tokens[:end], goes_on=bool(opened or prefill)))
-                start = prefill and self.template.start_of_answer(owners[index].example)
-                messages[index].append({"role": "assistant", "content": start + texts[index][-1]})
-            if self.environment is None:
-                break
+    prompt: Prompt
+    draft: Draft
+    turns: list[str] = dataclasses.field(default_factory=list)
+    messages: list[Message] = dataclasses.field(default_factory=list)
+    total_lag: int = 0
+    is_complete: bool = False
 
-            ended = [index for index in going_on if drafts.finished[index]]
-            asked = [(owners[index], messages[index], stops[index]) for index in ended]
-            replies = self.processes.run(functools.partial(self._replies, asked, settings))
-            going_on = []
-            for index, (said, reply) in zip(ended, replies, strict=True):
-                drafts.finished[index] = not said
-                room = drafts.limits[index] - drafts.lengths[index]
-                if reply is not None and len(reply) < room and turn + 1 < self.max_turns:
-                    drafts.add(index, np.array(reply, np.int32), None)
-                    messages[index] += said
-                    going_on.append(index)
-            if not any(gather(bool(going_on))):
-                break
-        tokens_of = (row[row >= 0].tolist() for row in drafts.tokens)
-        return list(map(Answer.of, texts, messages, tokens_of, drafts.finished.tolist())), drafts
+    def get_state(self) -> dict[str, Any]:
+        """Returns a copy of all but the prompt. Tokens are arrays, which are saved compactly."""
+        draft = {k: np.array(x, _DTYPES.get(k, np.int32)) for k, x in vars(self.draft).items()}
+        return copy.deepcopy(vars(self) | {"prompt": None, "draft": draft})
 
-    def _replies(
-        self, asked: list[tuple[Prompt, list[Message], str]], settings: Settings
-    ) -> list[tuple[list[Message], list[int] | None]]:
-        """Returns what the environment says to each conversation, and its ids if they may fit."""
-        assert self.environment is not None
-        # Each gets a copy, so that what it changes cannot differ from what the model has seen.
-        calls = [
-            functools.partial(self.environment, x.record, copy.deepcopy(y)) for x, y, _ in asked
-        ]
+    @classmethod
+    def from_state(cls, prompt: Prompt, state: dict[str, Any]) -> Self:
+        draft = Draft(**{name: x.tolist() for name, x in state["draft"].items()})
+        return cls(**dict(copy.deepcopy(state), prompt=prompt, draft=draft))
+
+    @property
+    def lag(self) -> float:
+        return self.total_lag / sum(self.draft.is_sampled)
+
+    def conversation(self) -> list[Message]:
+        """Returns a copy, so that a tool or a reward cannot change what the model has seen."""
+        return copy.deepcopy(self.prompt.example.conversations[0].messages + self.messages)
+
+    def answer(self) -> Answer:
+        return Answer.of(self.turns, self.conversation(), [*self.draft.tokens], self.draft.finished)
+
+    def end_turn(self, template: Template, model: Any, settings: Settings) -> str:
+        """Adds the message that the model has written. Returns the text of its stop token."""
+        draft, example, decode = self.draft, self.prompt.example, template.encoder.decode
+        prefill, tokens = "" if self.turns else example.prefill, np.array(draft.tokens)
+        end = len(tokens) - (draft.finished and _is_stop_token(tokens[-1], model, settings))
+        before = np.append(self.prompt.ids, tokens[: draft.turn_start])
+        opened = "" if prefill else template.opened_by(before)
+        text = opened + decode(tokens[draft.turn_start : end], goes_on=bool(opened or prefill))
+        start = prefill and template.start_of_answer(example)
+        self.turns.append(text)
+        self.messages.append({"role": "assistant", "content": start + text})
+        return decode(tokens[end:])
+
+    def reply_in(self, returned: Any, template: Template, stop: str, max_tokens: int) -> Reply:
+        """Reads what the environment has returned, after a turn that ended with `stop`."""
         # More than this cannot fit in an answer, and the tokenizer would need gigabytes for it.
-        longest = min(settings.max_tokens * LONGEST_TOKEN, LONGEST // 16)
-        replies = []
-        for (prompt, _, stop), returned in zip(asked, call_all(calls), strict=True):
-            try:
-                said, ids = _messages_in(returned), None
-                if said and sum(len(x["content"]) for x in said) <= longest:
-                    ids = self.template.between_turns(prompt.example.conversations[0], said, stop)
-            except ValueError as error:
-                cause = str(error).rpartition(". ")[0] or error  # Less its remedy for examples.
-                raise ValueError(
-                    f"The environment's reply cannot be used. {cause}. Reply with only a role and "
-                    'content. The role is "tool" or, if the chat template knows no tools, "user". '
-                    'For Gemma 4, add the tool\'s "name".'
-                ) from None
-            replies.append((said, ids))
-        return replies
+        longest = min(max_tokens * LONGEST_TOKEN, LONGEST // 16)
+        try:
+            said = _messages_in(returned)
+            if not said or sum(len(x["content"]) for x in said) > longest:
+                return said, None
+            return said, template.between_turns(self.prompt.example.conversations[0], said, stop)
+        except ValueError as error:
+            cause = str(error).rpartition(". ")[0] or error  # Less its remedy for examples.
+            raise ValueError(
+                f"The environment's reply cannot be used. {cause}. Reply with only a role and "
+                'content. The role is "tool" or, if the chat template knows no tools, "user". '
+                'For Gemma 4, add the tool\'s "name".'
+            ) from None
+
+    def take_reply(self, reply: Reply, max_turns: int) -> bool:
+        """Returns whether the model has another turn. If not, the reply is dropped."""
+        (said, ids), draft = reply, self.draft
+        draft.finished = not said
+        if ids is None or len(ids) >= draft.room or len(self.turns) >= max_turns:
+            return False
+        draft.add_reply(ids)
+        self.messages += said
+        return True
 
 
 def _is_stop_token(token: np.integer, model: Any, settings: Settings) -> bool:

@@ -1,5 +1,7 @@
 """Turns sampled answers and their rewards into the arrays that an engine trains on."""
 
+import math
+from collections.abc import Iterable
 from typing import TypeAlias
 
 import jax
@@ -10,9 +12,10 @@ from maxengine._host.interface import Handle
 from maxengine._numerics.metrics import to_host
 from maxengine._sharding.processes import gather
 from maxengine.post_training import GRPOEngine, group_advantages
-from maxengine.pretrained.rl.prompts import Prompt
+from maxengine.post_training._metrics import describe_answers
+from maxengine.pretrained.rl.answers import Episode
+from maxengine.pretrained.sampling.drafts import stacked
 from maxengine.pretrained.sampling.placing import power_of_two
-from maxengine.pretrained.sampling.sampler import Drafts
 
 Arrays: TypeAlias = dict[str, np.ndarray]
 
@@ -20,25 +23,19 @@ _NARROWEST = 16
 _LARGEST_IMPORTANCE_WEIGHT = 2.0  # Truncated, so that one rare token cannot swamp the step.
 
 
-def grouped(
-    prompts: list[Prompt], drafts: Drafts, by_answer: Arrays, shape: tuple[int, int, int]
-) -> Arrays:
+def grouped(episodes: list[Episode], by_answer: Arrays, shape: tuple[int, int, int, int]) -> Arrays:
     """Returns a batch that is as wide as its longest answer, rounded up to a power of two.
 
     Args:
       by_answer: More fields, with a number for each answer.
-      shape: The batch's groups, the answers in each, and the width of its prompts.
+      shape: The batch's groups, the answers in each, the width of its prompts, and `max_tokens`.
     """
-    rows, n, prompt_width = shape
-    longest = max(gather(int(drafts.lengths.max(initial=_NARROWEST))))
-    answers = np.s_[:, : power_of_two(longest)]
-    fields = {
-        "tokens": drafts.tokens[answers],
-        "loss_mask": drafts.is_sampled[answers],
-        "sampler_logprobs": drafts.logprobs[answers],
-        "finished": drafts.finished,
-        **{name: x.astype(np.float32) for name, x in by_answer.items()},
-    }
+    rows, n, prompt_width, max_tokens = shape
+    drafts, prompts = [x.draft for x in episodes], [x.prompt for x in episodes[::n]]
+    longest = max(gather(max([_NARROWEST, *(len(x.tokens) for x in drafts)])))
+    arrays = stacked(enumerate(drafts), (len(drafts), min(power_of_two(longest), max_tokens)))
+    fields = dict(zip(("tokens", "sampler_logprobs", "loss_mask", "finished"), arrays, strict=True))
+    fields |= {name: x.astype(np.float32) for name, x in by_answer.items()}
     batch = {"prompt": np.full((rows, prompt_width), PADDING, np.int32)}
     for row, prompt in enumerate(prompts):
         batch["prompt"][row, : len(prompt.ids)] = prompt.ids
@@ -49,10 +46,14 @@ def grouped(
     return batch
 
 
+def advantages_of(rewards: np.ndarray, normalize: bool) -> np.ndarray:
+    with jax.set_mesh(None):
+        return np.asarray(group_advantages(rewards, normalize=normalize))
+
+
 def with_advantages(batch: Arrays, normalize: bool) -> Arrays:
     """Also masks the answers that have no reward, and the groups whose rewards are all equal."""
-    with jax.set_mesh(None):
-        advantages = np.asarray(group_advantages(batch["rewards"], normalize=normalize))
+    advantages = advantages_of(batch["rewards"], normalize)
     teaches = np.isfinite(batch["rewards"]) & advantages.any(axis=1, keepdims=True)
     return batch | {"advantages": advantages, "loss_mask": batch["loss_mask"] & teaches[..., None]}
 
@@ -67,3 +68,15 @@ def with_old_logprobs(batch: Arrays, engine: GRPOEngine, is_off_policy: bool) ->
         largest = np.log(np.float32(_LARGEST_IMPORTANCE_WEIGHT))
         batch["importance_weights"] = np.exp(np.minimum(gaps, largest))
     return batch
+
+
+def described(batches: Iterable[Arrays], leaders: list[int]) -> dict[str, float]:
+    """Returns the answers' metrics, over all batches of the processes that are `leaders`."""
+    sums: dict[str, np.ndarray] = {}
+    for batch in batches:
+        with jax.set_mesh(None):
+            for name, mean in describe_answers(batch).items():
+                sums[name] = sums.get(name, 0) + np.array([mean.total, mean.weight], float)
+    everyones = gather({name: x.tolist() for name, x in sums.items()})
+    pairs = {name: np.sum([everyones[x][name] for x in leaders], axis=0) for name in sums}
+    return {name: float(x / weight) if weight else math.nan for name, (x, weight) in pairs.items()}

@@ -41,6 +41,24 @@ def call_all(calls: Sequence[Callable[[], Any]]) -> list[Any]:
     return results
 
 
+def is_async(fn: Callable[..., Any]) -> bool:
+    return any(map(inspect.iscoroutinefunction, (fn, type(fn).__call__)))
+
+
+def started(call: Callable[[], Any], exits: contextlib.ExitStack) -> Callable[[], Awaitable[Any]]:
+    """Starts an `async` call now. Returns one that awaits its result, unless `exits` cancels it."""
+
+    async def run() -> Any:
+        return (await _await_all([call()]))[0]
+
+    async def result() -> Any:
+        return await asyncio.wrap_future(future)
+
+    future = asyncio.run_coroutine_threadsafe(run(), _event_loop(os.getpid()))
+    exits.callback(future.cancel)
+    return result
+
+
 @functools.cache
 def _event_loop(process: int) -> asyncio.AbstractEventLoop:
     """Returns this process's one loop, to which clients and semaphores can stay bound.
@@ -80,6 +98,10 @@ class Processes:
         self.leaders, self._leader = sorted(map(parts.index, set(parts))), parts.index(part)
         self.have_failed = False
 
+    @property
+    def is_leader(self) -> bool:
+        return jax.process_index() == self._leader
+
     @contextlib.contextmanager
     def failing_together(self) -> Iterator[None]:
         """Raises in all processes if its block raises in any, so that none waits for ever."""
@@ -97,5 +119,5 @@ class Processes:
     def run(self, fn: Callable[[], Json]) -> Json:
         """Returns `fn()`. Processes with the same rows must agree, so only their first calls it."""
         with self.failing_together():
-            result: Any = fn() if jax.process_index() == self._leader else None
+            result: Any = fn() if self.is_leader else None
         return gather(result)[self._leader] if len(self.leaders) < jax.process_count() else result

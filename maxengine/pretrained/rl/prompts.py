@@ -14,7 +14,8 @@ import numpy as np
 
 from maxengine._numerics.checks import whole_number
 from maxengine._sharding.processes import warn
-from maxengine.pretrained.data.forms import Example, prompt_in
+from maxengine.pretrained.data.batches import Batches
+from maxengine.pretrained.data.forms import Example, prompt_before_answer, prompt_in
 from maxengine.pretrained.data.records import Source, read_records
 from maxengine.pretrained.data.template import Template
 from maxengine.pretrained.data.tokenizing import Convert, converted, naming, to_rows
@@ -48,12 +49,14 @@ class Prompts(NamedTuple):
 
 
 def read_prompts(
-    source: Source, template: Template, convert: Convert, limit: int | None, model: object
+    source: Source | Batches, template: Template, convert: Convert, limit: int | None, model: object
 ) -> Prompts:
     places, records, examples, texts = [], [], [], []
-    for place, record in converted(read_records(source), convert, collections.Counter()):
+    given = source.records() if isinstance(source, Batches) else read_records(source)
+    read = prompt_before_answer if isinstance(source, Batches) and not convert else prompt_in
+    for place, record in converted(given, convert, collections.Counter()):
         with naming(place):
-            examples.append(prompt_in(record))
+            examples.append(read(record))
             texts.append(template.prompt(examples[-1]))
         places.append(place)
         records.append(record)

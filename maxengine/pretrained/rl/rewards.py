@@ -20,7 +20,7 @@ from maxengine.pretrained.sampling.chat import check_reward_head, score_texts, t
 
 @dataclasses.dataclass(frozen=True)
 class Batched:
-    """A reward that is called once for a whole batch.
+    """A reward that is called once for a whole batch, and once more for each round of `refill`.
 
     Attributes:
       fn: A function of two lists, the examples and the answers, with an entry for each answer.
@@ -80,6 +80,10 @@ class Rewards:
         self._cut_off = (
             None if cut_off_reward is None else _number("cut_off_reward", cut_off_reward)
         )
+
+    @property
+    def models(self) -> list[Decoder]:
+        return [x for x in self._by_name.values() if isinstance(x, Decoder)]
 
     def __call__(
         self, prompts: list[Prompt], answers: list[Answer], processes: Processes

@@ -16,11 +16,12 @@ from maxengine.pretrained.data.forms import example_in, prompt_in
 from maxengine.pretrained.data.template import Template, Text
 from maxengine.pretrained.data.tokenizing import naming, to_rows
 from maxengine.pretrained.model.decoder import Decoder
-from maxengine.pretrained.sampling.generate import checked_prompt, generate
+from maxengine.pretrained.sampling.generate import checked_prompt
 from maxengine.pretrained.sampling.placing import on_auto_axes
-from maxengine.pretrained.sampling.settings import Stops
+from maxengine.pretrained.sampling.sampler import sample_all
+from maxengine.pretrained.sampling.settings import Settings, Stops
 
-_AT_ONCE = 16  # Rows, so that memory does not grow with the number of prompts.
+_AT_ONCE = 16  # Rows to score, so that memory does not grow with their number.
 
 
 def chat(
@@ -37,7 +38,7 @@ def chat(
     Args:
       model: One from `load`.
       prompts: Each is a string or a list of messages. If the last is the assistant's, the model
-        continues it. With several processes, each passes as many.
+        continues it. With several processes, all must call it, each with at least one.
       max_tokens: The most tokens in an answer.
       temperature: 0 always takes the most likely token.
       key: A `jax.random.key`, which any other temperature needs.
@@ -56,27 +57,23 @@ def chat(
                 f"{name} is neither an option of chat nor a variable of this chat template, so it "
                 "would have no effect. Leave it out."
             )
-    stops = Stops.of(model, options.get("stop"))
+    usual: dict[str, Any] = {"top_k": None, "top_p": 1.0, "stop": None}
+    settings = Settings(1, max_tokens, temperature, **usual | options)
+    stops = Stops.of(model, settings.stop)
     for index, prompt in enumerate(_several(prompts)):
         with naming(f"Prompt {index}"):
             examples.append(prompt_in(prompt))
             examples[-1].conversations[0].options.update(variables)
             texts.append(template.prompt(examples[-1]))
-    encoded, answers = to_rows(template.encoder, texts), list[str]()
-    rows = [checked_prompt(model, i, row.tokens).tolist() for i, row in enumerate(encoded)]
-    for start in range(0, len(rows), _AT_ONCE):
-        with jax.set_mesh(None):
-            own_key = jax.random.fold_in(jax.random.key(0) if key is None else key, start)
-        ids = rows[start : start + _AT_ONCE]
-        samples = generate(
-            model, ids, max_tokens=max_tokens, temperature=temperature, key=own_key, **options
-        )
-        for index, [padded] in enumerate(samples.tokens, start):
-            tokens = padded[padded >= 0]
-            tokens = tokens[:-1] if tokens[-1] in stops.ids else tokens
-            opened = "" if examples[index].prefill else template.opened_by(encoded[index].tokens)
-            goes_on = bool(opened or examples[index].prefill)
-            answers.append(opened + template.encoder.decode(tokens, goes_on=goes_on))
+    encoded, answers = to_rows(template.encoder, texts), [""] * len(texts)
+    rows = [checked_prompt(model, index, row.tokens) for index, row in enumerate(encoded)]
+    with jax.set_mesh(None):
+        key = jax.random.key(0) if key is None else key
+    for index, draft in sample_all(model, rows, settings, key) if rows else ():
+        tokens = np.array(draft.tokens[:-1] if draft.tokens[-1] in stops.ids else draft.tokens, int)
+        opened = "" if examples[index].prefill else template.opened_by(rows[index])
+        goes_on = bool(opened or examples[index].prefill)
+        answers[index] = opened + template.encoder.decode(tokens, goes_on=goes_on)
     return answers
 
 

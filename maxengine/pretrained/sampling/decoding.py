@@ -1,10 +1,8 @@
-"""The device's part of sampling: a few tokens of some answers at a time, through every layer."""
+"""The device's part of sampling: the prefill, and a few tokens of some answers at a time."""
 
-import dataclasses
 import functools
 import math
-import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,206 +10,243 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
-from maxengine._numerics.metrics import to_host
+from maxengine._host.out_of_memory import ran_out
 from maxengine._sharding.axes import Axes, shards_along
 from maxengine.pretrained.model import device
 from maxengine.pretrained.model.blocks import Stack, locate
 from maxengine.pretrained.model.decoder import Decoder
 from maxengine.pretrained.model.inputs import forest_of
-from maxengine.pretrained.model.linear import Linear
 from maxengine.pretrained.model.recurrence import State
-from maxengine.pretrained.sampling.cache import Cache, Rows, attend_and_store, recur_and_store
+from maxengine.pretrained.sampling import cache, weights
+from maxengine.pretrained.sampling.cache import Cache, Rows
 from maxengine.pretrained.sampling.picking import Picking, pick
 from maxengine.pretrained.sampling.placing import Shards
+from maxengine.pretrained.sampling.sizes import Sizes, kept_of_one_token
+from maxengine.pretrained.sampling.weights import Flat
 
 _LARGEST_COPY = 2**30  # In weights. Up to this size, a CPU samples from a copy in float32.
 
 
-class Decoding:
-    """Holds a model's caches for one set of prompts. Use it under the mesh of `shards`.
+class Packed(NamedTuple):
+    """Prompts for one prefill, side by side in rows. Every array starts with an axis of shards.
 
-    XLA's CPU runtime copies whatever a scan slices, which would be every weight for every token.
-    So there the layers are taken apart once, with their adapters added in, and called in turn.
-    The caches are kept under each stack's first number, or each layer's if they are apart.
-
-    Args:
-      prompts: On the devices, padded with negative ids.
-      n: The slots for each prompt.
-      capacity: The tokens in a slot.
+    Attributes:
+      tokens, segment_ids: [shards, rows, length]. Each row ends with padding.
+      slots, rows, offsets: For each prompt its slot, and where it starts. -1 follows the last slot.
     """
 
-    def __init__(
-        self, model: Decoder, shards: Shards, prompts: Array, n: int, capacity: int
-    ) -> None:
-        self._shards = shards
-        self._model = self._head = Flat.of(model)
+    tokens: Any
+    segment_ids: Any
+    slots: Any
+    rows: Any
+    offsets: Any
+
+
+class Caches(NamedTuple):
+    """All that is kept between steps.
+
+    Attributes:
+      prompts, answers: Under each stack's first number, or each layer's if the layers are apart.
+        A recurrent layer has no cache of prompts.
+      latest: The token that each slot's last step drew.
+    """
+
+    prompts: dict[int, Cache | None]
+    answers: dict[int, Cache | State]
+    latest: Array
+
+
+class Decoding:
+    """Holds the caches, and the weights to sample from. Use it under the mesh of `shards`.
+
+    Attributes:
+      is_apart: Whether the layers are called in turn, and not scanned. XLA's CPU runtime copies
+        whatever a scan slices, which would be every weight for every token.
+    """
+
+    def __init__(self, model: Decoder, shards: Shards, sizes: Sizes) -> None:
+        self._shards, self._sizes = shards, sizes
         size = sum(math.prod(x.node.weight.shape) for x in model.linear_layers() if x.layers)
-        self._is_apart = shards.mesh is None and device.is_cpu() and size <= _LARGEST_COPY
-        self._prompts, self._answers = _start(self._model, prompts, n, capacity, self._is_apart)
-        shards.wait_for((self._prompts, self._answers))
-        if self._is_apart:
+        self.is_apart = shards.mesh is None and device.is_cpu() and size <= _LARGEST_COPY
+        self._model = Flat.of(model)
+        self._caches, head = start(self._model, sizes, self.is_apart)
+        shards.wait_for(self._caches)
+        if sizes.merges and not self.is_apart:
+            try:
+                self._model = jax.block_until_ready(Flat.of(weights.merged(model)))
+            except jax.errors.JaxRuntimeError as error:
+                # Something else has taken the room. Other hosts would not know to do without.
+                if shards.spans_processes or not ran_out(error):
+                    raise
+        if self.is_apart:
             self._layers = {}
             for numbers, layer in model.stacks():
                 stacked = Flat.of((layer, model.config.constants(numbers)))
                 for index, number in enumerate(numbers):
                     owner = number if layer.source is None else layer.source
-                    self._layers[number] = _taken_apart(stacked, index), owner
-            head = nnx.clone(model)
-            head.lm_head = _transposed(model.lm_head)  # type: ignore[assignment]
-            self._head = Flat.of(head)
+                    self._layers[number] = weights.taken_apart(stacked, index), owner
+            ends = nnx.clone(model)
+            ends.lm_head, ends.layers = head, None
+            self._ends = Flat.of(ends)
 
-    def read(self, tokens: np.ndarray, rows: Rows) -> tuple[Array, Rows]:
-        """Adds tokens to their answers' slots. Returns the last layer's output, and the rows."""
-        x, own_inputs, rows = _embed(self._model, *self._shards.place((tokens, rows)))
-        if not self._is_apart:
-            inputs = x, own_inputs, rows, self._prompts, self._answers
-            x, self._answers = _all_layers(self._model, *inputs)
-            self._shards.wait_for((x, self._answers))
-            return x, rows
-        for _, (layer, owner) in sorted(self._layers.items()):
-            caches = self._prompts[owner], self._answers[owner]
-            x, self._answers[owner] = _one_layer(layer, x, own_inputs, rows, *caches)
-        return x, rows
+    def prefill(self, packed: Packed) -> None:
+        """Puts prompts into their slots."""
+        self._caches = prefill(self._model, self._caches, self._shards.place(packed), self.is_apart)
+        self._shards.wait_for(self._caches)
 
-    def sample(
-        self, tokens: np.ndarray, rows: Rows, slots: int, picking: Picking
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Reads one token of each row. Returns the next, and its log-probability."""
-        picked, logprobs = _pick(self._head, *self.read(tokens, rows), slots, picking)
-        return to_host(picked), to_host(logprobs)
+    def read(self, rows: Rows, picking: Picking | None = None) -> Any:
+        """Adds tokens to their answers' slots.
 
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Structure:
-    tree: Any
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Flat:
-    """A module that is flattened once. Doing that for each token would keep the device waiting."""
-
-    leaves: list[Array]
-    structure: _Structure = dataclasses.field(metadata={"static": True})
-
-    @classmethod
-    def of(cls, module: Any) -> "Flat":
-        leaves, tree = jax.tree.flatten(module)
-        return cls(leaves, _shared_structure(tree))
-
-    def module(self) -> Any:
-        return self.structure.tree.unflatten(self.leaves)
+        Returns:
+          With `picking`, each row's next token and its log-probability, still on the devices.
+        """
+        rows, n = self._shards.place(rows), self._sizes.n
+        if not self.is_apart:
+            self._caches, picked = step(self._model, self._caches, rows, picking, n)
+            self._shards.wait_for((self._caches, picked))
+            return picked
+        prompts, answers, latest = self._caches
+        shapes = _embed.eval_shape(self._ends, rows.tokens)
+        carry = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
+        rows, picking, carry = jax.device_put((rows, picking, carry), latest.sharding)
+        for number, (layer, owner) in sorted(self._layers.items()):
+            inputs = layer, carry, prompts[owner], answers[owner], rows, picking, n
+            is_end = np.array([number == 0, number + 1 == len(self._layers)])
+            carry, answers[owner], picked = _one_layer(self._ends, *inputs, is_end)
+        return picked
 
 
-# Equal structures become one object, which jit then compares by identity.
-_shared_structure = functools.lru_cache(64)(_Structure)
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3, 4))
-def _start(flat: Flat, prompts: Array, n: int, capacity: int, is_apart: bool) -> tuple[Any, Any]:
-    """Returns the prompts' keys and values, and their answers' first caches."""
-    model: Decoder = flat.module()
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def start(flat: Flat, sizes: Sizes, is_apart: bool) -> tuple[Caches, Any]:
+    """Returns empty caches. With the layers apart, it also returns the head for a CPU."""
+    model, kept = flat.module(), kept_of_one_token(flat)
     shards = shards_along(Axes.current().rows)
-    kept, of_prompts, of_answers = model.run(forest_of(prompts)[0])[1], {}, {}
-
-    def caches(layers: Any) -> tuple[Cache | None, Cache | State]:
-        layers = jax.tree.map(lambda x: x.reshape(len(x), shards, -1, *x.shape[2:]), layers)
-        if isinstance(layers, State):  # Each answer goes on from its prompt's.
-            states = jax.tree.map(lambda x: x.swapaxes(0, 1).repeat(n, axis=2), layers)
-            return None, _in_place(states)
-        count, _, rows, _, *heads = layers[0].shape
-        zeros = jnp.zeros((shards, count, rows * n, capacity, *heads), model.dtype)
-        key, value = (x.swapaxes(3, 4) for x in layers)
-        return Cache(key.mT, value), _in_place(Cache(zeros, zeros))
-
-    for numbers, layer in model.stacks():
-        if layer.source is not None:
+    caches = Caches({}, {}, jnp.zeros((shards, sizes.slots), jnp.int32))
+    for number, stack, _ in _caches_of(model, is_apart):
+        first = shards, 1 if is_apart else len(kept[stack][0])
+        if isinstance(kept[stack], State):
+            slots = *first, sizes.slots + sizes.prompts
+            states = (jnp.zeros((*slots, *x.shape[2:]), x.dtype) for x in kept[stack])
+            caches.prompts[number], caches.answers[number] = None, State(*states)
             continue
-        for index, number in enumerate(numbers if is_apart else numbers[:1]):
-            part = slice(index, index + 1) if is_apart else slice(None)
-            layers = jax.tree.map(operator.itemgetter(part), kept[numbers.start])
-            of_prompts[number], of_answers[number] = caches(layers)
-    return of_prompts, of_answers
+        heads, features = kept[stack][0].shape[3:]
+        values = jnp.zeros((*first, sizes.prompts, heads, sizes.width, features), model.dtype)
+        own = jnp.zeros((*first, sizes.slots, sizes.capacity, heads, features), model.dtype)
+        caches.prompts[number], caches.answers[number] = Cache(values.mT, values), Cache(own, own)
+    return _in_place(caches), weights.Transposed(model.lm_head) if is_apart else None
 
 
-def _in_place(answers: Cache | State) -> Any:
-    """Gives the cache the same sharding in every program, so that it is never copied."""
+def _caches_of(model: Decoder, is_apart: bool) -> list[tuple[int, int, slice]]:
+    """Returns each cache's key, its stack's first number, and which of that one's layers it has."""
+    stacks = [numbers for numbers, layer in model.stacks() if layer.source is None]
+    if not is_apart:
+        return [(x.start, x.start, slice(None)) for x in stacks]
+    return [(number, x.start, slice(i, i + 1)) for x in stacks for i, number in enumerate(x)]
+
+
+def _in_place(caches: Caches) -> Caches:
+    """Gives the caches the same sharding in every program, so that they are never copied."""
     if jax.sharding.get_abstract_mesh().empty:
-        return answers
-    axes = Axes.current()
-    ways, spec = shards_along(axes.tensor), jax.P(axes.rows)
-    if isinstance(answers, Cache) and ways > 1 and answers.key.shape[4] % ways == 0:
-        spec = jax.P(axes.rows, None, None, None, axes.tensor)
-    return jax.lax.with_sharding_constraint(answers, spec)
+        return caches
+
+    def split(x: Any, heads_axis: int = 0) -> Any:
+        spec: list[Any] = [Axes.current().rows]
+        if isinstance(x, Cache):
+            spec += [*[None] * (heads_axis - 1), cache.heads_axes(x.key.shape[heads_axis])]
+        return jax.lax.with_sharding_constraint(x, jax.P(*spec))
+
+    prompts = {number: split(x, 3) for number, x in caches.prompts.items()}
+    answers = {number: split(x, 4) for number, x in caches.answers.items()}
+    return Caches(prompts, answers, split(caches.latest))
 
 
-@jax.jit
-def _taken_apart(stacked: Flat, index: Array) -> Flat:
-    layer, constants = jax.tree.map(lambda x: x[index], stacked.module())
-    for _, parent in list(nnx.iter_modules(layer)):
-        for name, child in list(vars(parent).items()):
-            # Routers and experts stay as they are, and so does a layer that rounds its input.
-            if type(child) is Linear and not child.multiplies_in_fp8:
-                setattr(parent, name, _Transposed(child))
-    return Flat.of((layer, constants))
+@functools.partial(jax.jit, donate_argnums=1, static_argnums=3)
+def prefill(flat: Flat, caches: Caches, packed: Packed, is_apart: bool) -> Caches:
+    model: Decoder = flat.module()
+    tokens, segments = (jax.lax.collapse(x, 0, 2) for x in packed[:2])
+    kept = model.run(forest_of(tokens, segments)[0])[1]
+    kept = jax.tree.map(lambda x: x.reshape(len(x), len(packed.slots), -1, *x.shape[2:]), kept)
+
+    def store(index: Array, caches: Caches, kept: Any, packed: Packed) -> Caches:
+        slot, row, offset = (x[index] for x in packed[2:])
+        prompts, answers = dict(caches.prompts), dict(caches.answers)
+
+        def put(cached: Array, new: Array, at: Array) -> Array:
+            at = jnp.where(slot < 0, cached.shape[1], at)
+            return cached.at[jnp.arange(len(cached)), at].set(new, mode="drop")
+
+        for number, stack, layers in _caches_of(model, is_apart):
+            if (old := prompts[number]) is None:
+                pairs = zip(answers[number], kept[stack], strict=True)
+                answers[number] = State(*(put(x, y[layers, row], -1 - slot) for x, y in pairs))
+                continue
+            places = offset + jnp.arange(old.value.shape[3])  # What follows a prompt is masked.
+            key, value = (x[layers, row][:, places].swapaxes(1, 2) for x in kept[stack])
+            prompts[number] = Cache(put(old.key, key.mT, slot), put(old.value, value, slot))
+        return Caches(prompts, answers, caches.latest)
+
+    def body(index: Array, caches: Caches) -> Caches:
+        return _in_place(jax.vmap(store, (None, 0, 1, 0))(index, caches, kept, packed))
+
+    with jax.named_scope(f"up_to_{packed.slots.shape[1]}_times"):
+        return jax.lax.fori_loop(0, (packed.slots >= 0).sum(axis=1).max(), body, caches)
 
 
-class _Transposed(nnx.Module):
-    """A linear layer with its adapter added in, and its weight as [inputs, outputs] in float32.
+def _through(parts: Any, carry: Any, caches: Any, index: Any, rows: Rows, n: int) -> Any:
+    """Runs one layer, whose two caches are at `index` along the axis of layers.
 
-    With few rows, a CPU multiplies by this in two thirds of the time, as it need not repack it.
+    Returns:
+      Its output, and the answers' cache.
     """
-
-    def __init__(self, layer: Linear) -> None:
-        self.weight, self.bias = nnx.Param(layer.merged().T), nnx.data(layer.bias)
-
-    def __call__(self, x: Array, *, in_float32: bool = False) -> Array:
-        y = x.reshape(-1, x.shape[-1]) @ self.weight[...]
-        if self.bias is not None:
-            y += self.bias[...]
-        return y.astype(jnp.float32 if in_float32 else x.dtype).reshape(*x.shape[:-1], -1)
-
-
-_transposed = jax.jit(_Transposed)
-
-
-@jax.jit
-def _embed(flat: Flat, tokens: Array, rows: Rows) -> tuple[Array, Array | None, Rows]:
-    x, own_inputs = flat.module().embed(tokens)
-    return x, own_inputs, rows
-
-
-def _through(
-    parts: Any, x: Array, own_inputs: Any, rows: Rows, prompts: Any, answers: Any, index: Any
-) -> tuple[Array, Any]:
-    """Runs one layer, whose caches are at `index` along the axis of layers."""
-    layer, constants = parts
+    (layer, constants), (x, own_inputs) = parts, carry
 
     def mix(*inputs: Array) -> tuple[Array, Any]:
         if layer.is_recurrent:
-            return recur_and_store(layer.mixer.recur, inputs, answers, index, rows)
-        new = Cache(*inputs[1:]) if inputs[1:] else None
-        caches = jax.tree.map(operator.itemgetter(index), prompts), answers
-        return attend_and_store(
-            inputs[0], new, *caches, index, rows, constants.window, layer.mixer.scale
+            return cache.recur_and_store(layer.mixer.recur, inputs, caches[1], index, rows)
+        new, scale = Cache(*inputs[1:]) if inputs[1:] else None, layer.mixer.scale
+        return cache.attend_and_store(
+            inputs[0], new, caches, index, rows, constants.window, scale, n
         )
 
     own_input = None if own_inputs is None else own_inputs[..., constants.number, :]
     return layer(x, constants.rotation(rows.starts[..., None] + rows.places), own_input, mix)[:2]
 
 
-@functools.partial(jax.jit, donate_argnums=5)
+@jax.jit
+def _embed(flat: Flat, tokens: Array) -> tuple[Array, Array | None]:
+    return flat.module().embed(tokens)
+
+
+@functools.partial(jax.jit, donate_argnums=4, static_argnums=7)
 def _one_layer(
-    flat: Flat, x: Array, own_inputs: Any, rows: Rows, prompts: Any, answers: Any
-) -> tuple[Array, Any]:
-    return _through(flat.module(), x, own_inputs, rows, prompts, answers, 0)
+    ends: Flat,
+    layer: Flat,
+    carry: Any,
+    prompts: Any,
+    answers: Any,
+    rows: Rows,
+    picking: Picking | None,
+    n: int,
+    is_end: Array,
+) -> tuple[Any, Any, Any]:
+    """The first layer also embeds, and the last also picks, so that one program serves for all."""
+    carry = jax.lax.cond(is_end[0], lambda: _embed(ends, rows.tokens), lambda: carry)
+    x, answers = _through(layer.module(), carry, (prompts, answers), 0, rows, n)
+    picked = None
+    if picking is not None:
+        nothing = jnp.zeros(x.shape[:2], jnp.int32), jnp.zeros(x.shape[:2], jnp.float32)
+        picks = functools.partial(_pick, ends.module(), x, rows, picking)
+        picked = jax.lax.cond(is_end[1], picks, lambda: nothing)
+    return (x, carry[1]), answers, picked
 
 
-@functools.partial(jax.jit, donate_argnums=5)
-def _all_layers(
-    flat: Flat, x: Array, own_inputs: Any, rows: Rows, prompts: Any, answers: Any
-) -> tuple[Array, Any]:
+@functools.partial(jax.jit, donate_argnums=1, static_argnums=4)
+def step(
+    flat: Flat, caches: Caches, rows: Rows, picking: Picking | None, n: int
+) -> tuple[Caches, Any]:
     model: Decoder = flat.module()
+    latest = jax.vmap(lambda x, slots: x[slots])(caches.latest, rows.slots)
+    x, own_inputs = model.embed(jnp.where(rows.tokens < 0, latest[..., None], rows.tokens))
 
     # The caches are carried and written in place. As a scan's outputs, they would be copied.
     def body(block: list[Stack], carry: tuple[Array, Any], inputs: Any) -> tuple[Any, None]:
@@ -221,28 +256,31 @@ def _all_layers(
             first, index = (
                 (numbers.start, repeat) if source is None else locate(model.config, source)
             )
-            x, cache = _through(parts, x, own_inputs, rows, prompts[first], answers[first], index)
-            answers = answers | {first: _in_place(cache)}
+            both = caches.prompts[first], answers[first]
+            x, own = _through(parts, (x, own_inputs), both, index, rows, n)
+            answers = _in_place(caches._replace(answers=answers | {first: own})).answers
         return (x, answers), None
 
+    answers = caches.answers
     for block in model.blocks():
         layers = [(layer, model.config.constants(numbers)) for numbers, layer in block]
         inputs = layers, jnp.arange(len(block[0].numbers))
         (x, answers), _ = jax.lax.scan(functools.partial(body, block), (x, answers), inputs)
-    return x, answers
+    if picking is None:
+        return _in_place(caches._replace(answers=answers)), None
+    picked = _pick(model, x, rows, picking)
+    note = jax.vmap(lambda x, slots, tokens: x.at[slots].set(tokens, mode="drop"))
+    latest = note(caches.latest, rows.slots, picked[0])
+    return _in_place(Caches(caches.prompts, answers, latest)), picked
 
 
-@jax.jit
-def _pick(flat: Flat, x: Array, rows: Rows, slots: Array, picking: Picking) -> tuple[Array, Array]:
-    model: Decoder = flat.module()
-
+def _pick(model: Decoder, x: Array, rows: Rows, picking: Picking) -> tuple[Array, Array]:
     # A token's key depends on its answer and its place alone, and not on which others are left.
     def key_at(answer: Array, place: Array) -> Array:
         key = jax.random.wrap_key_data(picking.key_data)
         return jax.random.fold_in(jax.random.fold_in(key, answer), place)
 
-    answers = slots * jnp.arange(len(x))[:, None] + rows.slots
-    keys = jax.vmap(jax.vmap(key_at))(answers, rows.places[..., 0])
+    keys = jax.vmap(jax.vmap(key_at))(rows.numbers, rows.places[..., 0])
     logits = model.project(model.norm(x[:, :, 0]))
     results = jax.vmap(jax.vmap(lambda row, key: pick(row, key, picking)))(logits, keys)
     if jax.sharding.get_abstract_mesh().empty:

@@ -8,7 +8,8 @@ from jax import Array
 
 from maxengine.pretrained.data.tokenizing import naming
 from maxengine.pretrained.model.decoder import Decoder
-from maxengine.pretrained.sampling.sampler import Sampler
+from maxengine.pretrained.sampling.drafts import stacked
+from maxengine.pretrained.sampling.sampler import sample_all
 from maxengine.pretrained.sampling.settings import Settings, Stop, check_positions
 
 
@@ -40,7 +41,8 @@ def generate(
 ) -> Samples:
     """Samples `n` answers to each prompt from the model's present weights.
 
-    Each prompt is computed once, and an answer only until it has stopped. With several processes,
+    Each prompt is computed once, and an answer only until it has stopped. Its slot then goes to the
+    next, so the device's memory does not grow with the number of prompts. With several processes,
     all must call it with the same key, and each passes its own prompts.
 
     Args:
@@ -60,11 +62,9 @@ def generate(
     rows = [checked_prompt(model, index, ids) for index, ids in enumerate(prompts)]
     if not rows:
         raise ValueError("There are no prompts. Pass a list of lists of token ids.")
-    sampler = Sampler(model, rows, settings, key)
-    sampler.take_turn(np.arange(len(rows) * n))
-    sampler.drafts.check_is_finite()
-    results = sampler.drafts.tokens, sampler.drafts.logprobs, sampler.drafts.finished
-    return Samples(*(x.reshape(len(rows), n, *x.shape[1:]) for x in results))
+    drafts = sample_all(model, rows, settings, key)
+    tokens, logprobs, _, finished = stacked(drafts, (len(rows) * n, max_tokens))
+    return Samples(*(x.reshape(len(rows), n, *x.shape[1:]) for x in (tokens, logprobs, finished)))
 
 
 def checked_prompt(model: Decoder, index: int, ids: Any) -> np.ndarray:

@@ -13,7 +13,7 @@ from maxengine._sharding.mesh import with_auto_axes
 from maxengine._sharding.processes import gather_arrays
 from maxengine.pretrained.model.decoder import Decoder
 
-_SHORTEST = 32
+SHORTEST = 32
 
 
 def power_of_two(size: int) -> int:
@@ -37,9 +37,20 @@ class Shards(NamedTuple):
     def spans_processes(self) -> bool:
         return self.mesh is not None and self.mesh.is_multi_process
 
-    def largest(self, size: int) -> int:
+    @property
+    def first(self) -> int:
+        """The number of this process's first part, which only processes with its rows share."""
+        if self.mesh is None:
+            return 0
+        sharding = NamedSharding(self.mesh, jax.P(self.axes))
+        shape = (shards_along(self.axes, self.mesh),)
+        indices: Any = sharding.addressable_devices_indices_map(shape).values()
+        return min(index[0].start or 0 for index in indices)
+
+    def largest(self, sizes: Any) -> Any:
         """Returns the largest of the processes' sizes, since all must run the same programs."""
-        return int(gather_arrays(np.int32(size)).max() if self.spans_processes else size)  # type: ignore[arg-type]
+        own = np.array(sizes, np.int32)
+        return (gather_arrays(own).max(axis=0) if self.spans_processes else own).tolist()
 
     def wait_for(self, tree: Any) -> None:
         """Lets a program end before the processes compare sizes, so that no collectives overlap."""
@@ -56,7 +67,7 @@ class Shards(NamedTuple):
     def padded(self, rows: Sequence[np.ndarray]) -> np.ndarray:
         """Pads rows of ids to a power of two, in length and in number, so that few shapes occur."""
         height = self.local * power_of_two(self.largest(-(-len(rows) // self.local)))
-        width = power_of_two(self.largest(max([_SHORTEST, *map(len, rows)])))
+        width = power_of_two(self.largest(max([SHORTEST, *map(len, rows)])))
         padded = np.full((height, width), PADDING, np.int32)
         for index, row in enumerate(rows):
             padded[index, : len(row)] = row
@@ -67,7 +78,8 @@ def on_auto_axes(model: Decoder) -> tuple[Decoder, Shards]:
     """An engine may have put the weights on a mesh of its own. Renaming its axes copies nothing."""
     sharding = model.embed_tokens[...].sharding
     if not (isinstance(sharding, NamedSharding) and isinstance(sharding.mesh, Mesh)):
-        return model, Shards(None)
+        # A step commits the weights to their device, and JAX would then compile all again.
+        return jax.device_put(model, sharding), Shards(None)
     mesh = with_auto_axes(sharding.mesh)
     if mesh != sharding.mesh:
         with jax.set_mesh(None):

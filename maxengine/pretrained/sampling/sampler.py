@@ -1,80 +1,50 @@
-"""The host's part of sampling: which answers are still being written, and what each has so far."""
+"""The host's part of sampling: a queue of answers, which it advances a token at a time."""
 
-import contextlib
+import dataclasses
+import itertools
+import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from maxengine._forest import PADDING
 from maxengine._host import out_of_memory
+from maxengine._numerics.metrics import to_host
 from maxengine.pretrained.model.decoder import Decoder
-from maxengine.pretrained.sampling.cache import Rows
 from maxengine.pretrained.sampling.decoding import Decoding
+from maxengine.pretrained.sampling.drafts import NOT_FINITE, Draft
 from maxengine.pretrained.sampling.picking import Picking
 from maxengine.pretrained.sampling.placing import on_auto_axes, power_of_two
 from maxengine.pretrained.sampling.settings import Settings, Stops
+from maxengine.pretrained.sampling.sizes import Demand, sizes_for
+from maxengine.pretrained.sampling.slots import Seat, Slots, next_rows
 
-_FEWEST_ROWS = 8  # With fewer, a step takes as long: it still reads every weight.
-_SMALLEST_CACHE = 128
-_ROWS_READ = _TOKENS_READ = 16  # The shape in which the replies between turns are read.
+_ROWS_READ = _TOKENS_READ = 16  # The shape in which replies, and answers that go on, are read.
 _STEPS_APART = 8  # Several processes compare how many answers they have left this often.
 _FOR_SMALLER_SAMPLING = (
-    "Sample for fewer prompts at once, or lower n or max_tokens.",
+    "Lower max_tokens, or shorten the longest prompt.",
     'Load the model with quantize="nf4", or onto more devices with mesh=.',
 )
 
 
-class Drafts:
-    """Answers that are being written. Answer `i` of prompt `p` has the index `p * n + i`.
+class Sampler:
+    """Samples turns of answers. Each keeps its slot between turns, until it is released.
+
+    What it does depends on the order of the calls alone, and never on how long anything takes.
+    Several processes must call `advance` together.
 
     Attributes:
-      tokens, logprobs, is_sampled: [answers, max_tokens]. A reply's tokens are not sampled.
-      lengths: How many tokens each has.
-      limits: How many it may have, within `max_tokens` and the model's positions.
-      finished: Whether its latest turn has reached a stop.
+      steps: How many decoding steps it has launched.
     """
 
-    def __init__(self, prompts: Sequence[np.ndarray], settings: Settings, positions: int) -> None:
-        shape = len(prompts) * settings.n, settings.max_tokens
-        self.tokens = np.full(shape, PADDING, np.int32)
-        self.logprobs, self.is_sampled = np.zeros(shape, np.float32), np.zeros(shape, bool)
-        self.lengths, self.finished = np.zeros(shape[0], np.int32), np.zeros(shape[0], bool)
-        free = np.array([positions - len(prompt) for prompt in prompts], int)
-        self.limits = np.minimum(free, settings.max_tokens).repeat(settings.n)
-
-    def add(
-        self, answers: np.ndarray | int, tokens: np.ndarray, logprobs: np.ndarray | None
-    ) -> None:
-        """Adds a row of tokens to each of these answers. Those of a reply have no `logprobs`."""
-        rows = np.asarray(answers)[..., None]
-        at = rows, self.lengths[rows] + np.arange(tokens.shape[-1])
-        self.tokens[at] = tokens
-        self.lengths[answers] += tokens.shape[-1]
-        if logprobs is not None:
-            self.logprobs[at], self.is_sampled[at] = logprobs, True
-
-    def check_is_finite(self) -> None:
-        if not np.isfinite(self.logprobs).all():
-            raise FloatingPointError("The model's logits are not finite. Restore a checkpoint.")
-
-
-class Sampler:
-    """Samples turns of answers, and keeps its cache between them.
-
-    A slot's first place holds the prompt's last token, so that the first token of an answer is
-    sampled like any other. Place `i` holds the token before the answer's token `i`.
-    """
-
-    def __init__(
-        self, model: Decoder, prompts: Sequence[np.ndarray], settings: Settings, key: Array
-    ) -> None:
+    def __init__(self, model: Decoder, settings: Settings, demand: Demand, key: Array) -> None:
         self._stops = Stops.of(model, settings.stop)
-        self.drafts = Drafts(prompts, settings, model.config.positions)
-        model, self._shards = on_auto_axes(model)
-        self._shards.wait_for(model)
+        self._model, self._shards = model, shards = on_auto_axes(model)
+        shards.wait_for(model)
         with jax.set_mesh(None):
+            key = jax.random.fold_in(key, shards.first) if shards.first else key
             key_data = np.asarray(jax.random.key_data(key))
         self._picking = Picking(
             key_data,
@@ -83,84 +53,119 @@ class Sampler:
             None if settings.top_k is None else np.float32(settings.top_k),
             None if settings.top_p == 1 else np.float32(settings.top_p),
         )
-        self._openers = np.array([ids[-1] for ids in prompts], np.int32).repeat(settings.n)
-        self._starts = np.array([len(ids) - 1 for ids in prompts], np.int32).repeat(settings.n)
-        self._cached = np.zeros_like(self._starts)  # How many places of each slot are filled.
+        demand = Demand(*shards.largest(demand))
+        with jax.set_mesh(shards.mesh):
+            self._sizes = sizes_for(model, demand, shards.local, settings.n, settings.max_tokens)
+        packs = not any(x.layer.is_recurrent for x in model.stacks())
+        self._slots, self._numbers = Slots(self._sizes, shards.local, packs), itertools.count()
+        self._decoding: Decoding | None = None
+        self._launched: tuple[list[list[Seat]], Any] | None = None
+        self.steps = self._sampled = 0
 
-        padded = self._shards.padded([ids[:-1] for ids in prompts])
-        self._slots = len(padded) // self._shards.local * settings.n  # On each shard.
-        capacity = _capacity_for(min(settings.max_tokens, model.config.positions))
-        with self._on_the_devices():
-            placed = self._shards.place(padded)
-            self._decoding = Decoding(model, self._shards, placed, settings.n, capacity)
+    @property
+    def busy_share(self) -> float:
+        """The share of slots that have drawn a token, over all steps."""
+        slots = self._sizes.slots * self._shards.local
+        return self._sampled / (self.steps * slots) if self.steps else math.nan
 
-    def take_turn(self, answers: np.ndarray) -> None:
-        """Samples on these answers, until each has reached a stop or its limit."""
-        drafts, turn_starts = self.drafts, self.drafts.lengths.copy()
-        with self._on_the_devices():
-            self._read_replies(answers)
-            while busiest := self._busiest_shard(answers):
-                height = min(power_of_two(max(busiest, _FEWEST_ROWS)), self._slots)
-                for _ in range(_STEPS_APART if self._shards.spans_processes else 1):
-                    self._sample_one_token(answers, height, turn_starts)
-                    has_room = drafts.lengths[answers] < drafts.limits[answers]
-                    answers = answers[has_room & ~drafts.finished[answers]]
+    def add(self, prompt: np.ndarray, drafts: Sequence[Draft]) -> None:
+        """Queues answers to a prompt. Those that have tokens already go on after them."""
+        self._slots.add(prompt, [(next(self._numbers), draft) for draft in drafts])
 
-    def _read_replies(self, answers: np.ndarray) -> None:
-        """Fills the answers' slots up to their last tokens, which the next step reads."""
-        height, lengths = min(_ROWS_READ, self._slots), self.drafts.lengths
-        while self._busiest_shard(answers := answers[self._cached[answers] < lengths[answers]]):
-            now = answers[self._rank_in_shard(answers) < height]
-            counts = np.minimum(lengths[now] - self._cached[now], _TOKENS_READ)
-            self._decoding.read(*self._next_inputs(now, counts, (height, _TOKENS_READ)))
+    def resume(self, draft: Draft) -> None:
+        """Starts the next turn of an answer to which a reply has been added."""
+        seat = self._slots.seats[draft]
+        # After an empty reply the slot may be a token ahead, and a state cannot be taken back.
+        cached = seat.cached if seat.cached <= len(draft.tokens) else 0
+        self._slots.seats[draft] = dataclasses.replace(seat, cached=cached, is_running=True)
 
-    def _sample_one_token(self, answers: np.ndarray, height: int, turn_starts: np.ndarray) -> None:
-        drafts, stops = self.drafts, self._stops
-        inputs = self._next_inputs(answers, np.ones_like(answers), (height, 1))
-        at = answers // self._slots, self._rank_in_shard(answers)
-        results = self._decoding.sample(*inputs, self._slots, self._picking)
-        tokens, logprobs = (x[at] for x in results)
-        drafts.add(answers, tokens[:, None], logprobs[:, None])
-        drafts.finished[answers] = np.isin(tokens, stops.ids) | ~np.isfinite(logprobs)
-        for answer in answers if stops.strings else ():
-            turn = drafts.tokens[answer, turn_starts[answer] : drafts.lengths[answer]]
-            drafts.finished[answer] |= stops.has_string(turn)
+    def release(self, draft: Draft) -> None:
+        """Frees the slot of an answer whose last turn has ended."""
+        self._slots.release(draft)
 
-    def _next_inputs(
-        self, answers: np.ndarray, counts: np.ndarray, shape: tuple[int, int]
-    ) -> tuple[np.ndarray, Rows]:
-        """Lays out the next `counts` tokens that these answers' slots lack, and counts them in."""
-        at, offsets = (answers // self._slots, self._rank_in_shard(answers)), np.arange(shape[1])
-        places = np.where(offsets < counts[:, None], self._cached[answers, None] + offsets, -1)
-        tokens = self.drafts.tokens[answers[:, None], np.maximum(places - 1, 0)]
-        self._cached[answers] += counts
+    def close(self) -> None:
+        """Frees the caches and any copy of the weights, since training needs their room."""
+        self._decoding = self._launched = None
 
-        def laid_out(x: np.ndarray, filler: int) -> np.ndarray:
-            result = np.full((self._shards.local, shape[0], *x.shape[1:]), filler, np.int32)
-            result[at] = x
-            return result
-
-        slots = laid_out(answers % self._slots, self._slots)
-        rows = Rows(slots, laid_out(self._starts[answers], 0), laid_out(places, -1))
-        return laid_out(np.where(places == 0, self._openers[answers, None], tokens), 0), rows
-
-    def _rank_in_shard(self, answers: np.ndarray) -> np.ndarray:
-        """Returns the row of each of these answers, which are in order, on its shard."""
-        shards = answers // self._slots
-        return np.arange(len(answers)) - np.searchsorted(shards, shards)
-
-    def _busiest_shard(self, answers: np.ndarray) -> int:
-        """Returns the most of these answers that any shard has, in any process."""
-        return self._shards.largest(int(np.bincount(answers // self._slots, minlength=1).max()))
-
-    @contextlib.contextmanager
-    def _on_the_devices(self) -> Iterator[None]:
+    def advance(self) -> list[Draft] | None:
+        """Takes a step. Returns the answers whose turns have ended, or None if none can go on."""
         need = out_of_memory.Need("Sampling", None, 0, _FOR_SMALLER_SAMPLING)
         with out_of_memory.explained(need), jax.set_mesh(self._shards.mesh):
-            yield
+            if not (busiest := self._prepare()):
+                return self._collect() if self._launched else None
+            height, ended = next(x for x in self._sizes.heights if x >= busiest), []
+            for _ in range(_STEPS_APART if self._shards.spans_processes else 1):
+                by_shard = self._slots.by_shard(self._running())
+                rows = next_rows(by_shard, height, 1)
+                launched = by_shard, self._device().read(rows, self._picking)
+                # The host reads the step before, and lays out the next, while this one runs.
+                ended += self._collect()
+                self._launched, self.steps = launched, self.steps + 1
+            if self._shards.spans_processes or self._device().is_apart:
+                ended += self._collect()
+        return ended
+
+    def _device(self) -> Decoding:
+        if self._decoding is None:
+            self._decoding = Decoding(self._model, self._shards, self._sizes)
+        return self._decoding
+
+    def _running(self) -> list[Seat]:
+        return [x for x in self._slots.seats.values() if x.is_running and x.cached < x.draft.limit]
+
+    def _prepare(self) -> int:
+        """Fills the slots up to their last tokens. Returns the most answers that a shard has."""
+        slots, height = self._slots, min(_ROWS_READ, self._sizes.slots)
+        while True:
+            wants_prompts, running = slots.fill(), self._running()
+            behind = [x for x in running if x.cached < len(x.draft.tokens)]
+            own = wants_prompts, len(behind), max(map(len, slots.by_shard(running)))
+            wants_prompts, is_behind, busiest = self._shards.largest(own)
+            if wants_prompts:
+                self._device().prefill(slots.next_prompts())
+            elif is_behind:  # The longest go first, so that the last calls are full too.
+                behind.sort(key=lambda x: x.cached - len(x.draft.tokens))
+                chosen = [seats[:height] for seats in slots.by_shard(behind)]
+                self._device().read(next_rows(chosen, height, _TOKENS_READ))
+            else:
+                return busiest
+
+    def _collect(self) -> list[Draft]:
+        """Waits for the launched step, and returns the answers whose turns it has ended."""
+        if self._launched is None:
+            return []
+        (by_shard, picked), self._launched = self._launched, None
+        ended, stops = [], self._stops
+        for seats, *results in zip(by_shard, *(to_host(x).tolist() for x in picked), strict=True):
+            for seat, token, logprob in zip(seats, *results, strict=False):
+                if not seat.is_running:  # It was launched before the host knew of its stop.
+                    continue
+                (draft := seat.draft).add_sampled([token], [logprob])
+                draft.finished = token in stops.ids or not math.isfinite(logprob)
+                if stops.strings and not draft.finished:
+                    draft.finished = stops.has_string(draft.tokens, draft.turn_start)
+                if draft.finished or not draft.room:
+                    seat.is_running = False
+                    ended.append(draft)
+                self._sampled += 1
+        return ended
 
 
-def _capacity_for(tokens: int) -> int:
-    """Rounds up to one of two sizes in each doubling, so that few programs are compiled."""
-    size = power_of_two(max(tokens, _SMALLEST_CACHE))
-    return size * 3 // 4 if _SMALLEST_CACHE < tokens <= size * 3 // 4 else size
+def sample_all(
+    model: Decoder, prompts: Sequence[np.ndarray], settings: Settings, key: Array
+) -> Iterator[tuple[int, Draft]]:
+    """Yields each answer as it ends. Answer `i` of prompt `p` has the index `p * n + i`."""
+    demand = Demand(power_of_two(len(prompts)), max(map(len, prompts)))
+    sampler, indices = Sampler(model, settings, demand, key), dict[Draft, int]()
+    for ids in prompts:
+        drafts = [Draft(settings.limit_after(ids, model)) for _ in range(settings.n)]
+        indices.update(zip(drafts, itertools.count(len(indices))))
+        sampler.add(ids, drafts)
+    is_finite = True
+    while (ended := sampler.advance()) is not None:
+        for draft in ended:
+            sampler.release(draft)
+            is_finite &= draft.is_finite
+            yield indices.pop(draft), draft
+    if not is_finite:  # Only now, or the other processes would wait for this one.
+        raise FloatingPointError(NOT_FINITE)

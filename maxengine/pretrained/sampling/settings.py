@@ -37,12 +37,12 @@ class Stops:
             raise ValueError("A stop string needs a tokenizer. Pass one to load, as tokenizer=.")
         return cls(ids, strings, model.vocabulary.template.encoder.decode if strings else None)
 
-    def has_string(self, tokens: np.ndarray) -> bool:
-        """Returns whether the last of these tokens has completed a stop string."""
+    def has_string(self, tokens: list[int], turn_start: int) -> bool:
+        """Returns whether the last of these tokens has completed a stop string in its turn."""
         assert self.decode is not None
         # Each token has at least a byte. One more keeps a tokenizer from dropping a first space.
         longest = 1 + max(len(string.encode()) for string in self.strings)
-        text = self.decode(tokens[-longest:])
+        text = self.decode(np.array(tokens[max(len(tokens) - longest, turn_start) :]))
         return any(string in text for string in self.strings)
 
 
@@ -79,6 +79,11 @@ class Settings:
             whole_number("top_k", self.top_k)
         if not 0 < self.top_p <= 1:
             raise ValueError(f"top_p={self.top_p} is out of range. Pass a number above 0, up to 1.")
+
+    def limit_after(self, prompt: np.ndarray, model: object) -> int:
+        """Returns the most tokens that an answer to this prompt may have."""
+        positions = model.config.positions if isinstance(model, Decoder) else 2**31
+        return min(self.max_tokens, positions - len(prompt))
 
 
 def check_positions(model: Decoder, length: int, remedy: str) -> None:
