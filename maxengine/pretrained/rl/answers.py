@@ -71,7 +71,7 @@ class Episode:
     @classmethod
     def from_state(cls, prompt: Prompt, state: dict[str, Any]) -> Self:
         draft = Draft(**{name: x.tolist() for name, x in state["draft"].items()})
-        return cls(**dict(copy.deepcopy(state), prompt=prompt, draft=draft))
+        return dataclasses.replace(cls(**copy.deepcopy(state)), prompt=prompt, draft=draft)
 
     @property
     def lag(self) -> float:

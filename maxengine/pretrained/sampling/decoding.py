@@ -31,7 +31,8 @@ class Packed(NamedTuple):
     """Prompts for one prefill, side by side in rows. Every array starts with an axis of shards.
 
     Attributes:
-      tokens, segment_ids: [shards, rows, length]. Each row ends with padding.
+      tokens, segment_ids: [shards, rows, width]. There is padding only at the end of a row, so the
+        model moves no token.
       slots, rows, offsets: For each prompt its slot, and where it starts. -1 follows the last slot.
     """
 
@@ -87,7 +88,8 @@ class Decoding:
                     self._layers[number] = weights.taken_apart(stacked, index), owner
             ends = nnx.clone(model)
             ends.lm_head, ends.layers = head, None
-            self._ends = Flat.of(ends)
+            self._ends, last = Flat.of(ends), model.config.layers - 1
+            self._is_end = jax.device_put([np.array([x == 0, x == last]) for x in range(last + 1)])
 
     def prefill(self, packed: Packed) -> None:
         """Puts prompts into their slots."""
@@ -111,8 +113,7 @@ class Decoding:
         rows, picking, carry = jax.device_put((rows, picking, carry), latest.sharding)
         for number, (layer, owner) in sorted(self._layers.items()):
             inputs = layer, carry, prompts[owner], answers[owner], rows, picking, n
-            is_end = np.array([number == 0, number + 1 == len(self._layers)])
-            carry, answers[owner], picked = _one_layer(self._ends, *inputs, is_end)
+            carry, answers[owner], picked = _one_layer(self._ends, *inputs, self._is_end[number])
         return picked
 
 
@@ -181,7 +182,7 @@ def prefill(flat: Flat, caches: Caches, packed: Packed, is_apart: bool) -> Cache
                 answers[number] = State(*(put(x, y[layers, row], -1 - slot) for x, y in pairs))
                 continue
             places = offset + jnp.arange(old.value.shape[3])  # What follows a prompt is masked.
-            key, value = (x[layers, row][:, places].swapaxes(1, 2) for x in kept[stack])
+            key, value = (x[layers, row, places].swapaxes(1, 2) for x in kept[stack])
             prompts[number] = Cache(put(old.key, key.mT, slot), put(old.value, value, slot))
         return Caches(prompts, answers, caches.latest)
 

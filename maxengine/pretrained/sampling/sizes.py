@@ -66,9 +66,9 @@ class Sizes(NamedTuple):
         return sorted({fewest, middle, self.slots})
 
     @property
-    def prefill(self) -> int:
-        """How many tokens of prompts are read in one call."""
-        return max(self.width, min(power_of_two(self.prompts) * self.width, _PREFILL))
+    def prefill_rows(self) -> int:
+        """How many rows of `width` tokens the prefill reads in one call."""
+        return min(self.prompts, max(_PREFILL // self.width, 1))
 
 
 def sizes_for(model: Decoder, demand: Demand, shards: int, n: int, max_tokens: int) -> Sizes:

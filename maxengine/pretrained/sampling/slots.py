@@ -100,25 +100,23 @@ class Slots:
     def next_prompts(self) -> Packed:
         """Gives slots to as many prompts as one prefill holds, even if their answers must wait."""
         sizes, count = self._sizes, len(self._shards)
-        height, length = (1, sizes.prefill) if self._packs else (-1, sizes.width)
-        tokens = np.full((count, sizes.prefill), PADDING, np.int32).reshape(count, height, length)
+        tokens = np.full((count, sizes.prefill_rows, sizes.width), PADDING, np.int32)
         segments = np.full_like(tokens, sizes.prompts)
         packed = Packed(tokens, segments, *np.full((3, count, sizes.prompts), -1, np.int32))
-        used, taken = [0] * count, [0] * count
+        ends, taken = [(0, 0)] * count, [0] * count  # Where each shard's next prompt may start.
         while self._queue and (free := [i for i, x in enumerate(self._shards) if x.prompts]):
             index = max(free, key=lambda i: self._shards[i].spare)
-            prompt, shard = self._queue[0], self._shards[index]
-            size = len(prompt.ids) - 1 if self._packs else length
-            if used[index] + max(size, 1) > sizes.prefill:
+            prompt, shard, (row, offset) = self._queue[0], self._shards[index], ends[index]
+            size = len(prompt.ids) - 1
+            if taken[index] and (offset + size > sizes.width or not self._packs):
+                row, offset = row + 1, 0
+            if row == sizes.prefill_rows:
                 break
-            prompt.slot, (row, offset) = shard.prompts.pop(), divmod(used[index], length)
-            at = index, row, slice(offset, offset + len(prompt.ids) - 1)
+            prompt.slot, at = shard.prompts.pop(), (index, row, slice(offset, offset + size))
             tokens[at], segments[at] = prompt.ids[:-1], taken[index]
             for array, value in zip(packed[2:], (prompt.slot, row, offset), strict=True):
                 array[index, taken[index]] = value
-            # The prompts lie without gaps, so that the model moves none of their tokens.
-            used[index] += size
-            taken[index] += 1
+            ends[index], taken[index] = (row, offset + size), taken[index] + 1
             shard.waiting += (Seat(draft, i, prompt, index) for i, draft in prompt.drafts)
             self._queue.popleft()
         return packed
