@@ -37,6 +37,6 @@ def lowered(model: Decoder, demand: Demand, n: int, max_tokens: int) -> Lowered:
         token, reading = next_rows([[]], sizes.slots, 1), next_rows([[]], min(16, sizes.slots), 16)
         programs["token"] = decoding.step.lower(flat, caches, token, picking, sizes.n)
         programs["reading"] = decoding.step.lower(flat, caches, reading, None, sizes.n)
-        programs["prefill"] = decoding.prefill.lower(flat, caches, packed, False)
+        programs["prefill"] = decoding.prefill.lower(flat, caches, packed)
     copy = programs["merging"].out_info if "merging" in programs else None
     return Lowered(sizes, programs, (caches, copy))

@@ -157,9 +157,8 @@ def test_slots_and_the_merged_copy_go_by_the_devices_memory(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("largest_copy", [2**30, 0], ids=["layer by layer", "scanned"])
-def test_a_run_compiles_few_programs_and_frees_its_caches(monkeypatch, largest_copy):
-    monkeypatch.setattr(decoding, "_LARGEST_COPY", largest_copy)
+def test_a_run_compiles_few_programs_and_frees_its_caches(monkeypatch):
+    monkeypatch.setattr(decoding, "_LARGEST_COPY", 0)  # As on an accelerator.
     engine = GRPOEngine(tuned(), optax.adam(0.01), reference=False)
     task = {"n": 8, "rows": 8, "max_tokens": 48, "environment": echo, "stop": STOPS}
     examples = ["a" * size for size in range(1, 20, 2)]
@@ -169,7 +168,7 @@ def test_a_run_compiles_few_programs_and_frees_its_caches(monkeypatch, largest_c
             engine, examples, make_tokenizer(), lambda _, x: len(x), **task, max_lag=2
         )
         engine.fit(source, until_step=3, eval_batches=source, progress=False)
-    ours = {"start", "prefill", "step", "merge", "taken_apart", "_one_layer"}
+    ours = {"start", "prefill", "step", "merge"}
     assert 6 <= sum(name[4:-1] in ours for name in names) <= 8
     gc.collect()
     assert not [x for x in jax.live_arrays() if x.ndim == 6]

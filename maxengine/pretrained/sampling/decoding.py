@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax import Array
 
@@ -25,6 +24,8 @@ from maxengine.pretrained.sampling.sizes import Sizes, kept_of_one_token
 from maxengine.pretrained.sampling.weights import Flat
 
 _LARGEST_COPY = 2**30  # In weights. Up to this size, a CPU samples from a copy in float32.
+# A cache's key, its stack's first number, and the index of its own first layer in that stack.
+_Place = tuple[int, int, int]
 
 
 class Packed(NamedTuple):
@@ -88,12 +89,16 @@ class Decoding:
                     self._layers[number] = weights.taken_apart(stacked, index), owner
             ends = nnx.clone(model)
             ends.lm_head, ends.layers = head, None
-            self._ends, last = Flat.of(ends), model.config.layers - 1
-            self._is_end = jax.device_put([np.array([x == 0, x == last]) for x in range(last + 1)])
+            self._ends, self._places = Flat.of(ends), _caches_of(model, is_apart=True)
 
     def prefill(self, packed: Packed) -> None:
         """Puts prompts into their slots."""
-        self._caches = prefill(self._model, self._caches, self._shards.place(packed), self.is_apart)
+        packed = self._shards.place(packed)
+        if self.is_apart:  # One program for all the layers' caches would take seconds to compile.
+            kept = _run_prompts(self._model, packed)
+            self._caches = _with_prompts(self._caches, self._places, kept, packed)
+        else:
+            self._caches = prefill(self._model, self._caches, packed)
         self._shards.wait_for(self._caches)
 
     def read(self, rows: Rows, picking: Picking | None = None) -> Any:
@@ -107,14 +112,12 @@ class Decoding:
             self._caches, picked = step(self._model, self._caches, rows, picking, n)
             self._shards.wait_for((self._caches, picked))
             return picked
-        prompts, answers, latest = self._caches
-        shapes = _embed.eval_shape(self._ends, rows.tokens)
-        carry = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), shapes)
-        rows, picking, carry = jax.device_put((rows, picking, carry), latest.sharding)
-        for number, (layer, owner) in sorted(self._layers.items()):
-            inputs = layer, carry, prompts[owner], answers[owner], rows, picking, n
-            carry, answers[owner], picked = _one_layer(self._ends, *inputs, self._is_end[number])
-        return picked
+        prompts, answers, _ = self._caches
+        (x, own_inputs), rows = _embed(self._ends, rows)
+        for _, (layer, owner) in sorted(self._layers.items()):
+            caches = prompts[owner], answers[owner]
+            x, answers[owner] = _one_layer(layer, (x, own_inputs), *caches, rows, n)
+        return None if picking is None else _pick_apart(self._ends, x, rows, picking)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
@@ -137,12 +140,13 @@ def start(flat: Flat, sizes: Sizes, is_apart: bool) -> tuple[Caches, Any]:
     return _in_place(caches), weights.Transposed(model.lm_head) if is_apart else None
 
 
-def _caches_of(model: Decoder, is_apart: bool) -> list[tuple[int, int, slice]]:
-    """Returns each cache's key, its stack's first number, and which of that one's layers it has."""
+def _caches_of(model: Decoder, is_apart: bool) -> list[_Place]:
     stacks = [numbers for numbers, layer in model.stacks() if layer.source is None]
-    if not is_apart:
-        return [(x.start, x.start, slice(None)) for x in stacks]
-    return [(number, x.start, slice(i, i + 1)) for x in stacks for i, number in enumerate(x)]
+    return [
+        (number, stack.start, index)
+        for stack in stacks
+        for index, number in enumerate(stack if is_apart else stack[:1])
+    ]
 
 
 def _in_place(caches: Caches) -> Caches:
@@ -161,36 +165,51 @@ def _in_place(caches: Caches) -> Caches:
     return Caches(prompts, answers, split(caches.latest))
 
 
-@functools.partial(jax.jit, donate_argnums=1, static_argnums=3)
-def prefill(flat: Flat, caches: Caches, packed: Packed, is_apart: bool) -> Caches:
-    model: Decoder = flat.module()
+@functools.partial(jax.jit, donate_argnums=1)
+def prefill(flat: Flat, caches: Caches, packed: Packed) -> Caches:
+    places = _caches_of(flat.module(), is_apart=False)
+    return _in_place(_with_prompts(caches, places, _run_prompts(flat, packed), packed))
+
+
+@jax.jit
+def _run_prompts(flat: Flat, packed: Packed) -> dict[int, Any]:
+    """Returns each stack's keys and values, or last states, as [layers, shards, rows, ...]."""
     tokens, segments = (jax.lax.collapse(x, 0, 2) for x in packed[:2])
-    kept = model.run(forest_of(tokens, segments)[0])[1]
-    kept = jax.tree.map(lambda x: x.reshape(len(x), len(packed.slots), -1, *x.shape[2:]), kept)
+    kept = flat.module().run(forest_of(tokens, segments)[0])[1]
+    return jax.tree.map(lambda x: x.reshape(len(x), len(packed.slots), -1, *x.shape[2:]), kept)
 
-    def store(index: Array, caches: Caches, kept: Any, packed: Packed) -> Caches:
+
+def _with_prompts(caches: Caches, places: list[_Place], kept: Any, packed: Packed) -> Caches:
+    prompts, answers = dict(caches.prompts), dict(caches.answers)
+    for number, stack, first in places:
+        held: Any = answers if prompts[number] is None else prompts
+        held[number] = _store_prompts(held[number], kept[stack], first, packed)
+    return Caches(prompts, answers, caches.latest)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _store_prompts(held: Cache | State, kept: Any, first: Array, packed: Packed) -> Any:
+    """Copies each prompt to its slot, in a cache of a stack's layers from the `first` on."""
+    layers = jnp.arange(held[0].shape[1])
+
+    def store(index: Array, held: Cache | State, kept: Any, packed: Packed) -> Any:
         slot, row, offset = (x[index] for x in packed[2:])
-        prompts, answers = dict(caches.prompts), dict(caches.answers)
+        if isinstance(held, State):
+            at, new = -1 - slot, [x[first + layers, row] for x in kept]
+        else:
+            places = offset + jnp.arange(packed.tokens.shape[1])  # What follows it is masked.
+            key, value = (x[first + layers[:, None], row, places].swapaxes(1, 2) for x in kept)
+            at, new = slot, [key.mT, value]
+        at = jnp.where(slot < 0, held[0].shape[1], at)
+        return held._make(
+            x.at[layers, at].set(y, mode="drop") for x, y in zip(held, new, strict=True)
+        )
 
-        def put(cached: Array, new: Array, at: Array) -> Array:
-            at = jnp.where(slot < 0, cached.shape[1], at)
-            return cached.at[jnp.arange(len(cached)), at].set(new, mode="drop")
-
-        for number, stack, layers in _caches_of(model, is_apart):
-            if (old := prompts[number]) is None:
-                pairs = zip(answers[number], kept[stack], strict=True)
-                answers[number] = State(*(put(x, y[layers, row], -1 - slot) for x, y in pairs))
-                continue
-            places = offset + jnp.arange(old.value.shape[3])  # What follows a prompt is masked.
-            key, value = (x[layers, row, places].swapaxes(1, 2) for x in kept[stack])
-            prompts[number] = Cache(put(old.key, key.mT, slot), put(old.value, value, slot))
-        return Caches(prompts, answers, caches.latest)
-
-    def body(index: Array, caches: Caches) -> Caches:
-        return _in_place(jax.vmap(store, (None, 0, 1, 0))(index, caches, kept, packed))
+    def body(index: Array, held: Cache | State) -> Any:
+        return jax.vmap(store, (None, 0, 1, 0))(index, held, kept, packed)
 
     with jax.named_scope(f"up_to_{packed.slots.shape[1]}_times"):
-        return jax.lax.fori_loop(0, (packed.slots >= 0).sum(axis=1).max(), body, caches)
+        return jax.lax.fori_loop(0, (packed.slots >= 0).sum(axis=1).max(), body, held)
 
 
 def _through(parts: Any, carry: Any, caches: Any, index: Any, rows: Rows, n: int) -> Any:
@@ -214,31 +233,19 @@ def _through(parts: Any, carry: Any, caches: Any, index: Any, rows: Rows, n: int
 
 
 @jax.jit
-def _embed(flat: Flat, tokens: Array) -> tuple[Array, Array | None]:
-    return flat.module().embed(tokens)
+def _embed(ends: Flat, rows: Rows) -> tuple[Any, Rows]:
+    """Also moves the rows to the device, once for all layers."""
+    return ends.module().embed(rows.tokens), rows
 
 
-@functools.partial(jax.jit, donate_argnums=4, static_argnums=7)
-def _one_layer(
-    ends: Flat,
-    layer: Flat,
-    carry: Any,
-    prompts: Any,
-    answers: Any,
-    rows: Rows,
-    picking: Picking | None,
-    n: int,
-    is_end: Array,
-) -> tuple[Any, Any, Any]:
-    """The first layer also embeds, and the last also picks, so that one program serves for all."""
-    carry = jax.lax.cond(is_end[0], lambda: _embed(ends, rows.tokens), lambda: carry)
-    x, answers = _through(layer.module(), carry, (prompts, answers), 0, rows, n)
-    picked = None
-    if picking is not None:
-        nothing = jnp.zeros(x.shape[:2], jnp.int32), jnp.zeros(x.shape[:2], jnp.float32)
-        picks = functools.partial(_pick, ends.module(), x, rows, picking)
-        picked = jax.lax.cond(is_end[1], picks, lambda: nothing)
-    return (x, carry[1]), answers, picked
+@functools.partial(jax.jit, donate_argnums=3, static_argnums=5)
+def _one_layer(layer: Flat, carry: Any, prompts: Any, answers: Any, rows: Rows, n: int) -> Any:
+    return _through(layer.module(), carry, (prompts, answers), 0, rows, n)
+
+
+@jax.jit
+def _pick_apart(ends: Flat, x: Array, rows: Rows, picking: Picking) -> tuple[Array, Array]:
+    return _pick(ends.module(), x, rows, picking)
 
 
 @functools.partial(jax.jit, donate_argnums=1, static_argnums=4)
