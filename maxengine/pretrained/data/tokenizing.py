@@ -40,7 +40,7 @@ class Tokenized:
       has_branches: Whether any row is a tree with a fork.
       lacks_base_stops: Whether answers were ended before the model's stop tokens were known.
       origins: For each conversation or pair, its index among the records, and a checksum.
-      read_again: Returns those records. They are not kept, since few programs need them.
+      given: The source and `convert`. Few programs need the records, so they are read again.
     """
 
     tokenizer: Any
@@ -53,14 +53,15 @@ class Tokenized:
     has_branches: bool = False
     lacks_base_stops: bool = False
     origins: list[tuple[int, int]] = dataclasses.field(default_factory=list)
-    read_again: Callable[[], Records] | None = None
+    given: tuple[Source, Convert] | None = None
 
     def records(self) -> Records:
         """Yields the examples as they were given, after any `convert`."""
-        if self.read_again is None:
+        if self.given is None:
             raise ValueError("Raw text has no prompts. Pass batches of chat_batches, or examples.")
-        wanted = dict(self.origins)
-        for index, (place, record) in enumerate(self.read_again()):
+        wanted, (source, convert) = dict(self.origins), self.given
+        records = converted(read_records(source), convert, collections.Counter())
+        for index, (place, record) in enumerate(records):
             if index in wanted and wanted[index] == zlib.crc32(_described(example_in(record))):
                 del wanted[index]
                 yield place, record
@@ -141,7 +142,7 @@ def tokenize_chats(
     template, longest = Template(tokenizer), length * LONGEST_TOKEN
     data, sizes = Tokenized(tokenizer, template, "examples"), set[int]()
     digest, checksums = hashlib.sha256(repr(template.source).encode()), list[int]()
-    data.read_again = lambda: converted(read_records(source), convert, collections.Counter())
+    data.given = source, convert
 
     def write(place: str, record: Any) -> tuple[str, list[Text]]:
         with naming(place):
