@@ -413,8 +413,6 @@ class Engine(nnx.Pytree, EngineBase, Generic[M]):
         check_iterable("batches", batches)
         self.check_data_source(batches, trains=False)
         if isinstance(batches, Sampled):
-            if not batches.has_a_loss:
-                return batches.describe(averaged)
             batches = batches.for_evaluation(averaged)
         if self._placement.spans_processes:
             batches = evened(self._placement, batches)

@@ -44,12 +44,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--max-tokens", type=int, default=1024)
     parser.add_argument("--batches", type=int, default=40)
+    parser.add_argument("--lags", type=int, nargs="+", default=range(5))
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = write_small_model(Path(name), args.max_tokens)
-        for max_lag in range(5):
+        for max_lag in args.lags:
             means = counts(folder, args.max_tokens, max_lag, args.batches)
-            if not max_lag:
+            if max_lag == args.lags[0]:
                 print_row("max_lag", *means, header=True)
             print_row(str(max_lag), *(f"{x:.4g}" for x in means.values()))
 

@@ -14,7 +14,7 @@ class Sampled(Iterator[PyTree]):
       fingerprint: What a checkpoint records of the data, since no batch can be drawn twice.
       older_fingerprints: What the checkpoints of earlier releases record instead.
       has_failed_everywhere: Whether the last draw raised in all processes, which can then save.
-      has_a_loss: Whether the engine's loss takes its batches. If not, it is only `describe`d.
+      has_a_loss: Whether the engine's loss takes its batches. If not, only rewards are evaluated.
     """
 
     engine: object
@@ -38,10 +38,6 @@ class Sampled(Iterator[PyTree]):
     @abc.abstractmethod
     def for_evaluation(self, averaged: bool) -> Iterator[PyTree]:
         """Returns one pass, from the weights or their EMA. It leaves the iterator where it is."""
-
-    @abc.abstractmethod
-    def describe(self, averaged: bool) -> dict[str, float]:
-        """Returns the metrics of such a pass that need no loss."""
 
     @abc.abstractmethod
     def check_can_be_followed(self, metric: str) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
 import flax.errors
@@ -19,6 +19,7 @@ from maxengine import Engine
 from maxengine._forest import USUAL_LEVELS, Forest
 from maxengine._sharding.axes import Axes, shards_along
 from maxengine._sharding.processes import warn
+from maxengine._state.sampled import Sampled
 from maxengine.post_training import _tokens
 from maxengine.post_training._check import Memo, examine, first_texts, refuse_leaks, unknown_id
 from maxengine.post_training._contract import (
@@ -34,6 +35,7 @@ from maxengine.post_training._contract import (
 )
 from maxengine.post_training._head import Score, Scores, Sharing, score_in_chunks
 from maxengine.post_training._layout import LaidOut
+from maxengine.post_training._metrics import describe_all
 from maxengine.post_training._sizing import SizedBatch, Splits, levels_of, size_of, sized
 from maxengine.post_training._tokens import Fields, TokenScores, field, is_grouped, token_batches
 
@@ -163,6 +165,13 @@ class TokenEngine(Engine[M]):
         if missing := np.shape(batch["tokens"])[-1] - scores.shape[-1]:  # If negative, it crops.
             return jax.lax.pad(scores, 0.0, [(0, 0, 0)] * (scores.ndim - 1) + [(0, missing, 0)])
         return scores
+
+    def evaluate(self, batches: Iterable[Any], *, averaged: bool = False) -> dict[str, Any]:
+        """As `Engine.evaluate`. Of rollouts that its loss cannot take, it gives the rewards."""
+        if not isinstance(batches, Sampled) or batches.has_a_loss:
+            return super().evaluate(batches, averaged=averaged)
+        self.check_data_source(batches, trains=False)
+        return describe_all(batches.for_evaluation(averaged))
 
     def batch_for_loss(self, batch: Fields, stacked: bool) -> Fields:
         """Counts the real tokens, so that a model which takes forests computes little padding."""

@@ -1,12 +1,15 @@
 """The metrics that several engines report."""
 
 import dataclasses
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from maxengine._numerics.metrics import Mean, nonzero
+from maxengine._sharding.processes import gather
 from maxengine.post_training._tokens import Fields, field, is_grouped
 
 
@@ -37,3 +40,15 @@ def describe_answers(batch: Fields) -> dict[str, Mean]:
             column = name.replace("rewards", "reward", 1)
             means[column] = MeanOrNan.of(own, where=jnp.isfinite(own))
     return means
+
+
+def describe_all(batches: Iterable[Fields]) -> dict[str, float]:
+    """Returns `describe_answers` over the batches of all processes, without running the model."""
+    sums: dict[str, np.ndarray] = {}
+    for batch in batches:
+        with jax.set_mesh(None):
+            for name, mean in describe_answers(batch).items():
+                sums[name] = sums.get(name, 0) + np.array([mean.total, mean.weight], float)
+    everyones = gather({name: x.tolist() for name, x in sums.items()})
+    pairs = {name: np.sum([own[name] for own in everyones], axis=0) for name in sums}
+    return {name: float(x / weight if weight else np.nan) for name, (x, weight) in pairs.items()}

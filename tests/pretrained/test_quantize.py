@@ -136,5 +136,5 @@ def test_training_the_packed_weights_is_refused():
     model = load(MODELS / "llama", quantize="nf4", lora=LoRA(2))
     with pytest.raises(TypeError, match="scales cannot be trained"):
         Engine(model, optax.sgd(0.1), lambda *_: 0, wrt=nnx.PathContains("scales"))
-    with pytest.raises(ValueError, match="'nf4' or 'int8'"):
+    with pytest.raises(ValueError, match="'nf4', 'int8' or 'fp8'"):
         load(MODELS / "llama", quantize="fp4")

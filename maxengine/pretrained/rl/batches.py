@@ -1,7 +1,5 @@
 """Turns sampled answers and their rewards into the arrays that an engine trains on."""
 
-import math
-from collections.abc import Iterable
 from typing import TypeAlias
 
 import jax
@@ -12,7 +10,6 @@ from maxengine._host.interface import Handle
 from maxengine._numerics.metrics import to_host
 from maxengine._sharding.processes import gather
 from maxengine.post_training import GRPOEngine, group_advantages
-from maxengine.post_training._metrics import describe_answers
 from maxengine.pretrained.rl.answers import Episode
 from maxengine.pretrained.sampling.drafts import stacked
 from maxengine.pretrained.sampling.placing import power_of_two
@@ -68,15 +65,3 @@ def with_old_logprobs(batch: Arrays, engine: GRPOEngine, is_off_policy: bool) ->
         largest = np.log(np.float32(_LARGEST_IMPORTANCE_WEIGHT))
         batch["importance_weights"] = np.exp(np.minimum(gaps, largest))
     return batch
-
-
-def described(batches: Iterable[Arrays], leaders: list[int]) -> dict[str, float]:
-    """Returns the answers' metrics, over all batches of the processes that are `leaders`."""
-    sums: dict[str, np.ndarray] = {}
-    for batch in batches:
-        with jax.set_mesh(None):
-            for name, mean in describe_answers(batch).items():
-                sums[name] = sums.get(name, 0) + np.array([mean.total, mean.weight], float)
-    everyones = gather({name: x.tolist() for name, x in sums.items()})
-    pairs = {name: np.sum([everyones[x][name] for x in leaders], axis=0) for name in sums}
-    return {name: float(x / weight) if weight else math.nan for name, (x, weight) in pairs.items()}

@@ -24,7 +24,6 @@ from maxengine.pretrained.rl.answering import Answering, Writing
 from maxengine.pretrained.rl.answers import Episode
 from maxengine.pretrained.rl.batches import (
     Arrays,
-    described,
     grouped,
     with_advantages,
     with_old_logprobs,
@@ -157,9 +156,6 @@ class Rollouts(Sampled):
             if self._temperature != self._temperature_of_the_engine:
                 del batch["sampler_logprobs"]  # They are not comparable with the trainer's.
             yield batch
-
-    def describe(self, averaged: bool) -> dict[str, float]:
-        return described(self.for_evaluation(averaged), self._processes.leaders)
 
     def _for_training(self, is_used_once: bool) -> Arrays:
         self._check_can_train()
