@@ -40,6 +40,7 @@ SHARED = [
     "maxengine._sharding.processes",
     "maxengine._numerics.checks",
     "maxengine._numerics.metrics",
+    "maxengine._numerics.rounding",
     "maxengine._sharding.axes",
     "maxengine._sharding.mesh",
     "maxengine._state.graph",
