@@ -31,6 +31,23 @@ configure_jax(devices=int(os.environ.get("CPU_DEVICES", 8)))
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores Ctrl-C.
 
 
+# Every case of these is kept: the manual's pages, and what earlier releases wrote.
+IN_FULL = "test_docs.py", "test_released.py", "test_formats.py"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--last-cases", action="store_true", help="run each test's last case only")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("last_cases"):
+        last = {item.nodeid.partition("[")[0]: item for item in items}.values()
+        left_out = [x for x in items if x not in last and x.path.name not in IN_FULL]
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if item not in left_out]
+
+
 def pytest_configure(config):
     # Most tests compile a step that another has compiled before.
     jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir("compiled")))

@@ -14,7 +14,7 @@ from helpers import DATA, assert_close, assert_same_bits, make_mesh, snapshot, t
 from maxengine import Checkpoints
 from maxengine.post_training import GRPOEngine, SFTEngine
 from maxengine.pretrained import LoRA, chat_batches, export, generate, load, rollouts
-from maxengine.pretrained.model import recurrence, remat, weights
+from maxengine.pretrained.model import device, recurrence, remat, weights
 from maxengine.pretrained.sampling import decoding
 from tiny import (
     EXPECTED,
@@ -106,8 +106,8 @@ def test_a_quantised_model_in_tiles_on_a_mesh_trains_as_on_one_device(name, monk
 
     expected = trained(remat=False)
     monkeypatch.setattr(remat, "_SMALL_TILE", 1)
-    monkeypatch.setattr(recurrence, "is_cpu", lambda: False)
-    monkeypatch.setattr(recurrence, "_CHUNKS_AT_ONCE", 2)
+    # As on an accelerator, the delta rule then takes several chunks at once.
+    monkeypatch.setattr(recurrence, "device", mock.Mock(wraps=device, is_cpu=lambda: False))
     assert_close(trained(remat="offload", mesh=make_mesh(data=2, model=2)), expected, 2e-4)
 
 
