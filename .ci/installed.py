@@ -25,4 +25,4 @@ with tempfile.TemporaryDirectory() as directory:
     restored = build()
     restored.restore(directory)
 assert restored.evaluate([batch])["loss"] < history["loss"][0] / 10
-print(f"Trained with the package in {sys.prefix}: {history}")
+print(f"Trained with the package in {sys.prefix}: {history!r}")

@@ -16,7 +16,10 @@ def counted(record: Record, name: str) -> np.ndarray:
 
 
 def table_of(record: Record, names: list[str]) -> list[str]:
-    """Returns a line for each name, with its mean in each span. Evaluations come last."""
+    """Returns a line for each name, with its mean in each span. Evaluations come last.
+
+    A column that has no value in any span is left out.
+    """
     spans = np.array_split(np.arange(record.length), min(_SPANS, record.length))
     ends = (record.column("step")[span[[0, -1]]].astype(int) for span in spans)
     rows = [["step", *(f"{x}" if x == y else f"{x}-{y}" for x, y in ends)]]
@@ -24,7 +27,8 @@ def table_of(record: Record, names: list[str]) -> list[str]:
     for name in sorted(names, key=lambda x: (x.startswith("eval/"), main not in x)):
         values = counted(record, name)
         known = (values[span][np.isfinite(values[span])] for span in spans)
-        rows.append([name, *(f"{x.mean():.4g}" if x.size else "" for x in known)])
+        if any(cells := [f"{x.mean():.4g}" if x.size else "" for x in known]):
+            rows.append([name, *cells])
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     lines = ([name.ljust(first), *map(str.rjust, cells, widths)] for name, *cells in rows)
     return ["  ".join(line).rstrip() for line in lines]

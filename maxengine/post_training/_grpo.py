@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 from jax.typing import ArrayLike
@@ -161,6 +162,15 @@ class GRPOEngine(ReferenceEngine[M]):
                     "leave reference=False out, or set beta to 0."
                 )
             self._memo.checked_beta = beta
+
+    def explain_skip(self, batch: Fields) -> str | None:
+        if (fault := super().explain_skip(batch)) or "finished" not in batch:
+            return fault
+        # Among the rewards from `rollouts` a NaN means "none", so the usual search would mislead.
+        for name in "advantages", "old_logprobs", "importance_weights", "reference_logprobs":
+            if batch.get(name) is not None and not np.isfinite(batch[name]).all():
+                return f'batch["{name}"] is not finite.'
+        return "The advantages are finite, so no reward is at fault."
 
     def _tempered(self, logits: Array) -> Array:
         if self.temperature == 1:

@@ -16,7 +16,8 @@ def history_of(steps, **columns):
 
 def test_print_gives_means_over_spans_without_the_skipped_steps():
     held_out = np.where(np.arange(12) % 6 == 5, 0.25, np.nan)
-    assert str(history_of(12, **{"eval/loss": held_out})).splitlines() == [
+    columns = {"eval/loss": held_out, "eval/kl": np.full(12, np.nan)}
+    assert str(history_of(12, **columns)).splitlines() == [
         "step       1-2  3-4   5-6  7-8  9-10  11-12",
         "loss         0  2.5   4.5  6.5   8.5   10.5",
         "eval/loss            0.25              0.25",

@@ -103,6 +103,13 @@ def test_refill_gives_up_after_three_tries_and_says_why(warnings_of):
     assert any("4 groups" in x and "too easy or too hard" in x for x in warnings_of())
 
 
+def test_a_skip_is_not_blamed_on_the_rewards_that_are_missing():
+    engine, batch = idle_engine(), next(lagging(refill=True))
+    assert np.isnan(batch["refilled/rewards"]).any()
+    assert "no reward is at fault" in engine.explain_skip(batch)
+    assert "advantages" in engine.explain_skip(batch | {"advantages": np.full((2, 4), np.nan)})
+
+
 def test_an_error_leaves_the_answers_in_flight_as_they_were():
     def reward(example, answer):
         return len(answer) / (next(calls) != 19)

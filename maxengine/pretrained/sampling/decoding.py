@@ -201,9 +201,8 @@ def _store_prompts(held: Cache | State, kept: Any, first: Array, packed: Packed)
             key, value = (x[first + layers[:, None], row, places].swapaxes(1, 2) for x in kept)
             at, new = slot, [key.mT, value]
         at = jnp.where(slot < 0, held[0].shape[1], at)
-        return held._make(
-            x.at[layers, at].set(y, mode="drop") for x, y in zip(held, new, strict=True)
-        )
+        pairs = zip(held, new, strict=True)
+        return type(held)(*(x.at[layers, at].set(y, mode="drop") for x, y in pairs))
 
     def body(index: Array, held: Cache | State) -> Any:
         return jax.vmap(store, (None, 0, 1, 0))(index, held, kept, packed)
