@@ -18,12 +18,13 @@ from maxengine._engine import Engine
 from maxengine._fit.callbacks import EvaluationCallback, StopTraining
 from maxengine._history.record import Row
 from maxengine._history.tensorboard import TensorBoard
+from maxengine._history.writers import Track
 from maxengine._numerics.checks import flag, whole_number
 from maxengine._numerics.metrics import StepMetrics
 from maxengine._numerics.norm import PyTree
 from maxengine._sharding.processes import gather, warn
 
-__all__ = ["EarlyStopping", "KeepBest", "Profile", "StopTraining", "TensorBoard", "every"]
+__all__ = ["EarlyStopping", "KeepBest", "Profile", "StopTraining", "TensorBoard", "Track", "every"]
 
 
 def every(

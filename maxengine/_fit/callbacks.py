@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 from maxengine._checkpoint.encoding import decode, encoded_state
 from maxengine._checkpoint.store import PathLike
+from maxengine._history.writers import Track
 from maxengine._numerics.metrics import StepMetrics
 from maxengine._numerics.norm import PyTree
 from maxengine._state.graph import notes_on
@@ -45,7 +46,7 @@ class Callbacks:
     Attributes:
       after_step: The callbacks to call after each step.
       writers: Those, such as TensorBoard, that are given the history's rows instead.
-      after_evaluation: The `EvaluationCallback`s.
+      after_evaluation, trackers: The `EvaluationCallback`s, and the `Track`s.
     """
 
     def __init__(self, callbacks: Iterable[Callable[..., object]]) -> None:
@@ -58,6 +59,7 @@ class Callbacks:
         self.after_step = [x for x in self._all if not hasattr(x, "write_row")]
         unwrapped = [getattr(x, "__wrapped__", x) for x in self._all]  # Such as by `every`.
         self.after_evaluation = [x for x in unwrapped if isinstance(x, EvaluationCallback)]
+        self.trackers = [x for x in unwrapped if isinstance(x, Track)]
         self.patience = sum(x.patience or 0 for x in self.after_evaluation) or None
         self._stateful: dict[str, PyTree] = {}  # By their names in a checkpoint.
         self._states: dict[str, PyTree] = {}

@@ -7,7 +7,6 @@ steps, except that they interrupt a wait for data.
 """
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterator
 
 import jax
@@ -93,8 +92,11 @@ class Loop:
                 metrics.aux.update(results)
         self._run.unfinished = None
         self._restart_noise(0)
-        for metrics, callback in itertools.product(each_step, plan.callbacks.after_step):
-            self._call(callback, metrics)
+        for metrics in each_step:
+            known = set(metrics.aux)
+            for callback in plan.callbacks.after_step:
+                self._call(callback, metrics)
+            self._recorder.add_from_callbacks(metrics, metrics.aux.keys() - known)
         self._recorder.collect()
         if is_last or self._status.is_stopped:
             self._health.check(batch, is_end=True)
@@ -117,6 +119,8 @@ class Loop:
         self._recorder.start_at(step)
         if not self._saves:
             return
+        for tracker in self._plan.callbacks.trackers:
+            tracker.remember_in(self._plan.checkpointer.store.root / f"tracked-{status.id}")
         self._plan.saveable().leave_all_but(self._plan.checkpointer)
         is_saved, was_edited = self._run.is_saved(step), self._handle.runner.was_edited
         if was_edited:  # A rollback must not undo the user's edit, so forget earlier checkpoints.

@@ -1,4 +1,4 @@
-"""Reads finished steps into the history, the progress bar, TensorBoard and the run's losses."""
+"""Reads finished steps into the history, the progress bar, the writers and the run's losses."""
 
 import collections
 import dataclasses
@@ -53,6 +53,7 @@ class Recorder:
         self.step, self._logged = self._handle.current_step(), set[str]()
         self.launched: list[Launch] = []
         self._unread: collections.deque[Steps] = collections.deque()
+        self._added: dict[int, StepMetrics] = {}  # By callbacks, to steps that are unread.
         self._calls: collections.deque[tuple[float, int]] = collections.deque(maxlen=20)
 
     def collect(self, returned: object = None) -> list[Steps]:
@@ -98,6 +99,8 @@ class Recorder:
 
     def _completed(self, row: Row, steps: Steps, index: int) -> Row:
         launch, flops = steps.launch, steps.per_second * steps.launch.flops / len(steps.numbers)
+        if added := self._added.pop(row["step"], None):
+            row |= added.to_dict()
         if "epoch" in row:
             row["aux/epoch"] = row["epoch"]
         row["epoch"] = steps.epoch
@@ -128,11 +131,28 @@ class Recorder:
             self._run.losses.unjudged.append(outcome)
 
     def add_evaluation(self, results: Row) -> None:
-        for record in self._records:
-            record.amend(results)
         self._bar.show_evaluation(results)
+        self._amend(self.step, results)
+
+    def add_from_callbacks(self, metrics: StepMetrics, names: set[str]) -> None:
+        """Makes columns of what callbacks have added to a step's aux under these names."""
+        if not names:
+            return
+        added = dataclasses.replace(metrics, aux={x: metrics.aux[x] for x in sorted(names)})
+        if (step := int(metrics.step)) > self._last_read:
+            self._added[step] = added
+        else:
+            self._amend(step, {k: x for k, x in added.to_dict().items() if k not in vars(added)})
+
+    @property
+    def _last_read(self) -> int:
+        return self._unread[0].numbers[0] - 1 if self._unread else self.step
+
+    def _amend(self, step: int, row: Row) -> None:
+        for record in self._records:
+            record.amend(row, back=self._last_read - step)
         for writer in self._writers:
-            writer.write_row({"step": self.step, **results})
+            writer.write_row({"step": step, **row})
 
     def tell(self, kind: str, message: str, *, logs_once: bool = False) -> None:
         """Logs an event and records it, after all steps so far, so that events stay in order."""
@@ -147,7 +167,7 @@ class Recorder:
             record.events.append(event)
 
     def start_at(self, step: int) -> None:
-        """Has TensorBoard drop the later steps, which a restart or a rollback has abandoned."""
+        """Has the writers drop the later steps, which a restart or a rollback has abandoned."""
         self.step = step
         for writer in self._writers:
             writer.forget_after(step)

@@ -21,7 +21,7 @@ class Progress:
     """A tqdm bar that makes way for warnings. In a log file it is a line now and then."""
 
     def __init__(self, shown: bool, start: int, total: int | None) -> None:
-        self._bar = None
+        self._bar, self._start = None, start
         self._latest: dict[str, float] = {}
         self._weight, self._main = 0.0, "loss"
         self._skips, self._printed = 0, time.monotonic()
@@ -66,7 +66,11 @@ class Progress:
             self._weight = row["weight"]
             if row.get("mfu", 0) > 0:
                 self._latest["mfu"] = row["mfu"]
-        if self._bar.update(row["step"] - self._bar.n) or self._bar.n == 1:
+        if self._bar.n == self._start:  # The first step compiles, so time only those after it.
+            self._bar.n = self._bar.last_print_n = self._bar.initial = row["step"]
+            self._bar.unpause()
+            self._describe(print_line=False)
+        elif self._bar.update(row["step"] - self._bar.n):
             self._describe(time.monotonic() - self._printed >= _SECONDS_BETWEEN_LINES)
 
     def show_evaluation(self, results: Row) -> None:
@@ -78,7 +82,8 @@ class Progress:
         assert self._bar is not None
         meter = self._bar.format_dict  # At the rate of steps that tqdm shows beside it.
         rate = meter["rate"] or (meter["n"] - meter["initial"]) / max(meter["elapsed"], 1e-9)
-        self._latest["items/s"] = rate * self._weight
+        if rate:
+            self._latest["items/s"] = rate * self._weight
         order = self._main, "eval", "norm", "lr", "items/s", "mfu"
         numbers = [f"{name}={self._latest[name]:.3g}" for name in order if name in self._latest]
         self._bar.set_postfix_str(", ".join([f"skips={self._skips}", *numbers]), refresh=False)

@@ -57,10 +57,10 @@ class Record:
         self._put(self.length, row)
         self.length += 1
 
-    def amend(self, row: Row) -> None:
-        """Adds keys to the last row, if there is one."""
-        if self.length:
-            self._put(self.length - 1, row)
+    def amend(self, row: Row, back: int = 0) -> None:
+        """Adds keys to the last row, or to the one that is `back` before it, if there is one."""
+        if self.length > back:
+            self._put(self.length - 1 - back, row)
 
     def extend(self, other: "Record") -> None:
         self.add(other.length, {name: other.column(name) for name in other.scalars}, other.arrays)
@@ -126,9 +126,9 @@ class Journal(Record):
     def append(self, row: Row) -> None:
         super().append({key: x for key, x in row.items() if not isinstance(x, np.ndarray)})
 
-    def amend(self, row: Row) -> None:
-        super().amend(row)
-        self._amendment |= {} if self.length else row
+    def amend(self, row: Row, back: int = 0) -> None:
+        super().amend(row, back)
+        self._amendment |= row if self.length == back else {}
 
     def close_file(self) -> None:
         """Makes a file of what has happened, if anything has, and starts afresh."""

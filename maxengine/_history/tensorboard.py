@@ -1,8 +1,6 @@
 """Writes a run's record as TensorBoard's event files."""
 
-import collections
 import contextlib
-import math
 import os
 import time
 from collections.abc import Iterator
@@ -10,14 +8,14 @@ from collections.abc import Iterator
 import jax
 
 from maxengine._history.record import Row
-from maxengine._numerics.metrics import StepMetrics
+from maxengine._history.writers import Writer, numbers_in
 from maxengine._numerics.norm import PyTree
 from maxengine._sharding.processes import warn
 
 _SECONDS_BETWEEN_FLUSHES = 10
 
 
-class TensorBoard:
+class TensorBoard(Writer):
     """Writes every scalar column of the history to `logdir`, from the first process.
 
     It needs tensorboardX. Steps are written late, so that the device is not kept waiting, and
@@ -32,29 +30,18 @@ class TensorBoard:
             from tensorboardX.record_writer import RecordWriter, directory_check
         except ImportError as error:
             raise ImportError("TensorBoard needs tensorboardX: pip install tensorboardX") from error
+        super().__init__()
         self._protos: PyTree = event_pb2
         self._make_directory, self._open_file = directory_check, RecordWriter
         self.logdir = os.path.expanduser(logdir)
         self._file: PyTree = None
         self._flushed = time.monotonic()
         self._has_failed = False
-        self._unread: collections.deque[StepMetrics] = collections.deque()
-
-    def __call__(self, engine: object, metrics: StepMetrics) -> None:
-        self._unread.append(metrics)
-        while len(self._unread) > 2:
-            self.write_row(self._unread.popleft().to_dict())
 
     def write_row(self, row: Row) -> None:
-        """Writes the numbers of one step."""
         event = self._protos.Event(step=row["step"])
-        # The means of a fully masked batch are 0, and would show as dips.
-        is_empty = row.get("weight") == 0
-        for name, value in row.items():
-            if name == "step" or (is_empty and not name.startswith(("eval/", "skip", "weight"))):
-                continue
-            if isinstance(value, int | float) and math.isfinite(value):
-                event.summary.value.add(tag=name, simple_value=value)
+        for name, value in numbers_in(row).items():
+            event.summary.value.add(tag=name, simple_value=value)
         self._write(event)
 
     def forget_after(self, step: int) -> None:
@@ -89,9 +76,7 @@ class TensorBoard:
             self._has_failed = True
 
     def flush(self) -> None:
-        """Writes all that is outstanding to disk."""
-        while self._unread:
-            self.write_row(self._unread.popleft().to_dict())
+        super().flush()
         file, self._file = self._file, None
         if file is not None:
             with self._surviving_failure():
