@@ -12,8 +12,9 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from safetensors.numpy import load_file
 
-from helpers import TESTS, make_mesh, train
+from helpers import TESTS, assert_same_bits, make_mesh, train
 from maxengine.post_training import DPOEngine, RewardEngine, SFTEngine
 from maxengine.pretrained import LoRA, chat, chat_batches, export, load, score
 from tiny import (
@@ -44,6 +45,34 @@ def test_an_export_loads_as_the_same_model(tmp_path, merge, targets):
     export(model := tuned("gemma3", targets), tmp_path, merge=merge)
     assert (tmp_path / "config.json").exists() == merge
     np.testing.assert_allclose(logits_of(load(tmp_path)), logits_of(model), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("llama", "float16"), ("qwen3_5_moe", "bfloat16"), ("gemma4", "bfloat16")]
+)
+def test_a_merge_in_half_precision_has_a_neighbour_of_each_weight(tmp_path, name, dtype):
+    model = tuned(name)
+    for folder, own in ("exact", None), ("half", dtype), ("again", dtype):
+        export(model, tmp_path / folder, merge=True, dtype=own)
+    assert json.loads((tmp_path / "half" / "config.json").read_text())["dtype"] == dtype
+    paths = (tmp_path / x / "model.safetensors" for x in ("exact", "half", "again"))
+    exact, half, again = map(load_file, paths)
+    assert_same_bits(half, again)
+    assert exact.keys() == half.keys() and load(tmp_path / "half").dtype == dtype
+    for key, x in exact.items():
+        np.testing.assert_allclose(np.float32(half[key]), x, float(jnp.finfo(dtype).eps), 1e-7)
+        assert half[key].dtype == dtype or not ("layers.0." in key and x.ndim > 1 and "proj" in key)
+
+
+def test_a_dtype_that_cannot_be_written_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="merge=True too"):
+        export(model := tuned(), tmp_path / "out", dtype="bfloat16")
+    with pytest.raises(ValueError, match="is not implemented"):
+        export(model, tmp_path / "out", merge=True, dtype="int8")
+    model.layers.mlp.up_proj.lora_B[...] *= 1e7
+    with pytest.raises(ValueError, match="too large for float16"):
+        export(model, tmp_path / "out", merge=True, dtype="float16")
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_transposed_and_a_sharded_array_are_written_by_value(tmp_path):

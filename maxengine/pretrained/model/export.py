@@ -5,7 +5,6 @@ import fnmatch
 import json
 import os
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jax import Array
 from jax.experimental import multihost_utils
+from jax.typing import DTypeLike
 from safetensors.numpy import save_file
 
 from maxengine._checkpoint.errors import in_every_process
@@ -22,21 +21,27 @@ from maxengine._sharding.processes import warn
 from maxengine._state.graph import name_of
 from maxengine.post_training import ScoreHead
 from maxengine.pretrained.data.template import Template
-from maxengine.pretrained.model.adapter import EMBEDDING, HEAD, PREFIX, TOKEN_ROWS
+from maxengine.pretrained.model.adapter import EMBEDDING, PREFIX, TOKEN_ROWS
 from maxengine.pretrained.model.config import Config
-from maxengine.pretrained.model.decoder import Decoder, Named
+from maxengine.pretrained.model.decoder import Decoder
 from maxengine.pretrained.model.experts import ExpertMatrices
-from maxengine.pretrained.model.files import pieces_of
+from maxengine.pretrained.model.files import check_dtype
 from maxengine.pretrained.model.folder import MARK, check_can_replace, replacing
-from maxengine.pretrained.model.linear import Linear
 from maxengine.pretrained.model.origin import Origin, checksum_of_base, shapes_of
-from maxengine.pretrained.model.parts import names_in
 from maxengine.pretrained.model.peft_names import (
     has_adapter,
     in_peft,
     joined_experts,
     targets_of,
     with_peft_names,
+)
+from maxengine.pretrained.model.tensors import (
+    all_tensors,
+    as_in_the_base,
+    on_host,
+    score_weight,
+    tables_of,
+    with_rows,
 )
 
 _SHARD_BYTES = 4 * 2**30  # A file is written from memory, so a large model goes in several.
@@ -47,7 +52,12 @@ _IN_BITSANDBYTES = (
 
 
 def export(
-    model: Decoder, folder: str | os.PathLike[str], *, merge: bool = False, tokenizer: Any = None
+    model: Decoder,
+    folder: str | os.PathLike[str],
+    *,
+    merge: bool = False,
+    dtype: DTypeLike | None = None,
+    tokenizer: Any = None,
 ) -> None:
     """Writes a PEFT adapter if the model has one, and otherwise the whole model.
 
@@ -58,9 +68,11 @@ def export(
       model: One from `load`.
       folder: One with no model in it, or with an earlier export, which is replaced. Other files
         stay where they are.
-      merge: Whether to write the whole model with its adapters added in. That is in float32,
-        since bfloat16 would round most of a small update away. A quantised base is written
-        unpacked, with the values that were trained on.
+      merge: Whether to write the whole model with its adapters added in. A quantised base is
+        written unpacked, with the values that were trained on.
+      dtype: That of a whole model: by default float32 for a merged one, and otherwise its own. Half
+        precision is rounded stochastically, since the nearest number would lose most of a small
+        update. The noise is fixed, so the same weights give the same numbers.
       tokenizer: One with the same ids to write in place of `model.tokenizer`.
     """
     if not isinstance(model, Decoder) or model.origin is None:
@@ -71,6 +83,12 @@ def export(
     in_every_process(lambda: check_can_replace(target))
     _refuse_what_would_be_lost(model, origin)
     is_adapter = model.has_adapters and not merge
+    check_dtype(dtype)
+    if is_adapter and dtype is not None:
+        raise ValueError(
+            "dtype is that of a whole model, and an adapter is always written in float32. Pass "
+            "merge=True too, or leave dtype out."
+        )
     if is_adapter and checksum_of_base(model) != origin.checksum:
         raise ValueError(
             f"The base has changed since it was loaded from {origin.name}, and an adapter would "
@@ -83,7 +101,8 @@ def export(
         if is_adapter:
             _write_adapter(model, origin, staging)
         else:
-            _write_model(model, origin, staging, token_ids)
+            usual = jnp.float32 if model.has_adapters else model.dtype
+            _write_model(model, origin, staging, token_ids, jnp.dtype(dtype or usual))
             for name in fnmatch.filter(origin.files, "*processor_config.json"):  # For images.
                 if not (target / name).exists():  # The user may have edited it.
                     (staging / name).write_bytes(origin.files[name])
@@ -118,13 +137,6 @@ def _refuse_what_would_be_lost(model: Decoder, origin: Origin) -> None:
             "The one head that it takes is model.score, as a ScoreHead or an nnx.Linear with "
             "use_bias=False. Save anything else with maxengine.save, and then remove it with del."
         )
-
-
-def _score_weight(model: Decoder) -> Array:
-    """Returns the head of a classifier or a reward model, as [labels, width]."""
-    return (
-        model.score.weight[...] if isinstance(model.score, ScoreHead) else model.score.kernel[...].T
-    )
 
 
 def _say_what_an_adapter_needs(model: Decoder, origin: Origin, target: Path) -> None:
@@ -184,15 +196,6 @@ def _with_safe_padding(tokenizer: Any, config: Config) -> Any:
     return tokenizer
 
 
-def _on_host(name: str, x: Array, layers: range | None = None) -> Iterator[tuple[str, np.ndarray]]:
-    """Yields a tensor, or each layer's of a stack. safetensors ignores strides, so none has any."""
-    full = x if x.is_fully_addressable else multihost_utils.process_allgather(x, tiled=True)
-    array = np.ascontiguousarray(full)
-    if not np.isfinite(array).all():
-        raise ValueError(f"{name.format('*')} holds NaN or Inf. Restore a checkpoint first.")
-    yield from zip(names_in(name, layers), [array] if layers is None else array, strict=True)
-
-
 def _save(tensors: dict[str, np.ndarray], path: Path, **metadata: str) -> None:
     if jax.process_index() == 0:
         save_file(tensors, path, MARK | metadata)
@@ -202,20 +205,6 @@ def _write_json(path: Path, content: dict[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n")
 
 
-def _tables(model: Decoder) -> Iterator[tuple[str, nnx.Param, nnx.Param | None]]:
-    """Yields the embedding and any head for tokens, each with the changes to its rows."""
-    rows = model.token_rows
-    yield EMBEDDING, model.embed_tokens, None if rows is None else rows.embedding
-    if not hasattr(model, "score"):
-        yield HEAD, model.lm_head.weight, None if rows is None else rows.head
-
-
-def _with_rows(model: Decoder, table: Array, changes: nnx.Param | None) -> Array:
-    if model.token_rows is None or changes is None:
-        return table
-    return table.astype(jnp.float32).at[np.array(model.token_rows.ids)].add(changes[...])
-
-
 def _write_adapter(model: Decoder, origin: Origin, folder: Path) -> None:
     tensors: dict[str, np.ndarray] = {}
     saved, indices = [], {}
@@ -223,14 +212,12 @@ def _write_adapter(model: Decoder, origin: Origin, folder: Path) -> None:
     for name, numbers, layer in adapted:
         for matrix in "lora_A", "lora_B":
             array = getattr(layer, matrix)[...]
-            for key, x in _on_host(f"{PREFIX}{name}.{matrix}.weight", array, numbers):
+            for key, x in on_host(f"{PREFIX}{name}.{matrix}.weight", array, numbers):
                 tensors[key] = joined_experts(matrix, x) if isinstance(layer, ExpertMatrices) else x
         rank, scale = layer.lora_A.shape[-2], layer.scale
-    for name, table, changes in _tables(model):
+    for name, table, changes in tables_of(model):
         if isinstance(table, nnx.LoRAParam):
-            tensors.update(
-                _on_host(f"{PREFIX}{name}.weight", _with_rows(model, table[...], changes))
-            )
+            tensors.update(on_host(f"{PREFIX}{name}.weight", with_rows(model, table[...], changes)))
             saved.append(name.rpartition(".")[2])
         elif model.token_rows is not None and changes is not None:
             if model.lm_head.lora_A is not None:
@@ -240,10 +227,10 @@ def _write_adapter(model: Decoder, origin: Origin, folder: Path) -> None:
                 )
             if name == EMBEDDING or table is not model.embed_tokens:  # PEFT ties the others.
                 rows = table[...][np.array(model.token_rows.ids)] + changes[...]
-                tensors.update(_on_host(f"{PREFIX}{name}.{TOKEN_ROWS}", rows))
+                tensors.update(on_host(f"{PREFIX}{name}.{TOKEN_ROWS}", rows))
                 indices[name.rpartition(".")[2]] = list(model.token_rows.ids)
     if hasattr(model, "score"):
-        tensors.update(_on_host(f"{PREFIX}score.weight", _score_weight(model)))
+        tensors.update(on_host(f"{PREFIX}score.weight", score_weight(model)))
         saved.append("score")
     alpha = round(rank * scale, 9)
     settings = {
@@ -263,8 +250,9 @@ def _write_adapter(model: Decoder, origin: Origin, folder: Path) -> None:
     _write_json(folder / "adapter_config.json", settings)
 
 
-def _write_model(model: Decoder, origin: Origin, folder: Path, token_ids: dict[str, Any]) -> None:
-    dtype = jnp.dtype(jnp.float32 if model.has_adapters else model.dtype)
+def _write_model(
+    model: Decoder, origin: Origin, folder: Path, token_ids: dict[str, Any], dtype: np.dtype
+) -> None:
     is_tied = model.lm_head.weight is model.embed_tokens and model.lm_head.lora_A is None
     places: dict[str, str] = {}
     shard: dict[str, np.ndarray] = {}
@@ -272,9 +260,9 @@ def _write_model(model: Decoder, origin: Origin, folder: Path, token_ids: dict[s
     def next_file() -> str:
         return f"model-{len(set(places.values())) + 1:05}.safetensors"
 
-    tensors = _all_tensors(model, is_tied, dtype)
+    tensors = all_tensors(model, is_tied, dtype)
     if model.config.is_multimodal or model.has_experts:
-        tensors = _as_in_the_base(origin, tensors)
+        tensors = as_in_the_base(origin, tensors)
     size = 0
     for name, x in tensors:
         if size > _SHARD_BYTES:
@@ -290,51 +278,6 @@ def _write_model(model: Decoder, origin: Origin, folder: Path, token_ids: dict[s
     _write_json(folder / "config.json", config)
 
 
-@jax.jit
-def _merged_layer(stack: Linear, index: int | None) -> Array:
-    return (stack if index is None else jax.tree.map(lambda x: x[index], stack)).merged()
-
-
-def _all_tensors(model: Decoder, is_tied: bool, dtype: Any) -> Iterator[tuple[str, np.ndarray]]:
-    for name, table, changes in _tables(model):
-        if name == EMBEDDING or not is_tied:
-            is_adapted = name == HEAD and model.lm_head.lora_A is not None
-            weight = _merged_layer(model.lm_head, None) if is_adapted else table[...]
-            for key, x in _on_host(f"{name}.weight", _with_rows(model, weight, changes)):
-                yield key, x.astype(dtype, copy=False)
-    nodes = [*model.inner_nodes(), Named("model.norm.weight", None, model.norm.weight)]
-    linear = [x for x in nodes if isinstance(x.node, Linear)]
-    for each in linear:
-        suffix = "" if isinstance(each.node, ExpertMatrices) else ".weight"
-        for index, name in enumerate(each.names):  # All at once may not fit on the device.
-            merged = _merged_layer(each.node, None if each.layers is None else index)
-            yield from _on_host(name + suffix, merged.astype(dtype))
-    written = tuple(f"{x.name}.{part}" for x in linear for part in ("weight", "lora_"))
-    for name, numbers, node in nodes:
-        if isinstance(node, nnx.Variable) and not name.startswith(written):
-            # Widened on the host, since Gemma 4's table for its layers may not fit on the device.
-            for key, x in _on_host(name, node[...], numbers):
-                yield key, x.astype(jnp.promote_types(x.dtype, dtype), copy=False)
-    if hasattr(model, "score"):
-        yield from _on_host("score.weight", _score_weight(model))
-
-
-def _as_in_the_base(
-    origin: Origin, tensors: Iterator[tuple[str, np.ndarray]]
-) -> Iterator[tuple[str, np.ndarray]]:
-    """Names and splits the tensors as the base's folder does, and adds those that were not used."""
-    stored = origin.stored_names
-    for name, x in tensors:
-        if name in stored or x.ndim != 3:
-            yield stored.get(name, name), x
-            continue
-        for pieces, matrix in zip(pieces_of(name, len(x)), x, strict=True):
-            yield from zip(
-                map(stored.__getitem__, pieces), np.split(matrix, len(pieces)), strict=True
-            )
-    yield from origin.unused.items()
-
-
 def _config_of(model: Decoder, origin: Origin, dtype: str, is_tied: bool) -> dict[str, Any]:
     config, written = model.config, origin.settings("config.json")
     text = written.setdefault("text_config", {}) if config.is_multimodal else written
@@ -346,7 +289,7 @@ def _config_of(model: Decoder, origin: Origin, dtype: str, is_tied: bool) -> dic
     task = "ForConditionalGeneration" if config.is_multimodal else "ForCausalLM"
     if hasattr(model, "score"):
         task = "Text" * config.family.endswith("_text") + "ForSequenceClassification"
-        if len(written.get("id2label") or ()) != (labels := len(_score_weight(model))):
+        if len(written.get("id2label") or ()) != (labels := len(score_weight(model))):
             written["id2label"] = {str(index): f"LABEL_{index}" for index in range(labels)}
             written["label2id"] = {f"LABEL_{index}": index for index in range(labels)}
     return written | {"architectures": [config.architecture + task]}

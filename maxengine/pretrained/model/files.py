@@ -36,6 +36,11 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def check_dtype(dtype: Any) -> None:
+    if dtype is not None and jnp.dtype(dtype) not in _DTYPES.values():
+        raise ValueError(f"dtype={dtype!r} is not implemented. Pass bfloat16, float16 or float32.")
+
+
 def plain_name(name: str) -> str:
     """Returns the name that a tensor would have in a folder with only the language model."""
     return _NESTED_MODEL.sub(r"\1model.", _NESTED_HEAD.sub("", name))
@@ -52,7 +57,11 @@ def find(
     name_or_folder: str | os.PathLike[str], patterns: list[str], revision: str | None = None
 ) -> Path:
     """Returns a folder as it is, or downloads these files of the model of that name."""
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import errors, snapshot_download, utils
+
+    class NoBar(utils.tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
 
     folder = Path(name_or_folder).expanduser()
     if folder.is_dir():
@@ -61,7 +70,10 @@ def find(
     if not isinstance(name_or_folder, str) or folder.exists():
         raise FileNotFoundError(f"{name} is not a folder. Pass the one that holds config.json.")
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        bar = NoBar if patterns == SMALL_FILES else None
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=patterns, tqdm_class=bar)
+        )
     except errors.RevisionNotFoundError as error:
         raise FileNotFoundError(
             f"{name} has no revision {revision!r}. Pass one of its branches, tags or commits."
