@@ -18,12 +18,12 @@ from helpers import TESTS, assert_close, collective_sizes, make_mesh, snapshot, 
 from maxengine import Engine
 from maxengine._host import out_of_memory
 from maxengine.post_training import SFTEngine
-from maxengine.pretrained import LoRA, load
+from maxengine.pretrained import LoRA, export, load
 from maxengine.pretrained.model import attention, remat
 from maxengine.pretrained.model.linear import Linear
 from maxengine.pretrained.model.lora import attach
 from sizes import written
-from tiny import MODELS, TOKENS, edited, tuned
+from tiny import MODELS, TOKENS, edited, tuned, with_tokenizer
 
 BATCH = {"tokens": np.tile(TOKENS, (4, 1)), "loss_mask": np.ones((8, 12), bool)}
 
@@ -85,8 +85,15 @@ def test_eval_shape_reads_only_the_config_and_gives_the_shapes_and_shards_of_loa
 def test_load_under_jit_gives_no_made_up_weights():
     with pytest.raises(Exception, match="no weights under jit"):
         jax.jit(lambda: load(MODELS / "llama").norm.weight[...])().block_until_ready()
-    with pytest.raises(ValueError, match="no adapter"):
-        nnx.eval_shape(lambda: load(MODELS / "llama", adapter=MODELS / "adapter"))
+
+
+def test_eval_shape_gives_an_adapters_shapes_and_the_tokenizer(tmp_path):
+    export(real := tuned(base := with_tokenizer(tmp_path), ["q_proj"]), tmp_path / "adapter")
+    (base / "model.safetensors").unlink()
+    planned = nnx.eval_shape(lambda: load(tmp_path / "adapter"))
+    shapes = (jax.tree.map(np.shape, nnx.state(x, x.trainable)) for x in (planned, real))
+    assert jax.tree.leaves(next(shapes)) == jax.tree.leaves(next(shapes)) != []
+    assert planned.stop_tokens == real.stop_tokens and len(planned.tokenizer) == 40
 
 
 def test_a_bfloat16_step_has_no_float32_product_and_float32_adapters():

@@ -13,6 +13,7 @@ from jax import Array
 from maxengine._numerics.checks import whole_number
 from maxengine._sharding.placing import place as place_like
 from maxengine._sharding.processes import warn
+from maxengine._state.graph import under_transform
 from maxengine.pretrained.model.decoder import Decoder, Named
 from maxengine.pretrained.model.experts import ExpertMatrices
 from maxengine.pretrained.model.files import TensorFiles, read_json
@@ -126,7 +127,11 @@ class Adapter:
             if table not in self.saved_tables:
                 return old
             files.claim(name := f"{PREFIX}{table}.weight", old.shape)
-            return nnx.LoRAParam(place_like(np.float32(files.read(name)), old[...].sharding))
+            values: Any = np.float32(files.read(name))
+            is_planned = under_transform()  # Then an array does not say how it is split.
+            return nnx.LoRAParam(
+                place(values) if is_planned else place_like(values, old[...].sharding)
+            )
 
         wrapped = self.settings.get("target_parameters") or ()
         for layer in with_peft_names(model, lambda x: is_among(x, wrapped)):

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
@@ -19,10 +18,9 @@ from maxengine.post_training import ScoreHead
 from maxengine.pretrained.model import device, quantized
 from maxengine.pretrained.model import remat as rematting
 from maxengine.pretrained.model.adapter import EMBEDDING, HEAD, PREFIX, Adapter
-from maxengine.pretrained.model.config import Config
 from maxengine.pretrained.model.decoder import Decoder
 from maxengine.pretrained.model.families import read_config
-from maxengine.pretrained.model.files import SMALL_FILES, WEIGHT_FILES, find
+from maxengine.pretrained.model.files import SMALL_FILES, WEIGHT_FILES, check_dtype, find
 from maxengine.pretrained.model.linear import TokenRows
 from maxengine.pretrained.model.lora import LoRA, add_adapters, freeze_base
 from maxengine.pretrained.model.origin import Origin, checksum_of
@@ -57,8 +55,8 @@ def load(
 ) -> Decoder:
     """Loads the language model of a Llama, SmolLM, Mistral, Qwen or Gemma.
 
-    A setting or a tensor that is not implemented is refused by name. Under `nnx.eval_shape` only
-    the config is read, so that `memory_report` can say what fits before a download.
+    A setting or a tensor that is not implemented is refused by name. Under `nnx.eval_shape` none
+    of the base's weights are read, so that `memory_report` can say what fits before a download.
 
     Args:
       name_or_folder: A name on huggingface.co, or a folder. An adapter's is loaded on its base.
@@ -77,19 +75,13 @@ def load(
     """
     if not isinstance(lora, LoRA | None):
         raise TypeError(f"lora={lora!r} is not a LoRA. Pass one such as LoRA(rank=8).")
-    if dtype is not None and jnp.dtype(dtype) not in (jnp.float32, jnp.bfloat16, jnp.float16):
-        raise ValueError(f"dtype={dtype!r} is not implemented. Pass bfloat16, float16 or float32.")
+    check_dtype(dtype)
     if revision is not None and _is_folder(name_or_folder):
         raise ValueError(f"{name_or_folder} is a folder, which has no revisions. Leave that out.")
     if quantize is not None and quantize not in quantized.KINDS:
         raise ValueError(f"quantize={quantize!r} is not implemented. Pass 'nf4', 'int8' or 'fp8'.")
     rematting.check(remat)
     mesh = _mesh_to_load_on(mesh)
-    if under_transform():
-        config = _config_to_plan_with(name_or_folder, revision, adapter, tokenizer)
-        model = planned(config, dtype or config.dtype, quantize, lora, mesh)
-        model.remat = remat
-        return model
     source, revision, saved = _base_and_adapter(name_or_folder, revision, adapter)
     if saved is not None and lora is not None:
         raise ValueError(
@@ -106,6 +98,12 @@ def load(
         tokenizer = read_tokenizer(saved.folder)
     new = [] if tokenizer is None else new_tokens(tokenizer, own, config.vocab_size)
     size = max(config.vocab_size, max(new, default=0) + 1, saved.vocabulary_size if saved else 0)
+    vocabulary = Vocabulary(tokenizer or own, size, config.end_tokens)
+    if under_transform():
+        config = dataclasses.replace(config, vocab_size=size)
+        model = planned(config, dtype or config.dtype, quantize, lora or saved, mesh)
+        model.remat, model.vocabulary = remat, vocabulary
+        return model
 
     folder = find(source, SMALL_FILES + WEIGHT_FILES, revision)
     name, commit = (str(folder), None) if _is_folder(source) else (os.fspath(source), folder.name)
@@ -119,7 +117,7 @@ def load(
         model = Decoder(
             dataclasses.replace(weights.config, vocab_size=size), weights.read, remat=remat
         )
-        model.vocabulary = Vocabulary(tokenizer or own, size, config.end_tokens)
+        model.vocabulary = vocabulary
         if saved is not None:
             saved.attach_to(model, weights.replicated)
         _add_score_head(model, weights, saved)
@@ -136,20 +134,6 @@ def load(
     if own and tokenizer and not own.get_vocab().items() <= tokenizer.get_vocab().items():
         model.origin.files.pop("tokenizer.model", None)  # Its ids are no longer the model's.
     return model
-
-
-def _config_to_plan_with(
-    source: Name, revision: str | None, adapter: Name | None, tokenizer: Any
-) -> Config:
-    folder = find(source, ["*config.json"], revision)
-    if adapter is not None or (folder / "adapter_config.json").exists():
-        raise ValueError(
-            "Under nnx.eval_shape, load reads only a base's config and no adapter. Pass that base, "
-            "with a lora= of the same rank."
-        )
-    config = read_config(folder)
-    size = max(config.vocab_size, 0 if tokenizer is None else len(tokenizer))
-    return dataclasses.replace(config, vocab_size=size)
 
 
 def _need_of(weights: int, mesh: Mesh | None) -> out_of_memory.Need:

@@ -9,6 +9,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from maxengine.pretrained.model import quantized
+from maxengine.pretrained.model.adapter import Adapter
 from maxengine.pretrained.model.config import Config
 from maxengine.pretrained.model.decoder import Decoder
 from maxengine.pretrained.model.lora import LoRA, add_adapters, freeze_base
@@ -17,7 +18,11 @@ from maxengine.pretrained.model.weights import spec_of
 
 
 def planned(
-    config: Config, dtype: Any, quantize: str | None, lora: LoRA | None, mesh: Mesh | None
+    config: Config,
+    dtype: Any,
+    quantize: str | None,
+    adapters: LoRA | Adapter | None,
+    mesh: Mesh | None,
 ) -> Decoder:
     """Returns the model that `load` would, with no values. Call it under `nnx.eval_shape`."""
     specs: dict[int, jax.P] = {}
@@ -42,8 +47,11 @@ def planned(
     for _, node in nnx.iter_graph(model):  # An abstract array cannot say how it is split.
         if isinstance(node, nnx.Variable) and mesh is not None:
             node.set_metadata(out_sharding=tuple(specs[id(node.get_raw_value())]), mesh=mesh)
-    if lora is not None:
-        add_adapters(model, lora, lambda x: _unread(x.shape, "float32"))
+    if adapters is not None:
+        if isinstance(adapters, LoRA):
+            add_adapters(model, adapters, lambda x: _unread(x.shape, "float32"))
+        else:
+            adapters.attach_to(model, lambda x: _unread(x.shape, "float32"))
         freeze_base(model)
     model.mesh = mesh
     return model
