@@ -31,6 +31,7 @@ LAYERS = [
 # The helpers that the upper packages share with the engine, so that each exists once.
 SHARED = [
     "maxengine._checkpoint.arrays",
+    "maxengine._checkpoint.encoding",
     "maxengine._checkpoint.errors",
     "maxengine._host.interface",
     "maxengine._host.out_of_memory",
@@ -52,6 +53,7 @@ SHARED = [
     "maxengine.post_training._batching",
 ]
 BUILT_ON_THE_PUBLIC_API = {"post_training": [], "pretrained": ["post_training"]}
+ON_TOP = "tune", "__main__"
 MODULES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in (ROOT / "maxengine").rglob("*.py")
@@ -99,7 +101,9 @@ def test_imports_point_down_the_layers_and_the_upper_ones_use_the_public_api():
     for module, others in IMPORTS.items():
         layer = layer_of(module)
         for other in (other for other in others if layer_of(other) != layer):
-            if layer in BUILT_ON_THE_PUBLIC_API:
+            if layer in ON_TOP:
+                assert layer_of(other) != "__main__", module
+            elif layer in BUILT_ON_THE_PUBLIC_API:
                 public = ["maxengine", *(f"maxengine.{x}" for x in BUILT_ON_THE_PUBLIC_API[layer])]
                 assert other in [*public, *SHARED], module
             else:

@@ -8,16 +8,17 @@ import itertools
 from collections.abc import Iterator
 from typing import Any, Literal, Self
 
-import jax
 import numpy as np
 
 from maxengine._numerics.checks import flag, whole_number
 from maxengine._sharding.processes import warn
 from maxengine._state.parts import made_by
-from maxengine.pretrained.data import packing
-from maxengine.pretrained.data.records import Records, Source
-from maxengine.pretrained.data.text import tokenize_texts
-from maxengine.pretrained.data.tokenizing import Convert, Tokenized, tokenize_chats
+from maxengine.pretrained.data.layout import BatchLayout
+from maxengine.pretrained.data.records import Records, Source, read_records
+from maxengine.pretrained.data.stream import Stream
+from maxengine.pretrained.data.template import Template
+from maxengine.pretrained.data.text import read_documents, tokenize_texts
+from maxengine.pretrained.data.tokenizing import Convert, Tokenized, tokenize_chats, with_progress
 from maxengine.pretrained.data.trees import Row
 
 _SHOWN_PARTS, _SHOWN_CHARACTERS = 8, 400
@@ -32,10 +33,11 @@ def chat_batches(
     convert: Convert = None,
     overlong: Literal["raise", "drop", "cut"] = "raise",
     branches: bool = True,
+    stream: bool = False,
     seed: int = 0,
     shuffle: bool = True,
     shard: tuple[int, int] | None = None,
-) -> "Batches":
+) -> Any:
     """Reads conversations or preference pairs, and returns batches for `fit` or `evaluate`.
 
     The model's own template writes them, and only the assistant's messages are learned. Print the
@@ -53,18 +55,28 @@ def chat_batches(
       overlong: What to do with an example that is longer: "raise", "drop" or "cut".
       branches: Where the template rewrites earlier turns, whether a conversation is one tree, whose
         answers share their context. The batches then have "parents". If not, it is several rows.
+      stream: Whether to make batches as the source is read, in bounded memory. Only examples that
+        are near each other are then shuffled, and there is no `len` or `split`.
       seed: Decides the order of each epoch.
       shuffle: Whether each epoch has a new order.
       shard: This process's part of the data, as `engine.data_shard` gives it. By default every
         process has a part of its own.
     """
-    options = _Options.checked(length, rows, seed, shuffle, shard)
+    layout = BatchLayout.checked(length, rows, seed, shuffle, shard)
     if overlong not in ("raise", "drop", "cut"):
         raise ValueError(f"overlong={overlong!r} is unknown. Pass 'raise', 'drop' or 'cut'.")
-    data = tokenize_chats(
-        source, tokenizer, options.length, overlong, convert, flag("branches", branches)
+    tokenize = functools.partial(
+        tokenize_chats,
+        length=layout.length,
+        overlong=overlong,
+        convert=convert,
+        branches=flag("branches", branches),
     )
-    return _announced(data, options)
+    if flag("stream", stream):
+        return Stream(source, read_records, tokenize, Template(tokenizer), layout)
+    data = tokenize(with_progress(read_records(source), source), Template(tokenizer))
+    data.given = source, convert
+    return _announced(data, layout)
 
 
 def text_batches(
@@ -74,10 +86,11 @@ def text_batches(
     length: int,
     rows: int,
     convert: Convert = None,
+    stream: bool = False,
     seed: int = 0,
     shuffle: bool = True,
     shard: tuple[int, int] | None = None,
-) -> "Batches":
+) -> Any:
     """Reads raw text, and returns packed batches for continued pretraining with `SFTEngine`.
 
     Each document ends with the tokenizer's end token. One that is longer than a row is cut into
@@ -86,40 +99,23 @@ def text_batches(
     Args:
       source: Records with a "text", from any source that `chat_batches` takes. Or a text file,
         which is one document, a folder of files, or a sequence of `Path`s or of strings.
-      tokenizer, length, rows, convert, seed, shuffle, shard: As for `chat_batches`.
+      tokenizer, length, rows, convert, stream, seed, shuffle, shard: As for `chat_batches`.
     """
-    options = _Options.checked(
+    layout = BatchLayout.checked(
         whole_number("length", length, minimum=2), rows, seed, shuffle, shard
     )
-    return _announced(tokenize_texts(source, tokenizer, options.length, convert), options)
+    tokenize = functools.partial(tokenize_texts, length=layout.length, convert=convert)
+    if flag("stream", stream):
+        return Stream(source, read_documents, tokenize, Template(tokenizer), layout)
+    records = with_progress(read_documents(source), source)
+    return _announced(tokenize(records, Template(tokenizer)), layout)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Options:
-    length: int
-    rows: int
-    seed: int
-    shuffle: bool
-    shard: tuple[int, int]
-
-    @classmethod
-    def checked(
-        cls, length: int, rows: int, seed: int, shuffle: bool, shard: tuple[int, int] | None
-    ) -> Self:
-        shard = shard or (jax.process_index(), jax.process_count())
-        if not 0 <= shard[0] < shard[1]:
-            raise ValueError(f"shard={shard} is no part of the data. Pass engine.data_shard.")
-        length, rows = whole_number("length", length), whole_number("rows", rows)
-        return cls(
-            length, rows, whole_number("seed", seed, minimum=0), flag("shuffle", shuffle), shard
-        )
-
-
-def _announced(data: Tokenized, options: _Options) -> "Batches":
+def _announced(data: Tokenized, layout: BatchLayout) -> "Batches":
     if not data.examples:
         lost = " and ".join(f"{count:,} were {what}" for what, count in (+data.counts).items())
         raise ValueError(f"The data has no example{lost and f', once {lost}'}. Pass some.")
-    batches = Batches(data, options)
+    batches = Batches(data, layout)
     warn(f"Read {batches._summary()}.")
     return batches
 
@@ -144,7 +140,7 @@ class Batches:
     """One epoch's batches. Called with an epoch, it returns that one's."""
 
     _data: Tokenized
-    _options: _Options
+    _layout: BatchLayout
     _epoch: int = 0
 
     def __call__(self, epoch: int) -> Self:
@@ -166,7 +162,7 @@ class Batches:
             raise ValueError(
                 f"held_out={held_out} leaves none of {len(examples)} examples. Lower it."
             )
-        order = np.random.default_rng(self._options.seed).permutation(len(examples))
+        order = np.random.default_rng(self._layout.seed).permutation(len(examples))
         chosen = _with_their_copies(examples, order, count)
         if chosen.all():
             raise ValueError(
@@ -180,9 +176,16 @@ class Batches:
             data = dataclasses.replace(self._data, fingerprint=fingerprint)
             data.examples = list(itertools.compress(examples, is_wanted))
             data.origins = list(itertools.compress(data.origins, is_wanted))
-            return Batches(data, dataclasses.replace(self._options, shuffle=shuffle), self._epoch)
+            return Batches(data, dataclasses.replace(self._layout, shuffle=shuffle), self._epoch)
 
-        return part(~chosen, self._options.shuffle), part(chosen, False)
+        return part(~chosen, self._layout.shuffle), part(chosen, False)
+
+    def resized(self, *, length: int, rows: int) -> "Batches":
+        """Returns the same examples in batches of another shape, without tokenizing them again."""
+        if whole_number("length", length) < (longest := self.counts["longest"]):
+            raise ValueError(f"length={length} is too short. The longest has {longest:,} tokens.")
+        layout = dataclasses.replace(self._layout, length=length, rows=whole_number("rows", rows))
+        return dataclasses.replace(self, _layout=layout)
 
     def records(self) -> Records:
         """Reads its examples from their source again, for `rollouts`."""
@@ -194,14 +197,26 @@ class Batches:
         return len(self._data.examples)
 
     @property
+    def has_pairs(self) -> bool:
+        """Whether its examples are preferences."""
+        return self._data.kind == "pairs"
+
+    @functools.cached_property
+    def counts(self) -> dict[str, int]:
+        """Its "examples", their "tokens", those that are "learned", and those in the "longest".
+
+        It also has how many of the source's examples were "dropped", "cut" and "left out".
+        """
+        rows = [row for each in self._data.examples for row in each]
+        sizes = [len(row.tokens) for row in rows]
+        counts = {"examples": self.examples, "tokens": sum(sizes), "longest": max(sizes)}
+        counts["learned"] = sum(int(np.count_nonzero(row.mask)) for row in rows)
+        return counts | {name: self._data.counts[name] for name in ("dropped", "cut", "left out")}
+
+    @property
     def tokenizer(self) -> Any:
         """The tokenizer that made the batches, which `fit` gives to the model."""
-        if self._data.tokenizer.chat_template != self._data.template.source:
-            raise ValueError(
-                "The tokenizer's chat template has changed since these batches were made, so the "
-                "model would be tuned with one and exported with the other. Make them again."
-            )
-        return self._data.tokenizer
+        return self._data.unchanged_tokenizer()
 
     @property
     def lacks_base_stops(self) -> bool:
@@ -211,29 +226,27 @@ class Batches:
     @property
     def fingerprint(self) -> str:
         """What `fit` compares when it resumes."""
-        return f"{self._data.fingerprint} {(self.examples, *dataclasses.astuple(self._options))}"
+        return f"{self._data.fingerprint} {(self.examples, *dataclasses.astuple(self._layout))}"
 
     @property
     def contents(self) -> str:
         """What `KeepBest` compares of held-out data, which may come in batches of any size."""
-        return f"{self._data.fingerprint} {self.examples} {self._options.seed}"
+        return f"{self._data.fingerprint} {self.examples} {self._layout.seed}"
 
     def __len__(self) -> int:
-        return -(-len(self._plan) // (self._options.rows * self._options.shard[1]))
+        return -(-len(self._plan) // self._layout.all_rows)
 
     def __iter__(self) -> "_Pass":
         return _Pass(self)
 
     def _summary(self) -> str:
-        rows, counts = [row for each in self._data.examples for row in each], self._data.counts
-        tokens = sum(len(row.tokens) for row in rows)
-        learned = sum(np.count_nonzero(row.mask) for row in rows)
+        counts = self.counts
         left_out = f"; {counts['left out']:,} left out by convert" if counts["left out"] else ""
-        forks = sum(len(row.forks) for row in rows)
+        forks = sum(len(row.forks) for each in self._data.examples for row in each)
         kind = f"{self._data.kind} with " + f"{forks:,} branches and " * bool(forks)
         return (
-            f"{self.examples:,} {kind}{tokens:,} tokens, of which {learned:,} are "
-            f"learned; {counts['dropped']:,} dropped and {counts['cut']:,} cut{left_out}"
+            f"{self.examples:,} {kind}{counts['tokens']:,} tokens, of which {counts['learned']:,} "
+            f"are learned; {counts['dropped']:,} dropped and {counts['cut']:,} cut{left_out}"
         )
 
     def __repr__(self) -> str:
@@ -266,27 +279,7 @@ class Batches:
     @functools.cached_property
     def _plan(self) -> list[list[Row]]:
         """What goes in each row of this epoch, for all processes together."""
-        options, plan = self._options, list(self._data.examples)
-        rng = np.random.default_rng([options.seed, self._epoch])
-        if options.shuffle:
-            rng.shuffle(plan)  # type: ignore[arg-type]
-        if self._data.kind == "pairs":
-            return plan
-        plan = packing.fill_rows([row for example in plan for row in example], options.length)
-        if options.shuffle:  # Or the longest would always come first.
-            rng.shuffle(plan)  # type: ignore[arg-type]
-        return plan
-
-    @functools.cached_property
-    def _widths(self) -> tuple[int, int]:
-        return packing.widths_of(self._data.examples)
-
-    def _batch(self, number: int) -> dict[str, Any]:
-        (index, parts), rows = self._options.shard, self._options.rows
-        own = self._plan[number * rows * parts : (number + 1) * rows * parts][index::parts]
-        if self._data.kind == "pairs":
-            return packing.grouped(own, rows, *self._widths)
-        return packing.packed(own, rows, self._options.length, self._data.has_branches)
+        return self._layout.plan(self._data, self._epoch)
 
 
 class _Pass(Iterator[dict[str, Any]]):
@@ -294,11 +287,11 @@ class _Pass(Iterator[dict[str, Any]]):
         self._batches, self._next = batches, 0
 
     def __next__(self) -> dict[str, Any]:
-        if self._next >= len(self._batches):
+        if self._next >= len(batches := self._batches):
             raise StopIteration
-        batch = self._batches._batch(self._next)
+        batch = batches._layout.batch(batches._data, batches._plan, self._next)
         self._next += 1
-        return made_by(self._batches, batch)
+        return made_by(batches, batch)
 
     def get_state(self) -> int:
         return self._next

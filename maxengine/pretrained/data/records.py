@@ -24,8 +24,8 @@ _SEPARATORS = ",", "\t", ";", "|"
 _TITLE_LINES = 20  # A table's header must be among this many first lines.
 
 
-def read_records(source: Source) -> Records:
-    """Reads a file, a list of files, a DataFrame, or a sequence of records."""
+def read_records(source: Source, first: int = 0) -> Records:
+    """Reads a file, a list of files, a DataFrame, or records, which are numbered from `first`."""
     if isinstance(source, Mapping):
         raise TypeError(
             f"The data is a {type(source).__name__} of {list(source)[:5]}. Pass one of its splits, "
@@ -36,7 +36,7 @@ def read_records(source: Source) -> Records:
         return
     are_names = isinstance(source, list | tuple) and _are_names_of_files(source)
     records = source.to_dict("records") if hasattr(source, "iterrows") else source  # type: ignore[union-attr]
-    for index, record in enumerate(records):
+    for index, record in enumerate(records, first):
         if are_names or (isinstance(record, os.PathLike) and format_of(record) in FORMATS):
             yield from _from_file(Path(record).expanduser())
         else:

@@ -25,7 +25,6 @@ from maxengine.pretrained.data.tokenizing import (
     converted,
     in_background,
     naming,
-    with_progress,
 )
 from maxengine.pretrained.data.trees import Row
 
@@ -42,8 +41,10 @@ class _Section(NamedTuple):
     is_last: bool
 
 
-def tokenize_texts(source: Source, tokenizer: Any, length: int, convert: Convert) -> Tokenized:
-    template = Template(tokenizer)
+def tokenize_texts(
+    records: Records, template: Template, length: int, convert: Convert
+) -> Tokenized:
+    tokenizer = template.tokenizer
     if tokenizer.eos_token_id is None:
         raise ValueError("The tokenizer has no token to end a text. Set tokenizer.eos_token.")
     data, encoder = Tokenized(tokenizer, template, "pieces"), template.encoder
@@ -51,7 +52,6 @@ def tokenize_texts(source: Source, tokenizer: Any, length: int, convert: Convert
     parts = [np.array(encoder.start, np.int32)]
 
     def sections() -> Iterator[_Section]:
-        records = with_progress(_read_documents(source), source)
         for place, record in converted(records, convert, data.counts):
             with naming(place):
                 if text := _text_in(record, data):
@@ -82,11 +82,11 @@ def _own_ids(section: _Section, encoding: Any, ids: np.ndarray) -> np.ndarray:
     return ids[(section.own[0] <= starts) & (starts < section.own[1])]
 
 
-def _read_documents(source: Source) -> Records:
+def read_documents(source: Source, first: int = 0) -> Records:
     if isinstance(source, str | os.PathLike):
         yield from _read_path(Path(source).expanduser())
         return
-    for place, record in read_records(source):
+    for place, record in read_records(source, first):
         if isinstance(record, str) and len(record) < 4096 and os.path.isfile(record):
             raise ValueError(
                 f"{place} is the name of a file. Pass a pathlib.Path to read that file, or "

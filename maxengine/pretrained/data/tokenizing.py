@@ -16,6 +16,7 @@ import numpy as np
 
 from maxengine.pretrained.data.encoder import Encoder
 from maxengine.pretrained.data.forms import Example, example_in
+from maxengine.pretrained.data.packing import widths_of
 from maxengine.pretrained.data.records import Records, Source, read_records
 from maxengine.pretrained.data.template import Template, Text
 from maxengine.pretrained.data.trees import Row, merged, whole_rows
@@ -26,6 +27,7 @@ Result = TypeVar("Result")
 
 _CHARACTERS_AT_ONCE = 2**18  # The tokenizer takes these on several threads.
 LONGEST_TOKEN = 256  # In characters.
+MIXED_KINDS = "Pairs and other examples are mixed. Keep one kind, with convert=."
 
 
 @dataclasses.dataclass
@@ -54,6 +56,18 @@ class Tokenized:
     lacks_base_stops: bool = False
     origins: list[tuple[int, int]] = dataclasses.field(default_factory=list)
     given: tuple[Source, Convert] | None = None
+
+    @functools.cached_property
+    def widths(self) -> tuple[int, int]:
+        return widths_of(self.examples)
+
+    def unchanged_tokenizer(self) -> Any:
+        if self.tokenizer.chat_template != self.template.source:
+            raise ValueError(
+                "The tokenizer's chat template has changed since these batches were made, so the "
+                "model would be tuned with one and exported with the other. Make them again."
+            )
+        return self.tokenizer
 
     def records(self) -> Records:
         """Yields the examples as they were given, after any `convert`."""
@@ -137,12 +151,16 @@ def in_background(
 
 
 def tokenize_chats(
-    source: Source, tokenizer: Any, length: int, overlong: str, convert: Convert, branches: bool
+    records: Records,
+    template: Template,
+    length: int,
+    overlong: str,
+    convert: Convert,
+    branches: bool,
 ) -> Tokenized:
-    template, longest = Template(tokenizer), length * LONGEST_TOKEN
+    tokenizer, longest = template.tokenizer, length * LONGEST_TOKEN
     data, sizes = Tokenized(tokenizer, template, "examples"), set[int]()
     digest, checksums = hashlib.sha256(repr(template.source).encode()), list[int]()
-    data.given = source, convert
 
     def write(place: str, record: Any) -> tuple[str, list[Text]]:
         with naming(place):
@@ -150,9 +168,7 @@ def tokenize_chats(
             template.refuse_rendered(example)
             sizes.add(len(example.conversations))
             if len(sizes) > 1:
-                raise ValueError(
-                    "Pairs and other examples are mixed. Keep one kind, with convert=."
-                )
+                raise ValueError(MIXED_KINDS)
             is_pair = sizes == {2}
             texts = template.rows(
                 example, longest, is_scored=is_pair, shares=branches and not is_pair
@@ -171,8 +187,7 @@ def tokenize_chats(
         encoded = iter(to_rows(template.encoder, [text for _, own in chunk for text in own]))
         return [list(itertools.islice(encoded, len(own))) for _, own in chunk]
 
-    records = converted(with_progress(read_records(source), source), convert, data.counts)
-    written = itertools.starmap(write, records)
+    written = itertools.starmap(write, converted(records, convert, data.counts))
     end = tokenizer.convert_tokens_to_ids(template.frames.end)
     encoded = in_background(written, lambda x: sum(len(y.text) for y in x[1]), encode)
     for index, ((place, texts), pieces) in enumerate(encoded):
