@@ -1,13 +1,22 @@
 """Models that draw a log-normal length, and then count down to their stop token."""
 
+import collections
 import json
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
+import optax
 from safetensors.numpy import save_file
 
+from maxengine.post_training import DistillEngine
+from maxengine.pretrained import LoRA, load, rollouts
+from maxengine.pretrained.sampling.decoding import Decoding
+
 SIGMA = 0.8
+HEIGHTS = 8, 24, 64  # The answers that a step with 64 slots may be compiled for.
+_FIELDS = "lag", "busy_slots"
 
 
 def count_down(tensors: dict[str, Any], opener: int, chain: list[int], mean: float) -> None:
@@ -55,3 +64,32 @@ def write_small_model(folder: Path, max_tokens: int) -> Path:
     count_down(tensors, words["go"], list(range(width)), max_tokens / 4)
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     return folder
+
+
+def counts(folder: Path, max_tokens: int, max_lag: int, batches: int) -> dict[str, float]:
+    """Returns the sampler's calls for a batch of 8 groups of 8, as means over all batches."""
+    found, read, prefill = collections.Counter[str](), Decoding.read, Decoding.prefill
+
+    def counted(self: Decoding, rows: Any, picking: Any = None) -> Any:
+        found["Readings" if picking is None else "Decoding steps"] += 1
+        if picking is not None:
+            found[f"Steps of {rows.slots.shape[1]}"] += 1
+        return read(self, rows, picking)
+
+    def counted_prompts(self: Decoding, packed: Any) -> None:
+        found["Prompts"] += int((packed.slots >= 0).sum())
+        prefill(self, packed)
+
+    model = load(folder, lora=LoRA(1), dtype="float32")
+    # Nothing is trained, and this engine's batches need no forward pass.
+    engine = DistillEngine(model, optax.sgd(0), teacher=load(folder, dtype="float32"))
+    sizes = {"n": 8, "rows": 8, "max_tokens": max_tokens, "max_lag": max_lag}
+    source = rollouts(engine, ["go"] * 1000, model.tokenizer, **sizes)  # type: ignore[arg-type]
+    found.update(
+        dict.fromkeys(["Decoding steps", *(f"Steps of {x}" for x in HEIGHTS), "Readings"], 0)
+    )
+    with mock.patch.multiple(Decoding, read=counted, prefill=counted_prompts):
+        drawn = [next(source) for _ in range(batches)]
+    means = {name: count / batches for name, count in found.items()}
+    means["Answer's length"] = float(np.mean([(x["tokens"] >= 0).sum(axis=-1) for x in drawn]))
+    return means | {name: float(np.nanmean([x[name] for x in drawn])) for name in _FIELDS}

@@ -75,7 +75,8 @@ options = {"seed": args.seed, "max_lag": args.max_lag, "refill": args.refill}
 batches = rollouts(engine, questions[48:], n=4, rows=4, **options, **task)
 
 before = engine.evaluate(held_out)
-history = engine.fit(batches, until_step=args.steps, eval_batches=held_out, eval_every=12)
+history = engine.fit(batches, until_step=args.steps, eval_batches=held_out, eval_every=4)
 print(batches, history, sep="\n")
+print("Held-out reward at every fourth step:", history["eval/reward"][3::4].round(2))
 for name in "reward", "reward/right":
     print(f"Held-out {name}: {before[name]:.2f} before, {history[f'eval/{name}'][-1]:.2f} after")

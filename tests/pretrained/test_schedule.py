@@ -13,7 +13,7 @@ import numpy as np
 import optax
 import pytest
 
-from counting import write_small_model
+from counting import counts, write_small_model
 from helpers import TESTS, assert_same_bits, run_isolated, saving, snapshot
 from maxengine._checkpoint.encoding import decode, encode
 from maxengine.post_training import DistillEngine, GRPOEngine
@@ -21,7 +21,6 @@ from maxengine.pretrained import rollouts
 from maxengine.pretrained.rl.position import Position, Share
 from maxengine.pretrained.rl.schedule import Backlog
 from scripted import echo, idle_engine, run_with_a_tool, scripted
-from speed.lag import counts
 from tiny import make_tokenizer, tuned
 
 TASK = {"tokenizer": make_tokenizer(), "n": 4, "rows": 2, "max_tokens": 32, "stop": [2, 3, 4]}
