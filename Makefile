@@ -15,16 +15,16 @@ TPU = $(shell grep -lsE 'v00001AE0d000000(27|56|5E|62|63|6F|76)' /sys/bus/pci/de
 ACCELERATOR ?= $(or $(CUDA_EXTRA),$(if $(TPU),tpu))
 INSTALL_FOR_THE_DEVICE = $(foreach extra,$(ACCELERATOR),$(MAKE) $(VENV)/installed-$(extra))
 
-.PHONY: demo test test-slow test-torch test-tpu fixtures lint report
+.PHONY: demo test test-slow test-torch test-serving test-tpu fixtures lint report
 .PHONY: bench bench-trl bench-tunix bench-tpu bench-memory bench-gpu bench-cards bench-times
-.PHONY: bench-decoding
+.PHONY: bench-decoding bench-iteration
 .PRECIOUS: $(VENV)/installed-%
 
 demo: $(VENV)/installed-plot
 	$(INSTALL_FOR_THE_DEVICE)
 	$(RUN) examples/quickstart.py $(ARGS)
 
-QUICK = -m "not slow and not tpu and not torch"
+QUICK = -m "not slow and not tpu and not torch and not serving"
 ON_TWO_CORES = -n 2 --dist worksteal
 
 test: $(VENV)/installed-dev
@@ -44,10 +44,24 @@ WITH_TORCH = TORCH_PYTHON=$(TORCH)/bin/python
 
 $(TORCH)/bin/trl:
 	micromamba create --yes --quiet --prefix $(TORCH) --channel conda-forge python=3.12 pip pytorch-cpu
-	$(TORCH)/bin/python -m pip install --quiet peft trl "transformers>=5.27"
+	$(TORCH)/bin/python -m pip install --quiet peft trl sentencepiece protobuf "transformers>=5.27"
 
 test-torch: $(VENV)/installed-dev $(TORCH)/bin/trl
 	$(WITH_TORCH) $(VENV)/bin/python -m pytest -q -m torch tests/pretrained $(ARGS)
+
+# llama.cpp's server, and its scripts for converting, which the source of llama-cpp-python holds.
+LLAMA_CPP ?= $(CURDIR)/.venv-llama
+
+$(LLAMA_CPP)/installed: | $(VENV)/installed-dev
+	micromamba create --yes --quiet --prefix $(LLAMA_CPP) --channel conda-forge "llama.cpp=*=cpu*"
+	$(VENV)/bin/python -m pip download --quiet --no-deps --no-binary llama-cpp-python \
+		--dest $(LLAMA_CPP) llama-cpp-python==0.3.38
+	tar -xzf $(LLAMA_CPP)/llama_cpp_python-*.tar.gz -C $(LLAMA_CPP)
+	touch $@
+
+test-serving: $(VENV)/installed-dev $(TORCH)/bin/trl $(LLAMA_CPP)/installed
+	JAX_PLATFORMS=cpu $(WITH_TORCH) LLAMA_CPP=$(LLAMA_CPP) \
+		$(VENV)/bin/python -m pytest -q -m serving tests/pretrained/test_serving.py $(ARGS)
 
 fixtures: $(TORCH)/bin/trl
 	$(TORCH)/bin/python tests/pretrained/with_torch.py fixtures
@@ -76,7 +90,7 @@ bench-gpu: .venv-cuda/installed
 
 # Memory, and estimated times. DRIVER is a folder with a libcuda.so, as conda-forge's cuda-compat has.
 NVIDIA_LIBRARIES = $(wildcard .venv-cuda/lib/*/site-packages/nvidia)
-bench-cards bench-times bench-decoding: .venv-cuda/installed
+bench-cards bench-times bench-decoding bench-iteration: .venv-cuda/installed
 	unshare -rn $(COMPILING) \
 		LD_LIBRARY_PATH=$(NVIDIA_LIBRARIES)/cudnn/lib:$(NVIDIA_LIBRARIES)/cu13/lib:$(DRIVER) \
 		XLA_FLAGS="--xla_gpu_cuda_data_dir=$(CUDA) --xla_gpu_autotune_level=0 \

@@ -9,7 +9,7 @@ import pytest
 
 import maxengine
 from helpers import TESTS, run_python
-from maxengine import callbacks, post_training, pretrained
+from maxengine import callbacks, post_training, pretrained, tune
 from tiny import SMOLLM2, shallow_smollm2
 
 ROOT = TESTS.parent
@@ -103,6 +103,7 @@ def test_the_reference_has_a_row_for_every_public_name():
     first_cells = " ".join(re.findall(r"^\| (.*?) \|", page, re.M))
     rows = {"Engine", *re.findall(r"`(\w+)[`(]", first_cells)}
     names = [*maxengine.__all__, *callbacks.__all__, *post_training.__all__, *pretrained.__all__]
+    names += tune.__all__
     names += [name for name in dir(maxengine.Engine) if not name.startswith("_")]
     names += inspect.signature(maxengine.Engine.__init__).parameters.keys() - {"self"}
     assert [name for name in names if name not in rows] == []

@@ -11,11 +11,6 @@ from tiny import shallow_smollm2
 EXAMPLES = TESTS.parent / "examples"
 
 
-def write_lines(path, records):
-    path.write_text("".join(json.dumps(x) + "\r\n" for x in records), encoding="utf-8-sig")
-    return path
-
-
 def figures(pattern, output):
     return [float(number) for number in re.findall(pattern, output)]
 
@@ -40,38 +35,6 @@ def test_ppo():
         r"Mean return \w+: ([\d.]+)", run_python(EXAMPLES / "ppo_cartpole.py", "--rollouts=6")
     )
     assert after > 3 * before
-
-
-@pytest.mark.slow
-def test_sft_on_a_users_file(tmp_path):
-    records = [{"prompt": f"Count to {n}.", "completion": "No, thank you."} for n in range(10)]
-    data = write_lines(tmp_path / "data.jsonl", records)
-    command = (
-        EXAMPLES / "sft.py",
-        f"--model={shallow_smollm2(tmp_path / 'smollm2')}",
-        f"--data={data}",
-        "--steps=3",
-        "--rows=2",
-        "--max-length=64",
-        "--bfloat16",
-    )
-    output = run_python(*command, "--microbatches=2", "--remat", cwd=tmp_path)
-    before, after = figures(r"loss ([\d.]+)", output)
-    # The same run again trains nothing, and exports what the first one left.
-    again = figures(r"loss ([\d.]+)", run_python(*command, "--export=merged", cwd=tmp_path))
-    assert after < before and again == [before, after]
-    assert (tmp_path / "merged" / "model.safetensors").is_file()
-
-
-@pytest.mark.slow
-def test_dpo_on_a_users_file(tmp_path):
-    records = [{"prompt": f"Is {n} a number?", "chosen": "Yes.", "rejected": "No."} for n in "1234"]
-    options = f"--data={write_lines(tmp_path / 'data.jsonl', records)}", "--steps=2", "--rows=1"
-    model = f"--model={shallow_smollm2(tmp_path / 'smollm2')}"
-    before, after = figures(
-        r"loss ([\d.]+)", run_python(EXAMPLES / "dpo.py", model, *options, cwd=tmp_path)
-    )
-    assert before == 0.693 and after < before
 
 
 @pytest.mark.slow

@@ -1,0 +1,77 @@
+"""Reads and checks the prompts of a GRPO job, before there is a model to answer them."""
+
+import collections
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from maxengine.pretrained.data.records import read_records
+from maxengine.pretrained.data.template import Template
+from maxengine.pretrained.data.tokenizing import converted, naming
+from maxengine.pretrained.rl.prompts import read_prompts
+from maxengine.pretrained.rl.rewards import Rewards
+from maxengine.tune._data import exact_match, function_of, reference_in
+from maxengine.tune._job import Job
+from maxengine.tune._options import Function
+
+_ANSWER, _THINKING = 512, 2048  # The default tokens in an answer.
+
+
+class Task(NamedTuple):
+    """The examples and their reward.
+
+    Attributes:
+      longest: The tokens in the longest prompt.
+      max_tokens: The most in an answer.
+    """
+
+    training: list[Any]
+    held_out: list[Any]
+    reward: Any
+    longest: int
+    max_tokens: int
+
+    def shapes(self, rows: int, n: int) -> dict[str, np.ndarray]:
+        """Returns a batch of the largest size."""
+        tokens = np.zeros((rows, n, self.max_tokens), np.int32)
+        batch = {"prompt": np.zeros((rows, self.longest), np.int32), "tokens": tokens}
+        return batch | {"loss_mask": tokens > 0, "advantages": np.zeros((rows, n), np.float32)}
+
+
+def task_of(job: Job, reward: Function | None, seed: int) -> Task:
+    """Splits a job's examples. Those with the same prompt stay on one side."""
+    function = exact_match if reward is None else function_of("reward", reward, "example", "answer")
+    Rewards(function, None, None)  # This checks it.
+    tokenizer = job.planned.tokenizer
+    prompts = read_prompts(job.source, Template(tokenizer), job.convert, None, job.planned)
+    usual, reason = _ANSWER, "for your reward"
+    if function is exact_match:
+        usual, reason = _room_for_references(job), "twice the longest answer in the data"
+    if "<think>" in str(tokenizer.chat_template):
+        usual, reason = max(usual, _THINKING), "for a model that thinks"
+
+    by_prompt = collections.defaultdict(list)
+    for prompt in prompts.kept:
+        by_prompt[prompt.ids.tobytes()].append(prompt.record)
+    groups, count = list(by_prompt.values()), job.held_out(len(by_prompt))
+    np.random.default_rng(seed).shuffle(groups)  # type: ignore[arg-type]
+    training, held_out = (
+        [x for own in part for x in own] for part in (groups[count:], groups[:count])
+    )
+    longest = max(len(prompt.ids) for prompt in prompts.kept)
+    first = Template(tokenizer).encoder.decode(prompts.kept[0].ids)
+    text = f"{len(training):,} prompts of up to {longest:,} tokens. The first:\n  {first[-400:]!r}"
+    if function is exact_match:
+        text += f"\nIts reward is 1 for the answer {reference_in(prompts.kept[0].record)[:400]!r}."
+    job.describe(text, prompts.of_records, {"examples": len(training), "held out": len(held_out)})
+    return Task(training, held_out, function, longest, job.choose("max_tokens", usual, reason))
+
+
+def _room_for_references(job: Job) -> int:
+    references = []
+    for place, record in converted(read_records(job.source), job.convert, collections.Counter()):
+        with naming(place):
+            references.append(reference_in(record))
+    longest = max(map(len, job.planned.tokenizer(references)["input_ids"]))
+    return math.ceil(2 * (longest + 1) / 8) * 8
