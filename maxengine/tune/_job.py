@@ -31,7 +31,7 @@ _FIGURES = "loss", "accuracy", "reward", "answer_length", "cut_off"
 class Job:
     """One call of `sft`, `dpo` or `grpo`. Each is a page that you can copy and change.
 
-    Nothing is downloaded but the model's small files, and nothing is written, until `run`.
+    Nothing is downloaded but the model's small files, and nothing is written, until `load`.
 
     Args:
       command: "sft", "dpo" or "grpo".
@@ -102,15 +102,8 @@ class Job:
         """Returns batches to train on and held-out ones, in sizes that suit the data."""
         settings, context = self._settings, self.planned.config.positions
         options = {name: settings[name] for name in ("overlong", "seed")}
-        limit = min(settings["length"] or context, context)
-        data = chat_batches(
-            self.source,
-            self.planned.tokenizer,
-            length=limit,
-            rows=1,
-            convert=self.convert,
-            **options,
-        )
+        options |= {"length": min(settings["length"] or context, context), "convert": self.convert}
+        data = chat_batches(self.source, self.planned.tokenizer, rows=1, **options)
         if data.has_pairs != (self._command == "dpo"):
             kind, command = ("pairs", "dpo") if data.has_pairs else ("no rejected answers", "sft")
             raise ValueError(f"The data has {kind}, so it is for {command}, not {self._command}.")
@@ -120,9 +113,8 @@ class Job:
         tokens = _sizes.tokens_in_a_step(counts["tokens"])
         in_a_row = counts["tokens"] / data.examples if data.has_pairs else length
         rows = self.rows(tokens / in_a_row, f"for about {tokens:,} tokens a step")
-        training, held_out = data.resized(length=length, rows=rows).split(
-            self.held_out(data.examples)
-        )
+        data = data.resized(length=length, rows=rows)
+        training, held_out = data.split(self.held_out(data.examples))
         shown = {k: x for k, x in training.counts.items() if x and k != "longest"}
         self.describe(repr(training), training.fingerprint, shown | {"held out": held_out.examples})
         return training, held_out
@@ -148,10 +140,10 @@ class Job:
         usual = float(f"{rate * math.sqrt(_WIDTH / width):.2g}")
         peak, warm = self.choose("learning_rate", usual, f"for a width of {width}"), steps // 20
         rising = optax.linear_schedule(peak / (warm + 1), peak, max(warm, 1))
-        schedule = optax.join_schedules(
-            [rising, optax.linear_schedule(peak, 0, steps - warm)], [warm]
+        falling = optax.linear_schedule(peak, 0, steps - warm)
+        return optax.inject_hyperparams(optax.adamw)(
+            optax.join_schedules([rising, falling], [warm])
         )
-        return optax.inject_hyperparams(_adamw)(schedule)
 
     def _engine(self, make: MakeEngine, quantize: str, microbatches: int) -> TokenEngine:
         settings, devices = self._settings, jax.device_count()
@@ -181,13 +173,10 @@ class Job:
 
         fixed = settings["quantize"] or self.planned.quantize
         counts = [given] if given else [x for x in range(1, rows + 1) if rows % (unit * x) == 0]
-        base, count, need = _sizes.first_that_fits(
-            report, [fixed] if fixed else ["none", "nf4"], counts
-        )
+        bases = [fixed] if fixed else ["none", "nf4"]
+        base, count, need = _sizes.first_that_fits(report, bases, counts)
         self.choose("microbatches", count, "the fewest that fit")
-        why = (
-            "it fits" if base == "none" else "THE BASE IS QUANTISED, since a step does not fit else"
-        )
+        why = "it fits" if base == "none" else "the base is quantised, or a step would not fit"
         self.choose("quantize", base, "as the adapter was trained" if fixed else why)
         self._lines.append(
             f"A step needs {need / 2**30:,.1f} GiB of {_sizes.device_memory() / 2**30:,.1f} GiB, "
@@ -228,9 +217,8 @@ class Job:
             if is_new := "before" not in folder.facts:
                 folder.note(before=_figures(engine.evaluate(held_out)))
             if tracker := self._given["track"]:
-                callbacks.append(
-                    track := Track(exits.enter_context(_trackers.tracking(tracker, folder)))
-                )
+                log = exits.enter_context(_trackers.tracking(tracker, folder))
+                callbacks.append(track := Track(log))
                 if is_new:
                     before = {f"eval/{k}": x for k, x in folder.facts["before"].items()}
                     track.write_row({"step": 0, **before})
@@ -252,10 +240,6 @@ class Job:
             print(f"Held-out {name}: {folder.facts['before'][name]:.4g} before, {after:.4g} after")
         print(f"The adapter is in {folder.path}. Try it with: maxengine chat {self._given['out']}")
         return history
-
-
-def _adamw(learning_rate: Any) -> optax.GradientTransformation:
-    return optax.adamw(learning_rate)
 
 
 def _figures(results: dict[str, Any]) -> dict[str, float]:
