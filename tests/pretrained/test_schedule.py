@@ -84,7 +84,10 @@ def test_every_prompt_is_trained_on_or_refilled_once_an_epoch(tmp_path, max_lag,
         for end, is_over in (steps - 1, False), (steps, True):
             seen = collections.Counter(x["prompt"][0]["content"] for x in lines if x["step"] < end)
             assert (min(seen[x] for x in "abcdefghijk") == 4 * (epoch + 1)) == is_over
-        assert max(seen.values()) <= 4 * (epoch + 2)
+        before_its_last_step = collections.Counter(
+            x["prompt"][0]["content"] for x in lines if x["step"] < steps - 1
+        )
+        assert max(before_its_last_step.values()) == 4 * (epoch + 1)
     by_step = [[x["reward"] for x in lines if x["step"] == step] for step in range(len(history))]
     np.testing.assert_allclose(history["reward"], list(map(np.mean, by_step)), rtol=1e-5)
     if refill:
