@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import optax
@@ -19,7 +20,7 @@ from maxengine._checkpoint.encoding import decode, encode
 from maxengine.post_training import DistillEngine, GRPOEngine
 from maxengine.pretrained import rollouts
 from maxengine.pretrained.rl.position import Position, Share
-from maxengine.pretrained.rl.schedule import Backlog
+from maxengine.pretrained.rl.schedule import Backlog, Group, Schedule
 from scripted import echo, idle_engine, run_with_a_tool, scripted
 from tiny import make_tokenizer, tuned
 
@@ -95,6 +96,18 @@ def test_every_prompt_is_trained_on_or_refilled_once_an_epoch(tmp_path, max_lag,
         assert history["idle_groups"].mean() < 0.3 and len(history) < 17
     else:
         assert len(history) == 17 and history["idle_groups"].mean() > 0.5
+
+
+def test_a_batch_waits_for_its_own_epoch_although_later_groups_are_complete():
+    def write_until(is_enough):
+        while not is_enough():
+            started.pop()[0].is_complete = True  # The newest first.
+
+    def group(number):
+        return Group(number, number // 3, [SimpleNamespace(is_complete=False)])
+
+    writing = SimpleNamespace(add=(started := []).append, write_until=write_until)
+    assert [x.number for x in Schedule(Backlog(), group, writing, 2, max_lag=3).take(2)] == [1, 2]
 
 
 def test_refill_gives_up_after_three_tries_and_says_why(warnings_of):
