@@ -30,7 +30,7 @@ def lowered(model: Decoder, demand: Demand, n: int, max_tokens: int) -> Lowered:
     with jax.set_mesh(model.mesh), mock.patch.object(weights, "merging", only_shapes):
         sizes = sizes_for(model, demand, 1, n, max_tokens)
         flat = weights.Flat.of(weights.merged(model) if sizes.merges else model)
-        caches = decoding.start.lower(flat, sizes, False).out_info[0]
+        caches = decoding.start.lower(flat, sizes, False).out_info
         packs = not any(x.layer.is_recurrent for x in model.stacks())
         packed = Slots(sizes, 1, packs).next_prompts()
         picking = Picking(np.zeros(2, np.uint32), np.int32(0), np.float32(1), None, None)

@@ -71,7 +71,7 @@ class Decoding:
         size = sum(math.prod(x.node.weight.shape) for x in model.linear_layers() if x.layers)
         self.is_apart = shards.mesh is None and device.is_cpu() and size <= _LARGEST_COPY
         self._model = Flat.of(model)
-        self._caches, head = start(self._model, sizes, self.is_apart)
+        self._caches = start(self._model, sizes, self.is_apart)
         shards.wait_for(self._caches)
         if sizes.merges and not self.is_apart:
             try:
@@ -88,7 +88,7 @@ class Decoding:
                     owner = number if layer.source is None else layer.source
                     self._layers[number] = weights.taken_apart(stacked, index), owner
             ends = nnx.clone(model)
-            ends.lm_head, ends.layers = head, None
+            ends.lm_head, ends.layers = weights.transposed(model.lm_head), None
             self._ends, self._places = Flat.of(ends), _caches_of(model, is_apart=True)
 
     def prefill(self, packed: Packed) -> None:
@@ -121,8 +121,8 @@ class Decoding:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def start(flat: Flat, sizes: Sizes, is_apart: bool) -> tuple[Caches, Any]:
-    """Returns empty caches. With the layers apart, it also returns the head for a CPU."""
+def start(flat: Flat, sizes: Sizes, is_apart: bool) -> Caches:
+    """Returns empty caches."""
     model, kept = flat.module(), kept_of_one_token(flat)
     shards = shards_along(Axes.current().rows)
     caches = Caches({}, {}, jnp.zeros((shards, sizes.slots), jnp.int32))
@@ -137,7 +137,7 @@ def start(flat: Flat, sizes: Sizes, is_apart: bool) -> tuple[Caches, Any]:
         values = jnp.zeros((*first, sizes.prompts, heads, sizes.width, features), model.dtype)
         own = jnp.zeros((*first, sizes.slots, sizes.capacity, heads, features), model.dtype)
         caches.prompts[number], caches.answers[number] = Cache(values.mT, values), Cache(own, own)
-    return _in_place(caches), weights.Transposed(model.lm_head) if is_apart else None
+    return _in_place(caches)
 
 
 def _caches_of(model: Decoder, is_apart: bool) -> list[_Place]:

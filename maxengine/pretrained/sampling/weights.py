@@ -117,3 +117,6 @@ class Transposed(nnx.Module):
         if self.bias is not None:
             y += self.bias[...]
         return y.astype(jnp.float32 if in_float32 else x.dtype).reshape(*x.shape[:-1], -1)
+
+
+transposed = jax.jit(Transposed)
