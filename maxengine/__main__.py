@@ -82,6 +82,7 @@ def _configure_jax() -> None:
     """Takes the whole card, and keeps compiled programs for the next start, unless that is set."""
     if not any(map(os.environ.get, _MEMORY_OPTIONS)):
         os.environ[_MEMORY_OPTIONS[0]] = "0.95"
+    jax.config.update("jax_traceback_filtering", "off")  # Or it adds a note to our messages.
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
     usual = {
         "jax_compilation_cache_dir": str(home / "maxengine" / "compiled"),

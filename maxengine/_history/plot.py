@@ -136,6 +136,7 @@ def _held_out_lines(
     axes: Axes, columns: Columns, metric: str, label: str | None, color: PyTree
 ) -> None:
     keys = [key for key in columns if key.startswith("eval/") and key.endswith(f"/{metric}")]
+    keys = [key for key in keys if np.isfinite(columns[key]).any()]
     for key, own_color in zip(keys, itertools.cycle(_HELD_OUT_COLORS)):
         sets = key.removesuffix(f"/{metric}").split("/")[1:]
         name = " ".join([f"held-out {_TITLES.get(metric, metric)}", *(f"({x})" for x in sets)])

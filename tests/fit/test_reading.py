@@ -28,11 +28,13 @@ def test_print_gives_means_over_spans_without_the_skipped_steps():
 
 def test_the_plot_of_an_rl_run_has_each_reward_and_whole_steps():
     names = "reward", "reward/right", "eval/reward/right", "answer_length", "entropy", "kl", "lag"
-    history = history_of(3, **dict.fromkeys(names, (1.0, 2.0, 3.0)))
+    columns = dict.fromkeys(names, (1.0, 2.0, 3.0)) | {"eval/entropy": [np.nan] * 3}
+    history = history_of(3, **columns)
     panels = history.plot().axes
     titles = ["reward", "reward/right", "answer length", "entropy", "KL", "gradient norm"]
     assert [x.get_ylabel() for x in panels] == titles
     assert "held-out reward/right" in [line.get_label() for line in panels[1].lines]
+    assert "held-out entropy" not in [line.get_label() for line in panels[3].lines]
     assert all(tick == int(tick) for tick in panels[-1].get_xticks())
     history.plot(axes=panels[:2], label="again")
     assert panels[1].get_ylabel() == "gradient norm"

@@ -188,8 +188,8 @@ main()
 def test_killed_and_run_again_the_command_gives_the_same_adapter_and_tracks_once(here):
     from trackio.sqlite_storage import SQLiteStorage
 
-    failed = in_a_process("sft llama pairs.jsonl --out cut")
-    assert failed.returncode == 1 and "Traceback" not in failed.stderr
+    failed = in_a_process("sft ./nothing/here chats.jsonl --out cut")
+    assert failed.returncode == 1 and "traceback" not in failed.stderr.lower()
     line = "sft llama chats.jsonl --out cut --length 64 --rows 1 --track trackio"
     assert in_a_process(line, KILLED).returncode == -signal.SIGKILL
     assert "Resumed from step" in in_a_process(line).stderr
