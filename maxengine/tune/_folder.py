@@ -35,10 +35,10 @@ class Folder:
         self.path = path = Path(out).expanduser().resolve()
         self.facts = facts_in(path)
         if not self.facts:
-            for name in SETTINGS, FACTS, RUN, PLOT, CARD:
+            for name in SETTINGS, FACTS, RUN, PLOT, CARD, "adapter_config.json", "config.json":
                 if (path / name).exists():
                     raise FileExistsError(
-                        f"{path} has a {name} that tuning would replace. Pass a new folder as out."
+                        f"Tuning would replace {name} in {path}. Pass a new folder as out."
                     )
         check_can_replace(path)
         if not self._has_trained():
@@ -46,7 +46,7 @@ class Folder:
 
     def _has_trained(self) -> bool:
         saved = (x.name.partition(".")[0] for x in self.path.glob(f"{RUN}/*"))
-        return any(x.isdigit() and x != "0" for x in saved) or (self.path / CARD).exists()
+        return any(x.isdigit() and x != "0" for x in saved) or "after" in facts_in(self.path)
 
     @contextlib.contextmanager
     def begun(self, facts: dict[str, Any]) -> Iterator[None]:
@@ -75,10 +75,8 @@ def facts_in(folder: Path) -> dict[str, Any]:
     return {}
 
 
-def write_card(folder: Path, facts: dict[str, Any], is_merged: bool = False) -> None:
-    """Writes a model card with no example's text and no path. One that is there is kept."""
-    if (folder / CARD).exists() or "after" not in facts:
-        return
+def card_of(facts: dict[str, Any], is_merged: bool = False) -> str:
+    """Returns the model card of a finished job. It has no example's text and no path."""
     base, command = facts["base"], facts["command"]
     header = {"library_name": "transformers" if is_merged else "peft"}
     header |= {"pipeline_tag": "text-generation"} | ({"base_model": base} if base else {})
@@ -101,7 +99,7 @@ def write_card(folder: Path, facts: dict[str, Any], is_merged: bool = False) -> 
         "## Settings",
         _table(("Setting", "Value"), settings),
     ]
-    (folder / CARD).write_text("\n\n".join(parts) + "\n")
+    return "\n\n".join(parts) + "\n"
 
 
 def _table(header: tuple[str, ...], rows: list[Any]) -> str:

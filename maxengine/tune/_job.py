@@ -16,7 +16,7 @@ from maxengine.callbacks import Track
 from maxengine.post_training import TokenEngine
 from maxengine.pretrained import Decoder, LoRA, chat_batches, export, load
 from maxengine.tune import _data, _options, _sizes, _trackers
-from maxengine.tune._folder import PLOT, RUN, Folder, write_card
+from maxengine.tune._folder import CARD, PLOT, RUN, Folder, card_of
 
 Value = TypeVar("Value")
 MakeEngine = Callable[..., TokenEngine]
@@ -234,7 +234,8 @@ class Job:
             last = {k.removeprefix("eval/"): history[k][-1] for k in history if "eval/" in k}
             folder.note(after=_figures(last))
             export(model, folder.path)
-            write_card(folder.path, folder.facts)
+            if not (folder.path / CARD).exists():  # The user may have edited it since.
+                (folder.path / CARD).write_text(card_of(folder.facts))
             history.plot().savefig(folder.path / PLOT)
         for name, after in folder.facts["after"].items():
             print(f"Held-out {name}: {folder.facts['before'][name]:.4g} before, {after:.4g} after")

@@ -7,7 +7,7 @@ import jax
 from flax import nnx
 
 from maxengine import pretrained
-from maxengine.tune._folder import facts_in, write_card
+from maxengine.tune._folder import CARD, card_of, facts_in
 from maxengine.tune._options import Dtype
 from maxengine.tune._sizes import usual_dtype
 
@@ -55,8 +55,12 @@ def export(model: str, *, out: str, merge: bool = False, dtype: Dtype | None = N
     source, target = (Path(x).expanduser().resolve() for x in (model, out))
     if source == target or facts_in(target):
         raise ValueError(f"The export would replace the adapter in {out}. Pass another out.")
+    card = card_of(facts, merge) if "after" in (facts := facts_in(source)) else None
+    if card and (target / CARD).exists() and (target / CARD).read_bytes() != card.encode():
+        raise FileExistsError(f"{out} has another {CARD}. Move that, or pass another out.")
     loaded = pretrained.load(model)
     usual = loaded.dtype if merge else None
     pretrained.export(loaded, target, merge=merge, dtype=dtype or usual)
-    write_card(target, facts_in(source), is_merged=merge)
+    if card:
+        (target / CARD).write_text(card)
     print(f"Wrote {target}.")

@@ -18,10 +18,10 @@ from safetensors.numpy import load_file
 
 from maxengine import History, tune
 from maxengine.__main__ import main
-from maxengine.pretrained import load
+from maxengine.pretrained import export, load
 from maxengine.pretrained.data.records import read_records
 from maxengine.tune import _data, _sizes
-from tiny import logits_of, with_tokenizer
+from tiny import logits_of, tuned, with_tokenizer
 
 CHATS = [{"prompt": f"secret {x:o}", "completion": "ab" * (x % 3 + 1)} for x in range(40)]
 PAIRS = [{"prompt": x["prompt"], "chosen": x["completion"], "rejected": "c"} for x in CHATS]
@@ -91,7 +91,9 @@ def test_a_mistake_gets_one_message_before_the_weights_are_read(here, line, mess
 
 def test_a_folder_with_the_users_own_files_is_refused(here):
     Path("README.md").write_text("Mine.")
-    assert "has a README.md" in run("sft llama chats.jsonl --out .")
+    assert "would replace README.md" in run("sft llama chats.jsonl --out .")
+    export(tuned(here / "llama"), "adapter")
+    assert "would replace adapter_config.json" in run("sft adapter chats.jsonl --out adapter")
 
 
 def test_a_folder_a_pattern_and_a_data_set_give_the_files_examples(here):
@@ -160,6 +162,7 @@ def test_sft_then_dpo_then_grpo_on_a_mesh_and_then_an_export(here):
     for card in (Path(x, "README.md").read_text() for x in ("sft", "grpo", "merged")):
         assert "| held out | 8 |" in card and "| seed | 0 |" in card
         assert not any(x in card for x in ("secret", str(here), "llama", "chats", "reward.py"))
+    assert "has another README.md" in run("export sft --out merged --merge")
     assert "would replace the adapter" in run("export grpo --out sft --merge")
 
     assert "rank=16, and this one has rank=4" in run("sft llama chats.jsonl --out sft --rank 4")
