@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -61,7 +62,7 @@ def test_a_merge_in_half_precision_has_a_neighbour_of_each_weight(tmp_path, name
     assert exact.keys() == half.keys() and load(tmp_path / "half").dtype == dtype
     for key, x in exact.items():
         np.testing.assert_allclose(np.float32(half[key]), x, float(jnp.finfo(dtype).eps), 1e-7)
-        assert half[key].dtype == dtype or not ("layers.0." in key and x.ndim > 1 and "proj" in key)
+        assert half[key].dtype == dtype or not re.search(r"model\.layers\.0\..*proj\.weight", key)
 
 
 def test_a_dtype_that_cannot_be_written_is_refused(tmp_path):
