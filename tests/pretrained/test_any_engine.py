@@ -8,12 +8,10 @@ from flax import nnx
 from safetensors.numpy import load_file
 
 from helpers import (
-    TESTS,
     assert_close,
     assert_same_bits,
     files_in,
     make_mesh,
-    run_python,
     saving,
     snapshot,
 )
@@ -171,14 +169,3 @@ def test_held_out_chats_may_come_in_batches_of_another_size_but_not_be_others(tm
     assert len(run(CHATS[:3], rows=1, until_step=2)) == 2
     with pytest.raises(CheckpointError, match="other held-out data"):
         run(CHATS[3:], rows=2, until_step=3)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("script", ["sft", "dpo"])
-def test_the_examples_leave_remat_to_load(script):
-    code = f"""
-import runpy, maxengine.pretrained
-maxengine.pretrained.load = lambda name, **options: exit(print(options.get("remat")))
-runpy.run_path("{TESTS.parent}/examples/{script}.py")
-"""
-    assert run_python("-c", code) == "None\n"

@@ -136,8 +136,10 @@ def test_a_dry_run_fetches_no_weights_and_writes_nothing(here, capsys):
         return here / "llama"
 
     Path("llama/model.safetensors").unlink()
-    with mock.patch.object(huggingface_hub, "snapshot_download", download):
+    spying = mock.patch("maxengine.tune._job.load", wraps=load)
+    with mock.patch.object(huggingface_hub, "snapshot_download", download), spying as spy:
         assert run("dpo a/b pairs.jsonl --out out --dry-run") == 0
+    assert {x.kwargs.get("remat") for x in spy.call_args_list} == {None}  # `load` chooses.
     plan = capsys.readouterr().out
     assert "learned  'ab" in plan and "A step needs" in plan and not Path("out").exists()
 
