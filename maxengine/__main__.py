@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import jax
 
 from maxengine import CheckpointError, TrainingStalled
-from maxengine._host.out_of_memory import ran_out
+from maxengine._host.out_of_memory import FRACTIONS, ran_out
 
 try:
     from maxengine import tune
@@ -32,7 +32,6 @@ _AS_TEXT = {
     "reward": str | None,
 }
 _MISTAKES = ValueError, TypeError, OSError, ImportError, MemoryError, FloatingPointError
-_MEMORY_OPTIONS = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
 _CACHE_BYTES = 4 * 2**30
 
 
@@ -80,8 +79,8 @@ def _app() -> cyclopts.App:
 
 def _configure_jax() -> None:
     """Takes the whole card, and keeps compiled programs for the next start, unless that is set."""
-    if not any(map(os.environ.get, _MEMORY_OPTIONS)):
-        os.environ[_MEMORY_OPTIONS[0]] = "0.95"
+    if not any(map(os.environ.get, FRACTIONS)):
+        os.environ[FRACTIONS[0]] = "0.95"
     jax.config.update("jax_traceback_filtering", "off")  # Or it adds a note to our messages.
     home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
     usual = {

@@ -22,7 +22,7 @@ _WHOLE_CARD = (
 )
 _SPARE = 2**28  # For the next batch, and for gaps between the arrays.
 _PINNED_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
-_FRACTIONS = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
+FRACTIONS = "XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION"
 
 
 class Need(NamedTuple):
@@ -63,7 +63,7 @@ class Need(NamedTuple):
             raise MemoryError(f"This machine has {_gib(total)} of memory. {advice}")
 
     def describe(self) -> str:
-        has_a_share = jax.default_backend() == "gpu" and not any(map(os.environ.get, _FRACTIONS))
+        has_a_share = jax.default_backend() == "gpu" and not any(map(os.environ.get, FRACTIONS))
         return self._with_sizes((*[_WHOLE_CARD] * has_a_share, *self.remedies))
 
     def _with_sizes(self, remedies: tuple[str, ...]) -> str:

@@ -6,10 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxengine.pretrained.data.records import read_records
-from maxengine.pretrained.data.template import Template
-from maxengine.pretrained.data.tokenizing import converted, naming
-from maxengine.pretrained.rl.prompts import read_prompts
+from maxengine.pretrained.data.tokenizing import naming
+from maxengine.pretrained.rl.prompts import Prompt, read_prompts
 from maxengine.pretrained.rl.rewards import Rewards
 from maxengine.tune._data import exact_match, function_of, reference_in
 from maxengine.tune._job import Job
@@ -43,11 +41,12 @@ def task_of(job: Job, reward: Function | None, seed: int) -> Task:
     """Splits a job's examples. Those with the same prompt stay on one side."""
     function = exact_match if reward is None else function_of("reward", reward, "example", "answer")
     Rewards(function, None, None)  # This checks it.
-    tokenizer = job.planned.tokenizer
-    prompts = read_prompts(job.source, Template(tokenizer), job.convert, None, job.planned)
+    tokenizer, template = job.planned.tokenizer, job.planned.vocabulary.template
+    prompts = read_prompts(job.source, template, job.convert, None, job.planned)
     usual, reason = _ANSWER, "for your reward"
     if function is exact_match:
-        usual, reason = _room_for_references(job), "twice the longest answer in the data"
+        usual = _room_for_references(prompts.kept, tokenizer)
+        reason = "twice the longest answer in the data"
     if "<think>" in str(tokenizer.chat_template):
         usual, reason = max(usual, _THINKING), "for a model that thinks"
 
@@ -60,7 +59,7 @@ def task_of(job: Job, reward: Function | None, seed: int) -> Task:
         [x for own in part for x in own] for part in (groups[count:], groups[:count])
     )
     longest = max(len(prompt.ids) for prompt in prompts.kept)
-    first = Template(tokenizer).encoder.decode(prompts.kept[0].ids)
+    first = template.encoder.decode(prompts.kept[0].ids)
     text = f"{len(training):,} prompts of up to {longest:,} tokens. The first:\n  {first[-400:]!r}"
     if function is exact_match:
         text += f"\nIts reward is 1 for the answer {reference_in(prompts.kept[0].record)[:400]!r}."
@@ -68,10 +67,10 @@ def task_of(job: Job, reward: Function | None, seed: int) -> Task:
     return Task(training, held_out, function, longest, job.choose("max_tokens", usual, reason))
 
 
-def _room_for_references(job: Job) -> int:
+def _room_for_references(prompts: list[Prompt], tokenizer: Any) -> int:
     references = []
-    for place, record in converted(read_records(job.source), job.convert, collections.Counter()):
-        with naming(place):
-            references.append(reference_in(record))
-    longest = max(map(len, job.planned.tokenizer(references)["input_ids"]))
+    for prompt in prompts:
+        with naming(prompt.place):
+            references.append(reference_in(prompt.record))
+    longest = max(map(len, tokenizer(references)["input_ids"]))
     return math.ceil(2 * (longest + 1) / 8) * 8

@@ -26,11 +26,15 @@ _DEEPEST = 32  # Below this depth an example is not compared. It may even contai
 
 
 class Prompt(NamedTuple):
-    """An example: as the user's functions get it, as it was read, and as token ids."""
+    """An example: as the user's functions get it, as it was read, and as token ids.
+
+    `place` is the words by which an error names it.
+    """
 
     record: Any
     example: Example
     ids: np.ndarray
+    place: str
 
 
 class Prompts(NamedTuple):
@@ -71,7 +75,7 @@ def read_prompts(
                 raise ValueError("The tokenizer has no ids for its text. Remove it.")
             if isinstance(model, Decoder):
                 check_positions(model, len(ids), "Drop such prompts with max_prompt_tokens=.")
-        kept.append(Prompt(record, example, ids))
+        kept.append(Prompt(record, example, ids, place))
     if not kept:
         raise ValueError(f"No prompt fits max_prompt_tokens={limit}. Raise it.")
     lengths = [len(prompt.ids) for prompt in kept]
