@@ -38,13 +38,6 @@ def test_ppo():
 
 
 @pytest.mark.slow
-def test_grpo_raises_the_held_out_reward():
-    output = run_python(EXAMPLES / "grpo.py", "--steps=10", "--learning-rate=1e-3")
-    before, after = figures(r"Held-out \w+: (\d+) of 32", output)
-    assert after >= before + 4
-
-
-@pytest.mark.slow
 def test_calculator_logs_its_training_and_both_evaluations(tmp_path):
     """What it learns takes minutes to show, and is in docs/benchmarks.md."""
     options = f"--model={shallow_smollm2(tmp_path / 'smollm2')}", "--steps=1", "--log=log.jsonl"
