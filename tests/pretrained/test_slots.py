@@ -151,7 +151,7 @@ def test_slots_and_the_merged_copy_go_by_the_devices_memory(monkeypatch):
     model = tuned()
     attention = model.layers.self_attn
     token = 2 * 4 * model.config.layers * attention.k_proj.weight.shape[1]
-    caches, copy = token * (16 * 128 + 2 * 32), weights.merged_bytes(model)
+    caches, copy = token * (16 * 64 + 2 * 32), weights.merged_bytes(model)
     assert fitted(caches + copy) == (16, True) and fitted(caches + copy - 9) == (16, False)
     assert fitted(caches - 9) == (8, True) and fitted(0) == (1, False)
 

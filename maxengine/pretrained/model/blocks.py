@@ -1,7 +1,7 @@
 """Finds the blocks of layers that repeat, and scans over them, so that each is compiled once."""
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -60,6 +60,20 @@ def _longest_repetition(kinds: Sequence[Hashable]) -> tuple[int, int]:
     return best
 
 
+def mixer_for(
+    layer: Layer, constants: Constants, layout: Layout, order: Order | None, shared: Any
+) -> Callable[..., tuple[Array, Any]]:
+    """Returns a layer's `mix` for whole rows. `shared` has its source's keys and values, if any."""
+
+    def mix(*inputs: Array) -> tuple[Array, Any]:
+        if layer.is_recurrent:
+            return layer.mixer.recur(*inputs, order)
+        query, (key, value) = inputs[0], inputs[1:] or shared
+        return attend(query, key, value, layout, constants.window, layer.mixer.scale), inputs[1:]
+
+    return mix
+
+
 def run_blocks(
     config: Config,
     blocks: list[list[Stack]],
@@ -85,13 +99,7 @@ def run_blocks(
     usages: list[tuple[range, Usage]] = []
 
     def apply(x: Array, layer: Layer, constants: Constants, own_input: Any, shared: Any) -> Any:
-        def mix(*inputs: Array) -> tuple[Array, Any]:
-            if layer.is_recurrent:
-                return layer.mixer.recur(*inputs, order)
-            query, (key, value) = inputs[0], inputs[1:] or shared
-            attended = attend(query, key, value, layout, constants.window, layer.mixer.scale)
-            return attended, inputs[1:]
-
+        mix = mixer_for(layer, constants, layout, order, shared)
         run = plan.runner(layer.mlp_width, len(x))
         x = checkpoint_name(x, LAYER_INPUT)
         rotation = constants.rotation(layout.positions)

@@ -9,13 +9,15 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
+from maxengine._forest import Forest
 from maxengine._host.out_of_memory import ran_out
 from maxengine._sharding.axes import Axes, shards_along
 from maxengine.pretrained.model import device
-from maxengine.pretrained.model.blocks import Stack, locate
+from maxengine.pretrained.model.attention import Layout
+from maxengine.pretrained.model.blocks import Stack, locate, mixer_for
 from maxengine.pretrained.model.decoder import Decoder
 from maxengine.pretrained.model.inputs import forest_of
-from maxengine.pretrained.model.recurrence import State
+from maxengine.pretrained.model.recurrence import Order, State
 from maxengine.pretrained.sampling import cache, weights
 from maxengine.pretrained.sampling.cache import Cache, Rows
 from maxengine.pretrained.sampling.picking import Picking, pick
@@ -24,8 +26,6 @@ from maxengine.pretrained.sampling.sizes import Sizes, kept_of_one_token
 from maxengine.pretrained.sampling.weights import Flat
 
 _LARGEST_COPY = 2**30  # In weights. Up to this size, a CPU samples from a copy in float32.
-# A cache's key, its stack's first number, and the index of its own first layer in that stack.
-_Place = tuple[int, int, int]
 
 
 class Packed(NamedTuple):
@@ -89,17 +89,22 @@ class Decoding:
                     self._layers[number] = weights.taken_apart(stacked, index), owner
             ends = nnx.clone(model)
             ends.lm_head, ends.layers = weights.transposed(model.lm_head), None
-            self._ends, self._places = Flat.of(ends), _caches_of(model, is_apart=True)
+            self._ends, self._sources = Flat.of(ends), {x.layer.source for x in model.stacks()}
 
     def prefill(self, packed: Packed) -> None:
         """Puts prompts into their slots."""
         packed = self._shards.place(packed)
-        if self.is_apart:  # One program for all the layers' caches would take seconds to compile.
-            kept = _run_prompts(self._model, packed)
-            self._caches = _with_prompts(self._caches, self._places, kept, packed)
-        else:
+        if not self.is_apart:
             self._caches = prefill(self._model, self._caches, packed)
-        self._shards.wait_for(self._caches)
+            self._shards.wait_for(self._caches)
+            return
+        (x, own_inputs), forest, packed = _embed_prompts(self._ends, packed)
+        kept = dict[int, Any]()
+        for number, (layer, owner) in sorted(self._layers.items()):
+            held, inputs = _holding_prompts(self._caches, owner), (x, own_inputs, kept.get(owner))
+            x, own, held[owner] = _prefill_layer(layer, inputs, forest, held[owner], packed)
+            if number in self._sources:
+                kept[number] = own
 
     def read(self, rows: Rows, picking: Picking | None = None) -> Any:
         """Adds tokens to their answers' slots.
@@ -126,7 +131,8 @@ def start(flat: Flat, sizes: Sizes, is_apart: bool) -> Caches:
     model, kept = flat.module(), kept_of_one_token(flat)
     shards = shards_along(Axes.current().rows)
     caches = Caches({}, {}, jnp.zeros((shards, sizes.slots), jnp.int32))
-    for number, stack, _ in _caches_of(model, is_apart):
+    owners = [numbers for numbers, layer in model.stacks() if layer.source is None]
+    for number, stack in [(x, own.start) for own in owners for x in (own if is_apart else own[:1])]:
         first = shards, 1 if is_apart else len(kept[stack][0])
         if isinstance(kept[stack], State):
             slots = *first, sizes.slots + sizes.prompts
@@ -138,15 +144,6 @@ def start(flat: Flat, sizes: Sizes, is_apart: bool) -> Caches:
         own = jnp.zeros((*first, sizes.slots, sizes.capacity, heads, features), model.dtype)
         caches.prompts[number], caches.answers[number] = Cache(values.mT, values), Cache(own, own)
     return _in_place(caches)
-
-
-def _caches_of(model: Decoder, is_apart: bool) -> list[_Place]:
-    stacks = [numbers for numbers, layer in model.stacks() if layer.source is None]
-    return [
-        (number, stack.start, index)
-        for stack in stacks
-        for index, number in enumerate(stack if is_apart else stack[:1])
-    ]
 
 
 def _in_place(caches: Caches) -> Caches:
@@ -167,38 +164,52 @@ def _in_place(caches: Caches) -> Caches:
 
 @functools.partial(jax.jit, donate_argnums=1)
 def prefill(flat: Flat, caches: Caches, packed: Packed) -> Caches:
-    places = _caches_of(flat.module(), is_apart=False)
-    return _in_place(_with_prompts(caches, places, _run_prompts(flat, packed), packed))
+    kept = flat.module().run(_forest_in(packed))[1]
+    for number in caches.prompts:
+        held = _holding_prompts(caches, number)
+        held[number] = _store_prompts(held[number], kept[number], packed)
+    return _in_place(caches)
+
+
+def _forest_in(packed: Packed) -> Forest:
+    return forest_of(*(jax.lax.collapse(x, 0, 2) for x in (packed.tokens, packed.segment_ids)))[0]
+
+
+def _holding_prompts(caches: Caches, number: int) -> dict[int, Any]:
+    """A recurrent layer keeps its prompts' states among its answers'."""
+    return caches.answers if caches.prompts[number] is None else caches.prompts
 
 
 @jax.jit
-def _run_prompts(flat: Flat, packed: Packed) -> dict[int, Any]:
-    """Returns each stack's keys and values, or last states, as [layers, shards, rows, ...]."""
-    tokens, segments = (jax.lax.collapse(x, 0, 2) for x in packed[:2])
-    kept = flat.module().run(forest_of(tokens, segments)[0])[1]
-    return jax.tree.map(lambda x: x.reshape(len(x), len(packed.slots), -1, *x.shape[2:]), kept)
+def _embed_prompts(ends: Flat, packed: Packed) -> tuple[Any, Forest, Packed]:
+    """Also moves the prompts to the device, once for all layers."""
+    forest = _forest_in(packed)
+    return ends.module().embed(forest.tokens), forest, packed
 
 
-def _with_prompts(caches: Caches, places: list[_Place], kept: Any, packed: Packed) -> Caches:
-    prompts, answers = dict(caches.prompts), dict(caches.answers)
-    for number, stack, first in places:
-        held: Any = answers if prompts[number] is None else prompts
-        held[number] = _store_prompts(held[number], kept[stack], first, packed)
-    return Caches(prompts, answers, caches.latest)
+@functools.partial(jax.jit, donate_argnums=3)
+def _prefill_layer(flat: Flat, inputs: Any, forest: Forest, held: Any, packed: Packed) -> Any:
+    """Returns one layer's output, its keys and values or its state, and the cache with those."""
+    (layer, constants), (x, own_inputs, shared) = flat.module(), inputs
+    order = Order.of(forest) if layer.is_recurrent else None
+    mix = mixer_for(layer, constants, Layout.of(forest), order, shared)
+    own_input = None if own_inputs is None else own_inputs[..., constants.number, :]
+    x, kept, _ = layer(x, constants.rotation(forest.positions), own_input, mix)
+    return x, kept, _store_prompts(held, [y[None] for y in kept], packed) if kept else held
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def _store_prompts(held: Cache | State, kept: Any, first: Array, packed: Packed) -> Any:
-    """Copies each prompt to its slot, in a cache of a stack's layers from the `first` on."""
+def _store_prompts(held: Cache | State, kept: Any, packed: Packed) -> Any:
+    """Copies each prompt to its slot. `kept` has keys and values, or states, by layers and rows."""
+    kept = [x.reshape(len(x), len(packed.slots), -1, *x.shape[2:]) for x in kept]
     layers = jnp.arange(held[0].shape[1])
 
     def store(index: Array, held: Cache | State, kept: Any, packed: Packed) -> Any:
         slot, row, offset = (x[index] for x in packed[2:])
         if isinstance(held, State):
-            at, new = -1 - slot, [x[first + layers, row] for x in kept]
+            at, new = -1 - slot, [x[:, row] for x in kept]
         else:
             places = offset + jnp.arange(packed.tokens.shape[1])  # What follows it is masked.
-            key, value = (x[first + layers[:, None], row, places].swapaxes(1, 2) for x in kept)
+            key, value = (x[layers[:, None], row, places].swapaxes(1, 2) for x in kept)
             at, new = slot, [key.mT, value]
         at = jnp.where(slot < 0, held[0].shape[1], at)
         pairs = zip(held, new, strict=True)

@@ -17,7 +17,7 @@ from maxengine.pretrained.sampling.cache import heads_axes
 from maxengine.pretrained.sampling.placing import SHORTEST, power_of_two
 from maxengine.pretrained.sampling.weights import Flat, merged_bytes
 
-_SMALLEST_CACHE = 128
+_SMALLEST_CACHE = 64  # Every capacity is a multiple of this.
 _FEWEST_ROWS = 8  # With fewer, a step takes as long: it still reads every weight.
 _MOST_SLOTS, _MOST_ON_A_CPU = 256, 64  # With more, a token costs no less.
 _WORTH_MORE_THAN_MERGING = 64  # Slots.
@@ -103,7 +103,7 @@ def mebibytes_beside(model: Any, others: list[Any]) -> int:
 def _capacity_for(tokens: int) -> int:
     """Rounds up to one of two sizes in each doubling, so that few programs are compiled."""
     size = power_of_two(max(tokens, _SMALLEST_CACHE))
-    return size * 3 // 4 if _SMALLEST_CACHE < tokens <= size * 3 // 4 else size
+    return size * 3 // 4 if 2 * _SMALLEST_CACHE < tokens <= size * 3 // 4 else size
 
 
 @jax.jit
