@@ -44,7 +44,7 @@ WITH_TORCH = TORCH_PYTHON=$(TORCH)/bin/python
 
 $(TORCH)/bin/trl:
 	micromamba create --yes --quiet --prefix $(TORCH) --channel conda-forge python=3.12 pip pytorch-cpu
-	$(TORCH)/bin/python -m pip install --quiet peft trl sentencepiece protobuf "transformers>=5.27"
+	$(TORCH)/bin/python -m pip install --quiet peft trl bitsandbytes pillow sentencepiece protobuf "transformers>=5.27"
 
 test-torch: $(VENV)/installed-dev $(TORCH)/bin/trl
 	$(WITH_TORCH) $(VENV)/bin/python -m pytest -q -m torch tests/pretrained $(ARGS)
@@ -65,6 +65,7 @@ test-serving: $(VENV)/installed-dev $(TORCH)/bin/trl $(LLAMA_CPP)/installed
 
 fixtures: $(TORCH)/bin/trl
 	$(TORCH)/bin/python tests/pretrained/with_torch.py fixtures
+	$(TORCH)/bin/python tests/pretrained/torch_packed.py
 
 # The accelerators' compilers need no device. Their plugins ask a cloud's metadata address for
 # one, so each has an environment of its own and runs where there is no network.

@@ -20,6 +20,7 @@ MODELS = DATA / "pretrained"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NAMES = "llama", "llama3", "llama_biased", "mistral", "qwen2", "qwen3", "smollm3", "gemma3"
 RECENT = "qwen3_moe", "qwen3_5", "qwen3_5_moe", "gemma3_with_vision", "gemma4", "gemma4_moe"
+RECENT += "gemma4_unified", "gpt_oss"
 EXPECTED = dict(np.load(MODELS / "logits.npz"))
 TOKENS = EXPECTED["tokens"]
 TURNS = "{% for m in messages %}<s>{{ m.role[0] }} BODY<end>\n{% endfor %}"

@@ -3,6 +3,7 @@
 It needs PyTorch, so `make fixtures` and `make test-torch` run it in an environment of its own.
 
     with_torch.py fixtures
+    with_torch.py family NAME...       # Writes the fixtures of these models alone.
     with_torch.py outputs FOLDER...    # Saves each folder's outputs beside it.
     with_torch.py answers FOLDER...    # Saves each folder's answer to a question beside it.
     with_torch.py adapters FOLDER      # Writes PEFT's adapters of several kinds there.
@@ -119,6 +120,30 @@ RECENT_MODELS = {
         | {"num_global_key_value_heads": 1},
         None,
     ),
+    "gemma4_unified": (
+        "gemma4_unified",
+        {"head_dim": 8, "global_head_dim": 16, "sliding_window": 5, "layer_types": [SLIDING, FULL]}
+        | {
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "final_logit_softcapping": 3.0,
+        },
+        {
+            "vision_config": {
+                "patch_size": 2,
+                "mm_embed_dim": 8,
+                "mm_posemb_size": 4,
+                "output_proj_dims": 8,
+            }
+        },
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        {"head_dim": 8, "num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 12}
+        | {"sliding_window": 5, "swiglu_limit": 1.5, "router_aux_loss_coef": 0.5}
+        | {"rope_parameters": YARN | {"truncate": False}},
+        None,
+    ),
 }
 # Real folders hold tensors like these, which transformers does not load.
 UNUSED = {
@@ -174,6 +199,13 @@ def write_fixtures():
         write_step(name)
 
 
+def write_family(folder):
+    torch.manual_seed(0)
+    logits = {folder.name: outputs(write_recent_model(folder.name))}
+    np.savez(DATA / "logits.npz", **dict(np.load(DATA / "logits.npz")) | logits)
+    write_step(folder.name)
+
+
 def write_recent_model(name):
     family, switches, outer = RECENT_MODELS[name]
     text = copy.deepcopy(SHAPE | {"max_position_embeddings": 256} | switches)
@@ -198,7 +230,8 @@ def write_recent_model(name):
 def write_step(name):
     """Saves the logits of long rows, and the tensors after a step of SGD on them at a rate of 1."""
     model, tokens = load(DATA / name).eval(), torch.tensor(LONG_TOKENS)
-    balancing = {"output_router_logits": True} if name.startswith("qwen") and "moe" in name else {}
+    is_balanced = name in ("qwen3_moe", "qwen3_5_moe", "gpt_oss")
+    balancing = {"output_router_logits": True} if is_balanced else {}
     result = model(tokens, labels=tokens, **balancing)
     result.loss.backward()
     torch.optim.SGD(model.parameters(), lr=1).step()
@@ -283,4 +316,6 @@ if __name__ == "__main__":
         if command == "outputs":
             np.save(folder.with_suffix(".npy"), outputs_of(folder))
         else:
-            {"adapters": write_adapters, "answers": write_answer}[command](folder)
+            {"adapters": write_adapters, "answers": write_answer, "family": write_family}[command](
+                folder
+            )

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from maxengine.pretrained.data import channels
 from maxengine.pretrained.data.columns import USE_CONVERT
 from maxengine.pretrained.data.dropped import refuse_unknown_fields, refuse_what_is_dropped
 from maxengine.pretrained.data.encoder import Encoder
@@ -64,7 +65,7 @@ class Template:
     def __init__(self, tokenizer: Any) -> None:
         check_is_tokenizer(tokenizer)
         self.source, self.tokenizer = tokenizer.chat_template, tokenizer
-        self.frames = frames_of(tokenizer)
+        self.frames, self._has_channels = frames_of(tokenizer), channels.are_used_by(self.source)
         self.base_stops: list[str] | None = getattr(tokenizer, "base_stops", None)
         stops = self.base_stops or []
         self.encoder = Encoder(tokenizer, {*self.frames.reserved, *stops})
@@ -81,11 +82,18 @@ class Template:
         self.refuse_rendered(example)
         conversation, is_escaped = self._prepared(example, example.conversations[0])
         text = self.render(conversation.messages, conversation.options, to_answer=True)
-        start = example.prefill
+        if (start := example.prefill) and self._has_channels:
+            raise ValueError("This model's answers cannot be begun for it. End with a question.")
         if text.rstrip().endswith(_OPEN) and start.startswith(_OPEN):  # The template has opened it.
             start = start.removeprefix(_OPEN).lstrip()
         is_escaped |= self.encoder.needs_escaping(start)
         return self._text([text + self.encoder.escape(start)], is_escaped)
+
+    def read_turn(self, before: np.ndarray, ids: np.ndarray, prefill: str) -> str:
+        """Returns the text of a turn that the model has written, after the ids `before`."""
+        opened = "" if prefill else self.opened_by(before)
+        text = opened + self.encoder.decode(ids, goes_on=bool(opened or prefill))
+        return channels.as_tags(text) if self._has_channels else text
 
     def opened_by(self, ids: np.ndarray) -> str:
         """Returns the `<think>` with which the template has begun the turn after these ids."""
@@ -112,6 +120,11 @@ class Template:
                     f"get as letters. Give the bare text or the messages, or {USE_CONVERT}."
                 )
             for answer in (x["content"].rstrip() for x in itertools.compress(messages, learned)):
+                if self._has_channels and channels.CHANNEL in answer:
+                    raise ValueError(
+                        f"Its answer has {channels.CHANNEL}, which would be learned as letters. "
+                        f"Write any reasoning as {_OPEN}...{_CLOSE}, or {USE_CONVERT}."
+                    )
                 if end := next(filter(answer.endswith, ends), None):
                     raise ValueError(
                         f"Its answer ends with {end}, which would be learned as letters. Every "
@@ -314,9 +327,10 @@ class Template:
         if not self.source:
             end = "" if to_answer else self.frames.end or ""
             return "".join([self._start, *(message["content"] for message in messages), end])
+        given = list(map(channels.with_thinking, messages)) if self._has_channels else messages
         try:
             text = self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=to_answer, **options
+                given, tokenize=False, add_generation_prompt=to_answer, **options
             )
         except TEMPLATE_ERRORS as error:
             for role in {"developer", "system", "tool"} & {x["role"] for x in messages}:

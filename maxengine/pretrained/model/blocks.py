@@ -69,7 +69,12 @@ def mixer_for(
         if layer.is_recurrent:
             return layer.mixer.recur(*inputs, order)
         query, (key, value) = inputs[0], inputs[1:] or shared
-        return attend(query, key, value, layout, constants.window, layer.mixer.scale), inputs[1:]
+        mixer = layer.mixer
+        own = layout if mixer.looks_ahead else layout._replace(reach=None)
+        attended = attend(
+            query, key, value, own, constants.window, mixer.scale, mixer.sink_scores()
+        )
+        return attended, inputs[1:]
 
     return mix
 

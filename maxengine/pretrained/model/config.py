@@ -58,11 +58,13 @@ class Config:
       is_multimodal: Whether the language model is only one part of the folder's model.
       end_tokens: The ids at which the folder says that an answer ends.
       dtype: The one that the folder says its weights have.
+      packing: Its `quantization_config`, as JSON.
       architecture: How the names of transformers' classes start.
       norm_offset: What is added to the weights of the norms.
       has_head_norms: Whether each head's queries and keys are normalised.
       layer_types: The entries that the config's list of this name may have.
       other_parts: The modules for images, sound or drafts, which are only carried into exports.
+      transposed: As for `Parts`.
     """
 
     family: str
@@ -72,6 +74,7 @@ class Config:
     is_tied: bool
     end_tokens: tuple[int, ...]
     dtype: str
+    packing: str = dataclasses.field(default="null", repr=False)
 
     architecture: ClassVar[str]
     activation_key: ClassVar[str] = "hidden_act"
@@ -79,10 +82,16 @@ class Config:
     has_head_norms: ClassVar[bool] = False
     layer_types: ClassVar[tuple[str, ...]] = FULL, SLIDING
     other_parts: ClassVar[tuple[str, ...]] = ()
+    transposed: ClassVar[tuple[str, ...]] = ()
 
     @property
     def given(self) -> dict[str, Any]:
         return _parsed(self.settings)
+
+    @property
+    def is_in_nf4(self) -> bool:
+        """Whether the folder holds matrices as `quantize="nf4"` stores them."""
+        return (json.loads(self.packing) or {}).get("quant_method") == "bitsandbytes"
 
     @property
     def hidden_size(self) -> int:

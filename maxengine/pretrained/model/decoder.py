@@ -71,7 +71,9 @@ class Decoder(Part):
         self._record: balancing.Record | None = None
         self.vocabulary = Vocabulary(None, config.vocab_size, config.end_tokens)
         self.token_rows: TokenRows | None = nnx.data(None)
-        parts = Parts(read, config.given["rms_norm_eps"], config.norm_offset, config.biased)
+        parts = Parts(
+            read, config.given["rms_norm_eps"], config.norm_offset, config.biased, config.transposed
+        )
         table = config.vocab_size, config.hidden_size
         self.embed_tokens = head = parts.param("embed_tokens.weight", *table)
         if not config.is_tied:

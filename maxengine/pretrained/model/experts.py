@@ -36,8 +36,10 @@ class Gate(Linear):
 class Router(Gate):
     """Chooses each token's most probable experts. With `is_normalized`, their weights sum to 1."""
 
-    def __init__(self, weight: nnx.Param, chosen: int, is_normalized: bool) -> None:
-        super().__init__(weight)
+    def __init__(
+        self, weight: nnx.Param, chosen: int, is_normalized: bool, bias: nnx.Param | None = None
+    ) -> None:
+        super().__init__(weight, bias)
         self.chosen, self.is_normalized = chosen, is_normalized
 
     def route(self, x: Array) -> tuple[Routing, Array]:
@@ -89,12 +91,16 @@ class Experts(nnx.Module):
         tiling = _Tiling.of(chosen.reshape(shards, -1), self.gate_up_proj.weight.shape, x.dtype)
         tiles = tiling.tiles_of(x.reshape(shards, -1, x.shape[-1]))
         both = _by_expert(self.gate_up_proj, tiles, tiling, model_axis=1)
-        gate, up = jnp.split(checkpoint_name(both, PRODUCT), 2, axis=-1)
+        activated = self.activated(checkpoint_name(both, PRODUCT), tiling.owners)
         # Weighed before the last product, whose result the backward pass then has no need of.
         factors = tiling.tiles_of(weights.reshape(shards, -1, 1))
-        inner = (gated(self.activation, gate, up) * factors).astype(x.dtype)
+        inner = (activated * factors).astype(x.dtype)
         results = _by_expert(self.down_proj, inner, tiling, model_axis=2)
         return device.by_rows(tiling.sums_of(results, chosen.shape[-1]).reshape(x.shape))
+
+    def activated(self, both: Array, owners: Array) -> Array:
+        """Maps each tile's result of `gate_up_proj` to its input of `down_proj`."""
+        return gated(self.activation, *jnp.split(both, 2, axis=-1))
 
 
 class _Tiling(NamedTuple):

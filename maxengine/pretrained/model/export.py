@@ -151,7 +151,7 @@ def _say_what_an_adapter_needs(model: Decoder, origin: Origin, target: Path) -> 
             f"The adapter in {target} has trained rows of the embedding or the head. PEFT and load "
             "read it, but vLLM and llama.cpp refuse it. For those, export with merge=True."
         )
-    if model.quantize:
+    if origin.quantize:
         is_portable = model.quantize == "nf4" and not model.has_experts
         remedy = (
             _IN_BITSANDBYTES if is_portable else "For any other program, export with merge=True."
@@ -243,7 +243,7 @@ def _write_adapter(model: Decoder, origin: Origin, folder: Path) -> None:
         "modules_to_save": saved,
         "trainable_token_indices": indices,
     }
-    base = origin.identity | ({"quantize": model.quantize} if model.quantize else {})
+    base = origin.identity | ({"quantize": origin.quantize} if origin.quantize else {})
     tensors = {PREFIX + in_peft(model, key.removeprefix(PREFIX)): x for key, x in tensors.items()}
     _save(tensors, folder / "adapter_model.safetensors", **base)
     settings = {key: x for key, x in settings.items() if x} | targets_of(model)
@@ -282,6 +282,7 @@ def _config_of(model: Decoder, origin: Origin, dtype: str, is_tied: bool) -> dic
     config, written = model.config, origin.settings("config.json")
     text = written.setdefault("text_config", {}) if config.is_multimodal else written
     for each in written, text:
+        each.pop("quantization_config", None)
         each |= {"dtype": dtype, "torch_dtype": dtype, "tie_word_embeddings": is_tied}
     text["vocab_size"] = config.vocab_size
     if rows := config.given.get("vocab_size_per_layer_input"):

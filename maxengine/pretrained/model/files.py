@@ -1,7 +1,9 @@
 """Finds a model's folder and reads its tensors. No code is run or unpickled from there."""
 
+import functools
 import itertools
 import json
+import math
 import os
 import re
 import zlib
@@ -13,12 +15,16 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+from maxengine.pretrained.model import packed
+
 _DTYPES = {"BF16": jnp.bfloat16, "F16": jnp.float16, "F32": jnp.float32}
 SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 WEIGHT_FILES = ["model*.safetensors", "adapter_model.safetensors"]
 # A model with parts for images or sound keeps its language model under one of a few paths.
 _NESTED_HEAD = re.compile(r"(?<![^.])language_model\.(?=lm_head\.)")
 _NESTED_MODEL = re.compile(r"^(base_model\.model\.)?(?:model\.)?language_model\.(?:model\.)?")
+# Frequencies that older files hold, and the scales with which a server would round activations.
+_NOT_NEEDED = "rotary_emb.inv_freq", "activation_scale"
 _LATER_EXPERT = re.compile(r"\.experts\.[1-9]")
 
 
@@ -103,23 +109,35 @@ def find(
         ) from error
 
 
+@functools.lru_cache(4)
+def _offsets_in(path: Path, version: int) -> dict[str, int]:
+    """Returns where each tensor starts. safetensors itself gives NumPy no 8-bit floats."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        return {name: file.tell() + x["data_offsets"][0] for name, x in header.items()}
+
+
 class TensorFiles:
     """The tensors in one safetensors file, or in the shards that an index names.
 
     Each is known by its `plain_name`.
 
+    Args:
+      packing: The folder's `quantization_config`, if any.
+
     Attributes:
+      packed: The matrices that are stored quantised. Each reads as one tensor, unpacked.
       metadata: That of the files.
       stored_names: The name that each tensor has in them.
     """
 
-    def __init__(self, folder: Path, stem: str) -> None:
+    def __init__(self, folder: Path, stem: str, packing: Any = None) -> None:
         self.folder, self.metadata = folder, dict[str, str]()
         self._files: dict[str, Path] = {}
         self.stored_names: dict[str, str] = {}
-        self._ignored: dict[str, Path] = {}
+        self._ignored: list[str] = []
         self._forms: dict[str, tuple[tuple[int, ...], str]] = {}
-        self._unread: set[str] = set()
         single, index = folder / f"{stem}.safetensors", folder / f"{stem}.safetensors.index.json"
         if single.is_file():  # It comes first, as for transformers.
             self._add(single)
@@ -130,6 +148,14 @@ class TensorFiles:
                 f"{folder} has no {single.name}. Pickled weights, such as pytorch_model.bin, are "
                 "not read: save them as safetensors."
             )
+        stored = packed.Stored(self._stored_shape, self._read_stored)
+        self.packed = {x.name: x for x in packed.matrices_in(self._files, stored, packing)}
+        parts = {part for x in self.packed.values() for part in x.parts}
+        self._names = dict.fromkeys([*(x for x in self._files if x not in parts), *self.packed])
+        for name, matrix in self.packed.items():
+            first = matrix.parts[0]
+            self.stored_names[name] = self.stored_name(first).removesuffix(first[len(name) :])
+        self._unread = {name for name in self._names if not name.endswith(_NOT_NEEDED)}
 
     def _add_shards(self, index: Path) -> None:
         if not isinstance(places := read_json(index).get("weight_map"), dict):
@@ -157,30 +183,33 @@ class TensorFiles:
                         self._forms[plain] = tuple(part.get_shape()), part.get_dtype()
         except (SafetensorError, FileNotFoundError) as error:
             raise ValueError(f"{path} cannot be read ({error}). Download it again.") from error
-        # Older files hold these frequencies, which transformers too works out anew.
-        self._unread = {name for name in self._files if not name.endswith("rotary_emb.inv_freq")}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._names
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._files)
+        return iter(self._names)
 
     def stored_name(self, name: str) -> str:
         return self.stored_names.get(name, name)
 
     def shape(self, name: str) -> tuple[int, ...]:
+        return self.packed[name].shape if name in self.packed else self._stored_shape(name)
+
+    def _stored_shape(self, name: str) -> tuple[int, ...]:
         if name not in self._forms:
             raise ValueError(f"{self.folder} lacks the tensor {name}, which its config implies.")
         return self._forms[name][0]
 
     def dtype(self, name: str) -> Any:
+        if name in self.packed:
+            return self.packed[name].dtype
         self.shape(name)
         found = self._forms[name][1]
         if found not in _DTYPES:
             raise ValueError(
-                f"{name} is stored as {found} in {self.folder}. Quantised weights are not "
-                "implemented: use the model's bfloat16 release."
+                f"{name} is stored as {found} in {self.folder}, quantised in a way that is not "
+                "implemented. Use the model's bfloat16 release."
             )
         return _DTYPES[found]
 
@@ -196,16 +225,14 @@ class TensorFiles:
 
     def ignore(self, names: list[str]) -> None:
         for name in names:
-            self._ignored[self.stored_name(name)] = self._files.pop(name)
+            del self._names[name]
+            self._ignored.append(name)
             self._unread.discard(name)
 
     def read_ignored(self) -> dict[str, np.ndarray]:
         """Returns the tensors that were given to `ignore`, by their names in the files."""
-        arrays: dict[str, np.ndarray] = {}
-        for path, names in itertools.groupby(self._ignored, self._ignored.__getitem__):
-            with safe_open(path, "numpy") as file:
-                arrays |= {name: file.get_tensor(name) for name in names}
-        return arrays
+        arrays = self.read_all(self._ignored)
+        return dict(zip(map(self.stored_name, self._ignored), arrays, strict=True))
 
     def refuse_leftovers(self) -> None:
         if self._unread:
@@ -219,12 +246,27 @@ class TensorFiles:
 
     def read_all(self, names: list[str], index: tuple[slice, ...] = ()) -> list[np.ndarray]:
         arrays = []
-        for path, neighbours in itertools.groupby(names, self._files.__getitem__):
+        for path, neighbours in itertools.groupby(names, self._file_if_plain):
+            if path is None:
+                arrays += [self.packed[name].unpacked()[index] for name in neighbours]
+                continue
             # Opened anew each time, or the pages that have been read would count as this process's.
             with safe_open(path, "numpy") as file:
                 for name in map(self.stored_name, neighbours):
                     arrays.append(file.get_slice(name)[index] if index else file.get_tensor(name))
         return arrays
+
+    def _file_if_plain(self, name: str) -> Path | None:
+        return None if name in self.packed else self._files[name]
+
+    def _read_stored(self, name: str) -> np.ndarray:
+        shape, path = self._stored_shape(name), self._files[name]
+        if self._forms[name][1] != "F8_E4M3":
+            with safe_open(path, "numpy") as file:
+                return file.get_tensor(self.stored_name(name))
+        start = _offsets_in(path, path.stat().st_mtime_ns)[self.stored_name(name)]
+        codes = np.fromfile(path, np.uint8, math.prod(shape), offset=start)
+        return codes.view(jnp.float8_e4m3fn).reshape(shape)
 
     def are_equal(self, first: str, second: str) -> bool:
         if self.shape(first) != self.shape(second):
@@ -244,8 +286,11 @@ class TensorFiles:
     def identity(self, tables: list[str]) -> dict[str, str]:
         """Returns checksums that any tuning changes: of the layers' first rows, and of `tables`."""
         layers = checksum_of_tables = 0
-        for name in sorted(name for name in self._files if "_proj" in name or "norm" in name):
+        for name in sorted(name for name in self if "_proj" in name or "norm" in name):
             if _LATER_EXPERT.search(name):  # There are tens of thousands.
+                continue
+            if name in self.packed:  # Unpacking them all would take as long as loading does.
+                layers = zlib.crc32(self._read_stored(self.packed[name].parts[1]).tobytes(), layers)
                 continue
             sizes = self.shape(name)[:-1] or self.shape(name)
             rows = self.read(name, tuple(slice(0, min(8, size)) for size in sizes))

@@ -71,9 +71,11 @@ class Attention(nnx.Module):
     Attributes:
       width: As for `MLP`.
       source: The number of an earlier layer whose keys and values it uses, if it has none.
+      looks_ahead: Whether the tokens of an image see all of it.
     """
 
     source: int | None = None
+    looks_ahead = False
 
     def __init__(self, parts: Parts, hidden_size: int, heads: Heads, has_norms: bool) -> None:
         self.features, self.scale, self.has_norms = heads.features, heads.scale, has_norms
@@ -96,6 +98,10 @@ class Attention(nnx.Module):
         if self.has_norms:
             query, key = self.q_norm(query), self.k_norm(key)
         return (rotate(query, rotation), rotate(key, rotation), value), None
+
+    def sink_scores(self) -> Array | None:
+        """Returns the `sinks` of `attend`, if it has any."""
+        return None
 
     def output(self, attended: Array, gate: Array | None) -> Array:
         return self.o_proj(attended.reshape(*attended.shape[:-2], -1))

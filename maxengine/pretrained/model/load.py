@@ -53,7 +53,7 @@ def load(
     mesh: Mesh | None = None,
     remat: bool | Literal["offload"] | None = None,
 ) -> Decoder:
-    """Loads the language model of a Llama, SmolLM, Mistral, Qwen or Gemma.
+    """Loads the language model of a Llama, SmolLM, Mistral, Qwen, Gemma or gpt-oss.
 
     A setting or a tensor that is not implemented is refused by name. Under `nnx.eval_shape` none
     of the base's weights are read, so that `memory_report` can say what fits before a download.
@@ -65,7 +65,8 @@ def load(
       revision: A branch, a tag or a commit of that name.
       dtype: Of the stored weights and of the computation. By default the file's.
       quantize: Stores the layers' matrices in 4 or 8 bits. Only adapters can be trained on them.
-        "fp8" also multiplies in 8 bits. An adapter that was trained so is loaded so.
+        "fp8" also multiplies in 8 bits. An adapter that was trained so is loaded so, and so is a
+        folder of bitsandbytes' NF4. One in FP8 or MXFP4 is unpacked first.
       lora: New adapters to add. An engine then trains them alone.
       adapter: The name or the folder of a PEFT adapter to load instead.
       mesh: By default that of `jax.set_mesh`, if any. An axis named "model" splits the heads and
@@ -130,7 +131,7 @@ def load(
     if saved is not None:
         saved.files.refuse_leftovers()
     model.mesh = mesh
-    model.origin = Origin(name, commit, weights.files, identity, model, loaded_as)
+    model.origin = Origin(name, commit, weights.files, identity, model, loaded_as, quantize)
     if own and tokenizer and not own.get_vocab().items() <= tokenizer.get_vocab().items():
         model.origin.files.pop("tokenizer.model", None)  # Its ids are no longer the model's.
     return model

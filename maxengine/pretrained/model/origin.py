@@ -28,6 +28,7 @@ class Origin:
       unused: The tensors that the language model has no use for, such as a vision tower's.
       shapes: That of each array of the model as it was loaded, by its path.
       checksum: Of the base under any adapters, which shows whether that has been trained.
+      quantize: As it was given to `load`. The folder may be quantised without that.
       loaded_as: A checksum of all weights that were read, by which a run knows its model.
     """
 
@@ -39,6 +40,7 @@ class Origin:
         identity: dict[str, str],
         model: Part,
         loaded_as: int,
+        quantize: str | None,
     ) -> None:
         self.name, self.revision, self.folder = name, revision, tensors.folder
         self.identity, self._stamps = identity, _stamps_in(self.folder)
@@ -46,7 +48,7 @@ class Origin:
         self.files = {path.name: path.read_bytes() for path in paths}
         self.stored_names, self.unused = tensors.stored_names, tensors.read_ignored()
         self.shapes, self.checksum = shapes_of(model), checksum_of_base(model)
-        self.loaded_as = loaded_as
+        self.loaded_as, self.quantize = loaded_as, quantize
 
     def settings(self, file: str) -> dict[str, Any]:
         return json.loads(self.files.get(file, "{}"))

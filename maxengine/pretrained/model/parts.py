@@ -23,12 +23,14 @@ class Tensor(NamedTuple):
       shape: That of one layer's.
       layers: The numbers of the layers over which it is stacked, along a new first axis.
       storage: Whether it may be quantised, has the model's dtype, or always has float32.
+      is_transposed: Whether the files have its last two axes the other way round.
     """
 
     name: str
     shape: tuple[int, ...]
     layers: range | None = None
     storage: Storage = "dtype"
+    is_transposed: bool = False
 
     @property
     def names(self) -> list[str]:
@@ -76,12 +78,14 @@ class Parts:
       epsilon, offset: Those of the norms.
       layers: As for `Tensor`.
       biased: The names of the linear layers that have a bias.
+      transposed: The ends of the names of the tensors for which `Tensor.is_transposed` holds.
     """
 
     read: Callable[[Tensor], Any]
     epsilon: float
     offset: float
     biased: tuple[str, ...]
+    transposed: tuple[str, ...] = ()
     path: str = "model"
     layers: range | None = None
 
@@ -92,7 +96,8 @@ class Parts:
         return dataclasses.replace(self.under("layers.{}"), layers=layers)
 
     def array(self, name: str, *shape: int, storage: Storage = "dtype") -> Any:
-        return self.read(Tensor(f"{self.path}.{name}", shape, self.layers, storage))
+        path = f"{self.path}.{name}"
+        return self.read(Tensor(path, shape, self.layers, storage, path.endswith(self.transposed)))
 
     def param(self, name: str, *shape: int, storage: Storage = "dtype") -> Any:
         found = self.array(name, *shape, storage=storage)

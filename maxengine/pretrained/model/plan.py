@@ -29,7 +29,8 @@ def planned(
 
     def read(tensor: Tensor) -> Any:
         layers, shape = tensor.stack, tensor.shape
-        kind = quantize if tensor.storage == "quantizable" else None
+        usual = "nf4" if config.is_in_nf4 and len(shape) == 2 else None  # Not the experts.
+        kind = quantize or usual if tensor.storage == "quantizable" else None
         if kind:
             codes, scales = quantized.packed_shapes(kind, shape)
             arrays = [_unread((*layers, *codes), jnp.uint8), _unread((*layers, *scales), "float32")]

@@ -18,10 +18,10 @@ Kind: TypeAlias = Literal["nf4", "int8", "fp8"]
 KINDS = get_args(Kind)
 FP8 = jnp.float8_e4m3fn
 _LARGEST_FP8 = float(jnp.finfo(FP8).max)
-_BLOCK = 64
+BLOCK = 64
 _WEIGHTS_AT_ONCE = 2**18  # These stay in a CPU's cache while they are packed.
 # The 16 values of NormalFloat (Dettmers et al., 2023), which are quantiles of a Gaussian.
-_NF4 = np.array(
+NF4_VALUES = np.array(
     [
         *(-1.0, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036, 0.0),
         *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1.0),
@@ -42,7 +42,7 @@ def packed_shapes(kind: str, shape: tuple[int, ...]) -> tuple[tuple[int, ...], t
     if kind == "fp8":
         return shape, (*outputs, 1)
     per_byte = 2 if kind == "nf4" else 1
-    return (*outputs, inputs // per_byte), (*outputs, inputs // math.gcd(inputs, _BLOCK))
+    return (*outputs, inputs // per_byte), (*outputs, inputs // math.gcd(inputs, BLOCK))
 
 
 def split_as(kind: str, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -65,7 +65,7 @@ def pack(kind: str, weight: np.ndarray, blocks: int) -> tuple[np.ndarray, np.nda
         if kind == "fp8":
             return (_LARGEST_FP8 * units).astype(FP8).view(np.uint8), scales
         nearest = np.zeros(rows.shape, np.uint8)
-        for boundary in (_NF4[:-1] + _NF4[1:]) / 2:
+        for boundary in (NF4_VALUES[:-1] + NF4_VALUES[1:]) / 2:
             nearest += units > boundary
         return nearest[:, ::2] << 4 | nearest[:, 1::2], scales
 
@@ -100,6 +100,6 @@ class QuantizedWeight(nnx.Module):
         if self.kind == "int8":
             units = (codes.astype(jnp.float32) - 128) * (1 / 127)
         else:
-            units = jnp.take(_NF4, jnp.stack([codes >> 4, codes & 15], axis=-1), mode="clip")
+            units = jnp.take(NF4_VALUES, jnp.stack([codes >> 4, codes & 15], axis=-1), mode="clip")
         values = units.reshape(*scales.shape, -1) * scales[..., None]
         return values.astype(self.dtype).reshape(self.shape)

@@ -86,6 +86,7 @@ def all_tensors(model: Decoder, is_tied: bool, dtype: Any) -> Iterator[tuple[str
         suffix = "" if isinstance(each.node, ExpertMatrices) else ".weight"
         for index, name in enumerate(each.names):  # All at once may not fit on the device.
             merged = _merged_layer(each.node, None if each.layers is None else index)
+            merged = merged.mT if name.endswith(model.config.transposed) else merged
             yield from _in_dtype(name + suffix, merged, dtype)
     written = tuple(f"{x.name}.{part}" for x in linear for part in ("weight", "lora_"))
     for name, numbers, node in nodes:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from maxengine._sharding.axes import Axes, shards_along
-from maxengine.pretrained.model import quantized
+from maxengine.pretrained.model import packed, quantized
 from maxengine.pretrained.model.config import Config
 from maxengine.pretrained.model.decoder import Decoder
 from maxengine.pretrained.model.files import TensorFiles, pieces_of
@@ -40,7 +41,8 @@ class Weights:
         quantize: str | None,
         mesh: Mesh | None,
     ) -> None:
-        self.files, self._quantize, self._mesh = TensorFiles(folder, "model"), quantize, mesh
+        self.files = TensorFiles(folder, "model", json.loads(config.packing))
+        self._quantize, self._mesh = quantize, mesh
         self.files.ignore([name for name in self.files if config.is_unused(name)])
         self.config, self._aliases = _with_its_head(config, self.files)
         Decoder(self.config, self._claim)
@@ -55,7 +57,8 @@ class Weights:
     def _claim(self, tensor: Tensor) -> np.ndarray:
         for name in tensor.names:
             if not self._is_in_pieces(name):
-                self.files.claim(self._aliases.get(name, name), tensor.shape)
+                shape = _swapped(tensor.shape) if tensor.is_transposed else tensor.shape
+                self.files.claim(self._aliases.get(name, name), shape)
                 continue
             experts, outputs, inputs = tensor.shape
             for pieces in pieces_of(name, experts):
@@ -94,16 +97,22 @@ class Weights:
     def read(self, tensor: Tensor) -> Any:
         """Reads each device's part by itself, so that no host ever holds more than one."""
         tensor = tensor._replace(name=self._aliases.get(tensor.name, tensor.name))
-        if self._quantize and tensor.storage == "quantizable":
-            return self._read_quantized(self._quantize, tensor)
+        # A stack of which the folder has left any layer unquantised keeps those values too.
+        is_in_nf4 = all(isinstance(self.files.packed.get(x), packed.NF4) for x in tensor.names)
+        kind = self._quantize or ("nf4" if is_in_nf4 else None)
+        if kind and tensor.storage == "quantizable":
+            return self._read_quantized(kind, tensor)
         dtype = jnp.float32 if tensor.storage == "float32" else self.dtype
 
         def part(name: str, index: tuple[slice, ...]) -> list[np.ndarray]:
-            return [self._part_of(name, tensor.shape, index).astype(dtype, copy=False)]
+            return [self._part_of(name, tensor, index).astype(dtype, copy=False)]
 
         return self._on_devices(tensor, tensor.shape, [tensor.shape], part)[0]
 
-    def _part_of(self, name: str, shape: tuple[int, ...], index: tuple[slice, ...]) -> np.ndarray:
+    def _part_of(self, name: str, tensor: Tensor, index: tuple[slice, ...]) -> np.ndarray:
+        if tensor.is_transposed:
+            return self.files.read(name, _swapped(index)).mT
+        shape = tensor.shape
         if self._is_in_pieces(name):
             names = [piece for pieces in pieces_of(name, shape[0]) for piece in pieces]
             pieces = self.files.read_all(names, (slice(None), index[2]))
@@ -121,13 +130,16 @@ class Weights:
         def part(name: str, index: tuple[slice, ...]) -> list[np.ndarray]:
             *rows, own = index
             columns = slice(own.start * block, own.stop * block)
+            if kind == "nf4" and isinstance(stored := self.files.packed.get(name), packed.NF4):
+                codes, scales = stored.as_ours()
+                return [codes[*rows, columns.start // 2 : columns.stop // 2], scales[index]]
             if kind == "fp8":  # A row's scale depends on all of its columns.
                 columns = slice(0, tensor.shape[-1])
-            weight = self._part_of(name, tensor.shape, (*rows, columns))
+            weight = self._part_of(name, tensor, (*rows, columns))
             flat = weight.reshape(-1, weight.shape[-1])
             codes, scales = quantized.pack(kind, flat, 1 if kind == "fp8" else own.stop - own.start)
-            packed = codes[:, own] if kind == "fp8" else codes, scales
-            return [x.reshape(*weight.shape[:-1], -1) for x in packed]
+            both = codes[:, own] if kind == "fp8" else codes, scales
+            return [x.reshape(*weight.shape[:-1], -1) for x in both]
 
         arrays = self._on_devices(tensor, pieces, shapes, part)
         return quantized.QuantizedWeight(kind, self.dtype, *arrays)
@@ -173,6 +185,10 @@ class Weights:
             return jnp.asarray(x)
         sharding = NamedSharding(self._mesh, PartitionSpec())
         return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
+
+
+def _swapped(x: tuple[Any, ...]) -> tuple[Any, ...]:
+    return *x[:-2], x[-1], x[-2]
 
 
 def _stacked(layers: Iterator[list[np.ndarray]], count: int, device: Any) -> list[Any]:

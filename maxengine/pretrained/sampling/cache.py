@@ -60,8 +60,8 @@ class _Part(NamedTuple):
     """Attention to some of the keys, before it is normalised."""
 
     peak: Array
-    total: Array
-    values: Array
+    total: Array | int
+    values: Array | int
 
 
 def attend_and_store(
@@ -73,6 +73,7 @@ def attend_and_store(
     window: Array,
     scale: float,
     n: int,
+    sinks: Array | None = None,
 ) -> tuple[Array, Cache]:
     """Adds the new keys and values to the answers' cache. Returns the attention, and that cache.
 
@@ -82,6 +83,7 @@ def attend_and_store(
       caches: The prompts' and the answers'.
       layer: The index along the caches' axis of layers.
       n: The most rows that may share a prompt.
+      sinks: As for `attend`.
     """
     prompts, answers = caches
     capacity, kv_heads, features = answers.key.shape[3:]
@@ -95,8 +97,11 @@ def attend_and_store(
     by_head = query.reshape(*query.shape[:3], kv_heads, -1, features).swapaxes(2, 3)
     queries = jax.lax.collapse(by_head, 3, 5)
     by_query = rows._replace(places=jnp.repeat(rows.places, by_head.shape[4], axis=2))
-    inputs = queries, prompts, answers, by_query, jnp.int32(layer), jnp.int32(window)
-    sizes = query.dtype, queries.shape[3], features
+    if sinks is not None:  # One for each query.
+        sinks = jnp.tile(jnp.float32(sinks).reshape(kv_heads, -1), query.shape[2])
+        sinks = jnp.broadcast_to(sinks, queries.shape[:-1])
+    inputs = queries, prompts, answers, by_query, jnp.int32(layer), jnp.int32(window), sinks
+    sizes = query.dtype, queries.shape[3], features, sinks is not None
     if query.dtype.itemsize == 2 and IN_PLACE.passes_or_warns(*sizes):
         result = _by_kernel(*inputs, scale)
     else:
@@ -117,13 +122,14 @@ def _by_kernel(
     rows: Rows,
     layer: Array,
     window: Array,
+    sinks: Array | None,
     scale: float,
 ) -> Array:
     shards, heads = Axes.current().rows, heads_axes(queries.shape[2])
-    before = (jax.P(shards, *[None] * count, heads) for count in (1, 2, 3))
-    specs = *before, jax.P(shards), jax.P(), jax.P()
+    before = [jax.P(shards, *[None] * count, heads) for count in (1, 2, 3)]
+    specs = *before, jax.P(shards), jax.P(), jax.P(), before[0]
     fn = kernels.on_each_device(functools.partial(in_place.attend, scale), specs, specs[0])
-    return fn(queries, prompts, answers, rows, layer, window)
+    return fn(queries, prompts, answers, rows, layer, window, sinks)
 
 
 def _portable(
@@ -133,6 +139,7 @@ def _portable(
     rows: Rows,
     layer: Array,
     window: Array,
+    sinks: Array | None,
     scale: float,
     n: int,
     is_wide: bool,
@@ -140,7 +147,9 @@ def _portable(
     """Copies the rows' slots out of the cache, up to the longest that is in use."""
     longest_prompt, longest_answer = rows.starts.max(), rows.places.max() + 1
 
-    def on_one_shard(queries: Array, prompts: Cache, answers: Cache, rows: Rows) -> Array:
+    def on_one_shard(
+        queries: Array, prompts: Cache, answers: Cache, rows: Rows, sinks: Any
+    ) -> Array:
         places = rows.places[:, None, :, None]
         times = functools.partial(_with_own_prompt, prompts=rows.prompts, n=n, is_wide=is_wide)
 
@@ -168,9 +177,10 @@ def _portable(
         powers = (_SHORTEST_READ << power for power in range(capacity.bit_length()))
         lengths = [length for length in powers if length < capacity] + [capacity]
         shared = _on_shortest(to_prompt, widths, longest_prompt)
-        return _joined(shared, _on_shortest(to_own_keys, lengths, longest_answer))
+        parts = [shared, _on_shortest(to_own_keys, lengths, longest_answer)]
+        return _joined(parts if sinks is None else [*parts, _Part(sinks[..., None], 1, 0)])
 
-    return jax.vmap(on_one_shard)(queries, prompts, answers, rows).astype(queries.dtype)
+    return jax.vmap(on_one_shard)(queries, prompts, answers, rows, sinks).astype(queries.dtype)
 
 
 def _on_shortest(fn: Callable[[int], _Part], lengths: list[int], needed: Array) -> _Part:
@@ -224,13 +234,14 @@ def _part(scores: Array, is_visible: Array, weigh_values: Callable[[Array], Arra
     return _Part(peak, weights.sum(axis=-1, keepdims=True), weigh_values(weights))
 
 
-def _joined(first: _Part, second: _Part) -> Array:
-    peak = jnp.maximum(first.peak, second.peak)
-    one, other = jnp.exp(first.peak - peak), jnp.exp(second.peak - peak)
-    return (one * first.values + other * second.values) / (one * first.total + other * second.total)
+def _joined(parts: list[_Part]) -> Array:
+    peak = functools.reduce(jnp.maximum, [part.peak for part in parts])
+    shares = [(jnp.exp(part.peak - peak), part) for part in parts]
+    values = functools.reduce(jnp.add, [share * part.values for share, part in shares])
+    return values / functools.reduce(jnp.add, [share * part.total for share, part in shares])
 
 
-def _error_in_place(dtype: Any, count: int, features: int) -> float:
+def _error_in_place(dtype: Any, count: int, features: int, has_sinks: bool = False) -> float:
     """Attends from `count` queries of each head, in two layers, with a window that hides some."""
     shapes = (1, 2, 2, 2, features, 128), (1, 2, 2, 2, 128, features), (1, 2, 4, 256, 2, features)
     queries, *arrays = trials.normal(dtype, (1, 3, 2, count, features), *shapes, shapes[-1])
@@ -238,7 +249,8 @@ def _error_in_place(dtype: Any, count: int, features: int) -> float:
     places = np.array([[[0], [70], [240]]]) + np.arange(count) % 16
     slots, prompts, starts = np.array([[[3, 0, 2]], [[1, 0, 1]], [[100, 0, 100]]])
     rows = Rows(slots, prompts, starts, None, places, None)
-    inputs = queries, *caches, rows, np.int32(1), np.int32(200)
+    sinks = 4 + jnp.float32(queries[..., 0]) if has_sinks else None
+    inputs = queries, *caches, rows, np.int32(1), np.int32(200), sinks
     portable = functools.partial(_portable, scale=features**-0.5, n=2, is_wide=True)
     fused = functools.partial(in_place.attend, features**-0.5)
     found, expected = (np.asarray(jax.jit(fn)(*inputs), np.float32) for fn in (fused, portable))

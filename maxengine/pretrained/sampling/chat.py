@@ -71,9 +71,7 @@ def chat(
         key = jax.random.key(0) if key is None else key
     for index, draft in sample_all(model, rows, settings, key) if rows else ():
         tokens = np.array(draft.tokens[:-1] if draft.tokens[-1] in stops.ids else draft.tokens, int)
-        opened = "" if examples[index].prefill else template.opened_by(rows[index])
-        goes_on = bool(opened or examples[index].prefill)
-        answers[index] = opened + template.encoder.decode(tokens, goes_on=goes_on)
+        answers[index] = template.read_turn(rows[index], tokens, examples[index].prefill)
     return answers
 
 

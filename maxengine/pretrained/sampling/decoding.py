@@ -235,7 +235,15 @@ def _through(parts: Any, carry: Any, caches: Any, index: Any, rows: Rows, n: int
             return cache.recur_and_store(layer.mixer.recur, inputs, caches[1], index, rows)
         new, scale = Cache(*inputs[1:]) if inputs[1:] else None, layer.mixer.scale
         return cache.attend_and_store(
-            inputs[0], new, caches, index, rows, constants.window, scale, n
+            inputs[0],
+            new,
+            caches,
+            index,
+            rows,
+            constants.window,
+            scale,
+            n,
+            layer.mixer.sink_scores(),
         )
 
     own_input = None if own_inputs is None else own_inputs[..., constants.number, :]

@@ -22,7 +22,14 @@ _MOST_KEYS = 64  # In a tile. This divides every slot's capacity.
 
 
 def attend(
-    scale: float, queries: Array, prompts: Any, answers: Any, rows: Any, layer: Array, window: Array
+    scale: float,
+    queries: Array,
+    prompts: Any,
+    answers: Any,
+    rows: Any,
+    layer: Array,
+    window: Array,
+    sinks: Array | None,
 ) -> Array:
     """Takes queries as [shards, rows, kv heads, queries, features], and the place of each.
 
@@ -34,6 +41,7 @@ def attend(
     added = [(0, 0)] * 2 + [(0, -count % size)]
     queries = jnp.pad(queries, [(0, 0), *added, (0, 0)])
     places = jnp.pad(rows.places, added, constant_values=-1)
+    sinks = None if sinks is None else jnp.pad(sinks * math.log2(math.e), [(0, 0), *added])
 
     def spec(shape: tuple[int | None, ...], index: Any) -> pl.BlockSpec:
         return pl.BlockSpec(shape, lambda h, t, r: index(h, t, *_divmod(r, height)))
@@ -46,6 +54,9 @@ def attend(
         for x in (*prompts, *answers)
     ]
     by_query = spec((None, None, size), lambda h, t, s, r: (s, r, t))
+    of_sinks = (
+        None if sinks is None else spec((None, None, None, size), lambda h, t, s, r: (s, r, h, t))
+    )
     numbers = places, rows.slots, rows.prompts, rows.starts, layer[None], window[None]
     return kernels.launch(
         functools.partial(_kernel, scale * math.log2(math.e), min(side, _MOST_KEYS)),
@@ -53,17 +64,17 @@ def attend(
         flops=0,
         warps=4,
         grid=(heads, queries.shape[3] // size, shards * height),
-        in_specs=[own, *caches, by_query, by_row, by_row, by_row, shared, shared],
+        in_specs=[own, of_sinks, *caches, by_query, by_row, by_row, by_row, shared, shared],
         out_specs=own,
         out_shape=jax.ShapeDtypeStruct(queries.shape, queries.dtype),
-    )(queries, *prompts, *answers, *map(jnp.int32, numbers))[:, :, :, :count]
+    )(queries, sinks, *prompts, *answers, *map(jnp.int32, numbers))[:, :, :, :count]
 
 
 def _divmod(x: Array, divisor: int) -> tuple[Array, Array]:
     return jax.lax.div(x, divisor), jax.lax.rem(x, divisor)
 
 
-def _kernel(scale: float, tile: int, query: Any, *refs: Any) -> None:
+def _kernel(scale: float, tile: int, query: Any, sinks: Any, *refs: Any) -> None:
     """Scores are in base 2, which a GPU's exponential uses."""
     prompt_keys, prompt_values, keys, values, own_places, *numbers, out = refs
     slot, prompt, start, layer, window = (x[0] for x in numbers)
@@ -98,6 +109,8 @@ def _kernel(scale: float, tile: int, query: Any, *refs: Any) -> None:
 
     count, width = len(queries), min(tile, prompt_keys.shape[-1])
     running = jnp.full(count, MASKED, "f4"), jnp.zeros(count, "f4"), jnp.zeros(queries.shape, "f4")
+    if sinks is not None:
+        running = sinks[...], jnp.ones(count, "f4"), running[2]
     running = over(start + earliest, jnp.where(end > 0, start, 0), width, in_prompt, running)
     _, total, result = over(earliest, end, tile, in_slot, running)
     out[...] = (result / jnp.maximum(total, 1)[:, None]).astype(out.dtype)

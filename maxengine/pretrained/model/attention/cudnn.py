@@ -21,6 +21,11 @@ class Cudnn(NamedTuple):
 
     has_mask: bool
 
+    @property
+    def log_of_e(self) -> float:
+        """In the base of the logarithms that `forward` returns."""
+        return 1.0
+
     def forward(self, heads: Any, layout: Layout, window: Array, scale: float) -> Any:
         """Returns the result, and the logarithm of each softmax's total as [rows, heads, length].
 

@@ -37,13 +37,15 @@ class _Row(NamedTuple):
     window: Any
     tiles: Any
     count: Any
+    reach: Any
 
     def sees(self, query: Array, queries: int, key: Array, keys: int, key_axis: int) -> Array:
         """Returns `layout.visible` for the tokens from these two places on."""
         as_query = functools.partial(jnp.expand_dims, axis=key_axis)
         as_key = functools.partial(jnp.expand_dims, axis=1 - key_axis)
         places, own = as_query(query + jnp.arange(queries)), as_key(key + jnp.arange(keys))
-        is_in_its_text = (own <= places) & (places < as_key(self.ends[pl.ds(key, keys)]))
+        last = places if self.reach is None else as_query(self.reach[pl.ds(query, queries)])
+        is_in_its_text = (own <= last) & (places < as_key(self.ends[pl.ds(key, keys)]))
         earliest = as_query(self.positions[pl.ds(query, queries)] - self.window[0])
         return is_in_its_text & (as_key(self.positions[pl.ds(key, keys)]) > earliest)
 
@@ -126,6 +128,10 @@ class Flash(NamedTuple):
 
     size: int
 
+    @property
+    def log_of_e(self) -> float:
+        return _LOG2_E
+
     def forward(self, heads: Any, layout: Layout, window: Array, scale: float) -> Any:
         query, key, value = _widened(heads)
         like = [query, jax.ShapeDtypeStruct((len(query), query.shape[2], query.shape[1]), "f4")]
@@ -171,10 +177,13 @@ class Flash(NamedTuple):
         needed, length = needed_by_row(layout, window, self.size), query.shape[1]
         needed = needed.mT if kernel is _by_key_kernel else needed
         tiles, counts = jnp.argsort(~needed, stable=True), needed.sum(axis=-1, keepdims=True)
-        row = _Row(layout.ends, layout.positions, window[None], tiles, counts)
+        row = _Row(layout.ends, layout.positions, window[None], tiles, counts, layout.reach)
         whole = pl.BlockSpec((None, length), lambda t, h, r: (r, 0))
-        lists = (pl.BlockSpec((None, None, x.shape[2]), lambda t, h, r: (r, t, 0)) for x in row[3:])
-        row_specs = _Row(whole, whole, pl.BlockSpec((1,), lambda t, h, r: (0,)), *lists)
+        lists = (
+            pl.BlockSpec((None, None, x.shape[2]), lambda t, h, r: (r, t, 0)) for x in row[3:5]
+        )
+        specs = whole, whole, pl.BlockSpec((1,), lambda t, h, r: (0,)), *lists
+        row_specs = _Row._make([*specs, None if layout.reach is None else whole])
 
         def run(in_specs: list[Any], out_specs: list[Any], like: list[Any], *inputs: Array) -> Any:
             return kernels.launch(

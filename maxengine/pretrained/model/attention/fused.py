@@ -31,7 +31,9 @@ _LONGEST_MASK = 8192  # Longer rows are seldom dense, unless they are one text.
 _SHORTEST_SPARSE = 1024  # Shorter rows have too few tiles to skip.
 
 
-def kernels_for(query: Array, key: Array) -> tuple[Kernel, ...]:
+def kernels_for(
+    query: Array, key: Array, has_sinks: bool = False, looks_ahead: bool = False
+) -> tuple[Kernel, ...]:
     """Returns those that work on the card and have room. The last takes any rows."""
     rows, length, heads, features = query.shape
     if query.dtype.itemsize != 2:
@@ -39,7 +41,7 @@ def kernels_for(query: Array, key: Array) -> tuple[Kernel, ...]:
             FLASH.warn_of_fallback(trials.IN_FLOAT32)
         return ()
     shape, tokens = (
-        (query.dtype, heads, key.shape[2], features),
+        (query.dtype, heads, key.shape[2], features, has_sinks, looks_ahead),
         device.rows_per_device(rows) * length,
     )
     # cuDNN's backward pass holds float32 gradients for every head of the queries. A mask takes two
@@ -49,12 +51,12 @@ def kernels_for(query: Array, key: Array) -> tuple[Kernel, ...]:
         4 * tokens * length,
         device.memory() // 32,
     )
-    if length < _SHORTEST_SPARSE and CUDNN.passes(Cudnn(True), *shape):
+    if length < _SHORTEST_SPARSE and not looks_ahead and CUDNN.passes(Cudnn(True), *shape):
         return (Cudnn(True),)
     ours = next((x for x in map(Flash, tile_sizes(features)) if FLASH.passes(x, *shape)), None)
     has_mask = length <= _LONGEST_MASK and workspace + mask <= room if ours else mask <= 2 * room
     wanted = [Cudnn(False)] * (workspace <= room) + [Cudnn(True)] * has_mask
-    found = [x for x in wanted if CUDNN.passes(x, *shape)]
+    found = [x for x in wanted if not looks_ahead and CUDNN.passes(x, *shape)]
     if ours or Cudnn(True) in found:
         return (*found, ours) if ours else tuple(found)
     if length >= _SHORTEST_SPARSE:
@@ -70,6 +72,7 @@ def attend(
     window: Array,
     scale: float,
     choices: tuple[Kernel, ...],
+    sinks: Array | None = None,
 ) -> Array:
     """As the package's `attend`, with one of the kernels that `kernels_for` gave."""
     axes = Axes.current()
@@ -77,8 +80,10 @@ def attend(
     heads = jax.P(rows, None, axes.tensor if key.shape[2] % shards_along(axes.tensor) == 0 else ())
     specs = heads, jax.P(rows), jax.P()
     fn = kernels.on_each_device(functools.partial(_attend, choices, scale), specs, heads)
-    inputs = padded((query, key, value), MULTIPLE), layout.filled_to(MULTIPLE), jnp.int32(window)
-    return fn(*inputs)[:, : query.shape[1]]
+    if sinks is not None:  # Shaped so that a mesh splits them as it does the queries.
+        sinks = jnp.broadcast_to(jnp.float32(sinks), (len(query), 1, len(sinks)))
+    arrays = padded((query, key, value), MULTIPLE), sinks
+    return fn(arrays, layout.filled_to(MULTIPLE), jnp.int32(window))[:, : query.shape[1]]
 
 
 def choose(choices: tuple[Kernel, ...], layout: Layout, window: Array) -> Array:
@@ -94,31 +99,56 @@ def choose(choices: tuple[Kernel, ...], layout: Layout, window: Array) -> Array:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(choices: Any, scale: float, heads: Any, layout: Layout, window: Array) -> Array:
-    return _forward(choices, scale, heads, layout, window)[0]
+def _attend(choices: Any, scale: float, arrays: Any, layout: Layout, window: Array) -> Array:
+    return _forward(choices, scale, arrays, layout, window)[0]
 
 
-def _forward(choices: Any, scale: float, heads: Any, layout: Layout, window: Array) -> Any:
-    branches = [functools.partial(x.forward, heads, layout, window, scale) for x in choices]
+def _forward(choices: Any, scale: float, arrays: Any, layout: Layout, window: Array) -> Any:
+    heads, sinks = arrays
+
+    def by(kernel: Kernel) -> Any:
+        result, log_totals = kernel.forward(heads, layout, window, scale)
+        if sinks is None:
+            return result, log_totals
+        # With the sinks in both saved arrays, a kernel's backward pass is right as it is.
+        without = log_totals / kernel.log_of_e
+        share = jax.nn.sigmoid(without.mT - sinks)[..., None]
+        totals = kernel.log_of_e * jnp.logaddexp(without, sinks.mT)
+        return (result * share).astype(result.dtype), totals
+
+    branches = [functools.partial(by, kernel) for kernel in choices]
     saved = jax.lax.switch(choose(choices, layout, window), branches)
     result, log_totals = (checkpoint_name(x, MIXED) for x in saved)
-    return result, (heads, layout, window, result, log_totals)
+    return result, (arrays, layout, window, result, log_totals)
 
 
 def _backward(choices: Any, scale: float, saved: Any, by_result: Array) -> Any:
-    heads, layout, window, *results = saved
-    branches = [functools.partial(x.backward, heads, layout, window, scale) for x in choices]
-    return (
-        jax.lax.switch(choose(choices, layout, window), branches, *results, by_result),
-        None,
-        None,
-    )
+    (heads, sinks), layout, window, result, log_totals = saved
+
+    def by(kernel: Kernel, result: Array, log_totals: Array, by_result: Array) -> Any:
+        by_heads = kernel.backward(heads, layout, window, scale, result, log_totals, by_result)
+        if sinks is None:
+            return by_heads, None
+        weights = jnp.exp(sinks - log_totals.mT / kernel.log_of_e)
+        mean_slopes = jnp.sum(jnp.float32(by_result) * result, axis=-1)
+        return by_heads, -(weights * mean_slopes).sum(axis=1, keepdims=True)
+
+    branches, index = [functools.partial(by, x) for x in choices], choose(choices, layout, window)
+    return jax.lax.switch(index, branches, result, log_totals, by_result), None, None
 
 
 _attend.defvjp(_forward, _backward)
 
 
-def _error(kernel: Kernel, dtype: Any, heads: int, kv_heads: int, features: int) -> float:
+def _error(
+    kernel: Kernel,
+    dtype: Any,
+    heads: int,
+    kv_heads: int,
+    features: int,
+    has_sinks: bool = False,
+    looks_ahead: bool = False,
+) -> float:
     """Tries two rows of trees under a window, or of one text if the kernel takes no other."""
     places = np.arange(380)
     # Each tree has a trunk of 20 tokens and two branches.
@@ -128,13 +158,18 @@ def _error(kernel: Kernel, dtype: Any, heads: int, kv_heads: int, features: int)
     if kernel == Cudnn(has_mask=False):
         ends, window = np.full_like(ends, len(places)), len(places)
     layout = Layout(*jnp.broadcast_arrays(places, ends, places, False))
-    rest: Any = {"layout": layout, "window": window, "scale": features**-0.5}
+    if looks_ahead:
+        layout = layout._replace(reach=jnp.minimum(layout.places | 15, layout.ends - 1))
+    shapes = [(2, len(places), x, features) for x in (heads, kv_heads, kv_heads)]
+
+    def through(fn: Any, option: Any, *arrays: Array) -> Array:
+        sinks = 4 + arrays[3] if has_sinks else None  # About as large as the rest of a softmax.
+        return fn(*arrays[:3], layout, window, features**-0.5, option, sinks)
+
     return trials.largest_error(
-        functools.partial(attend, **rest, choices=(kernel,)),
-        functools.partial(tiled.attend, **rest, largest_tile=128),
-        *trials.normal(
-            dtype, *[(2, len(places), x, features) for x in (heads, kv_heads, kv_heads)]
-        ),
+        functools.partial(through, attend, (kernel,)),
+        functools.partial(through, tiled.attend, 128),
+        *trials.normal(dtype, *shapes, *[(heads,)] * has_sinks),
     )
 
 

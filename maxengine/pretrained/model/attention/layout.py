@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -17,12 +18,14 @@ class Layout(NamedTuple):
       ends: As `Forest.ends`.
       positions: Those of the rotary embedding, in which windows are measured.
       padding: As `Forest.padding`.
+      reach: If given, `k <= reach[q]` replaces `k <= q`, so that an image's tokens see each other.
     """
 
     places: Array
     ends: Array
     positions: Array
     padding: Array
+    reach: Array | None = None
 
     @classmethod
     def of(cls, forest: Forest) -> Self:
@@ -35,7 +38,8 @@ class Layout(NamedTuple):
         longer = padded(self, size)
         places = jnp.indices(longer.places.shape)[1]
         ends, is_added = jnp.maximum(longer.ends, places + 1), places >= self.places.shape[1]
-        return longer._replace(places=places, ends=ends, padding=longer.padding | is_added)
+        reach = None if longer.reach is None else jnp.maximum(longer.reach, places)
+        return type(self)(places, ends, longer.positions, longer.padding | is_added, reach)
 
     def is_causal(self, window: Array) -> Array:
         """Returns whether every real token sees all that come before it in its row."""
@@ -45,9 +49,10 @@ class Layout(NamedTuple):
 
 def visible(queries: Layout, keys: Layout, window: Array) -> Array:
     """Returns whether each query sees each key, as [rows, queries, keys]."""
-    query = Layout(*(x[:, :, None] for x in queries))
-    key = Layout(*(x[:, None, :] for x in keys))
-    is_in_its_text = (key.places <= query.places) & (query.places < key.ends)
+    query = jax.tree.map(lambda x: x[:, :, None], queries)
+    key = jax.tree.map(lambda x: x[:, None, :], keys)
+    last = query.places if query.reach is None else query.reach
+    is_in_its_text = (key.places <= last) & (query.places < key.ends)
     return is_in_its_text & (query.positions - key.positions < window)
 
 
@@ -56,10 +61,12 @@ def needed_by_row(layout: Layout, window: Array, size: int) -> Array:
 
     It compares only each tile's least and greatest numbers, so a window may keep a tile in vain.
     """
-    places, ends, positions, _ = (x.reshape(len(x), -1, size) for x in layout)
+    places, ends, positions, _, reach = jax.tree.map(lambda x: x.reshape(len(x), -1, size), layout)
     reaches = places[:, :, None, 0] < ends.max(axis=-1)[:, None]
     is_near = positions.min(axis=-1)[:, :, None] - positions.max(axis=-1)[:, None] < window
-    return jnp.tril(reaches & is_near)
+    if reach is None:
+        return jnp.tril(reaches & is_near)
+    return reaches & is_near & (places[:, None, :, 0] <= reach.max(axis=-1)[:, :, None])
 
 
 def needed_tiles(layout: Layout, window: Array, size: int) -> Array:

@@ -30,6 +30,7 @@ def attend(
     window: Array,
     scale: float,
     largest_tile: int,
+    sinks: Array | None = None,
 ) -> Array:
     """As the package's `attend`, in tiles of at most this many tokens."""
     rows, length, _, features = query.shape
@@ -37,15 +38,15 @@ def attend(
     grouped = query.reshape(rows, length, key.shape[2], -1, features)
     grouped, key, value = padded((grouped, key, value), size)
     layout = layout.filled_to(size)
-    result = _attend(size, scale, grouped, key.swapaxes(1, 2), value.swapaxes(1, 2), layout, window)
+    sinks = None if sinks is None else jnp.float32(sinks).reshape(key.shape[2], 1, -1, 1)
+    heads = grouped, key.swapaxes(1, 2), value.swapaxes(1, 2), sinks
+    result = _attend(size, scale, heads, layout, window)
     return result[:, :length].reshape(query.shape)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(
-    size: int, scale: float, query: Array, key: Array, value: Array, layout: Layout, window: Array
-) -> Array:
-    return _forward(size, scale, query, key, value, layout, window)[0]
+def _attend(size: int, scale: float, heads: Any, layout: Layout, window: Array) -> Array:
+    return _forward(size, scale, heads, layout, window)[0]
 
 
 def _over_needed(needed: Array, size: int, visit: Callable[[Array, Any], Any], carry: Any) -> Any:
@@ -61,13 +62,15 @@ def _tile(x: Array, start: Array, size: int, axis: int = 2) -> Array:
 
 def _mask(own: Layout, layout: Layout, start: Array, window: Array) -> Array:
     """Returns which keys of the tile at `start` the queries of `own` see, shaped as scores are."""
-    keys = Layout(*(_tile(x, start, own.places.shape[1], axis=1) for x in layout))
+    keys = jax.tree.map(lambda x: _tile(x, start, own.places.shape[1], axis=1), layout)
     return visible(own, keys, window)[:, None, :, None, :]
 
 
 def _forward(
-    size: int, scale: float, query: Array, key: Array, value: Array, layout: Layout, window: Array
+    size: int, scale: float, heads: Any, layout: Layout, window: Array
 ) -> tuple[Array, Any]:
+    query, key, value, sinks = heads
+
     def from_tile(tile: tuple[Array, Layout, Array]) -> tuple[Array, Array]:
         queries, own, needed = tile[0].swapaxes(1, 2), tile[1], tile[2]
 
@@ -84,6 +87,8 @@ def _forward(
 
         zeros = jnp.zeros_like(queries, jnp.float32)
         first = zeros[..., :1] + MASKED, zeros[..., :1], zeros
+        if sinks is not None:
+            first = zeros[..., :1] + sinks, zeros[..., :1] + 1, zeros
         peak, total, result = _over_needed(needed, size, visit, first)
         results = (result / total).astype(query.dtype), (peak + jnp.log(total))[..., 0]
         return results[0].swapaxes(1, 2), results[1]
@@ -91,13 +96,13 @@ def _forward(
     needed = needed_tiles(layout, window, size)
     saved = jax.lax.map(from_tile, (*split((query, layout), size), needed))
     result, log_totals = (checkpoint_name(x, MIXED) for x in saved)
-    return join(result), (query, key, value, layout, window, needed, result, log_totals)
+    return join(result), (heads, layout, window, needed, result, log_totals)
 
 
 def _backward(size: int, scale: float, saved: Any, cotangent: Array) -> tuple[Any, ...]:
-    query, key, value, layout, window, needed, results, log_totals = saved
+    (query, key, value, sinks), layout, window, needed, results, log_totals = saved
 
-    def from_tile(sums: tuple[Array, Array], tile: Any) -> tuple[tuple[Array, Array], Array]:
+    def from_tile(sums: tuple[Array, Array], tile: Any) -> tuple[tuple[Array, Array], Any]:
         queries, by_result, result = (x.swapaxes(1, 2) for x in tile[:3])
         own, needed, log_total = tile[3:]
         mean_slope = jnp.sum(jnp.float32(by_result) * result, axis=-1, keepdims=True)
@@ -123,12 +128,17 @@ def _backward(size: int, scale: float, saved: Any, cotangent: Array) -> tuple[An
 
         first = jnp.zeros_like(queries, jnp.float32), *sums
         by_queries, by_key, by_value = _over_needed(needed, size, visit, first)
-        return (by_key, by_value), by_queries.astype(query.dtype).swapaxes(1, 2)
+        by_sinks = None
+        if sinks is not None:
+            by_sinks = -(jnp.exp(sinks - log_total[..., None]) * mean_slope).sum(axis=(0, 2))
+        return (by_key, by_value), (by_queries.astype(query.dtype).swapaxes(1, 2), by_sinks)
 
     zeros = jnp.zeros_like(key, jnp.float32), jnp.zeros_like(value, jnp.float32)
     tiles = *split((query, cotangent), size), results, split(layout, size), needed, log_totals
-    (by_key, by_value), by_query = jax.lax.scan(from_tile, zeros, tiles)
-    return join(by_query), by_key.astype(key.dtype), by_value.astype(value.dtype), None, None
+    (by_key, by_value), (by_query, by_sinks) = jax.lax.scan(from_tile, zeros, tiles)
+    by_sinks = None if sinks is None else by_sinks.sum(axis=0)[:, None]
+    by_heads = join(by_query), by_key.astype(key.dtype), by_value.astype(value.dtype), by_sinks
+    return by_heads, None, None
 
 
 _attend.defvjp(_forward, _backward)

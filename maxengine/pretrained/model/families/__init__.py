@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from maxengine.pretrained.model import packed
 from maxengine.pretrained.model.config import Config, Unsupported
 from maxengine.pretrained.model.families.gemma3 import Gemma3
-from maxengine.pretrained.model.families.gemma4 import Gemma4
+from maxengine.pretrained.model.families.gemma4 import Gemma4, Gemma4Unified
+from maxengine.pretrained.model.families.gpt_oss import GptOss
 from maxengine.pretrained.model.families.llama import Llama
 from maxengine.pretrained.model.families.mistral import Mistral
 from maxengine.pretrained.model.families.qwen2 import Qwen2
@@ -33,6 +35,9 @@ FAMILIES: dict[str, type[Config]] = {
     "gemma3_text": Gemma3,
     "gemma4": Gemma4,
     "gemma4_text": Gemma4,
+    "gemma4_unified": Gemma4Unified,
+    "gemma4_unified_text": Gemma4Unified,
+    "gpt_oss": GptOss,
 }
 
 
@@ -43,7 +48,8 @@ def read_config(folder: Path) -> Config:
     raw = read_json(folder / "config.json")
     if (family := raw.get("model_type")) not in FAMILIES:
         raise _refusal(folder, Unsupported("model_type", family, list(FAMILIES)))
-    _refuse_quantized(folder, raw)
+    of_nvidia = folder / "hf_quant_config.json"
+    packing = packed.settings_of(folder, raw, read_json(of_nvidia) if of_nvidia.exists() else None)
     if raw.get("auto_map"):
         raise _refusal(folder, Unsupported("auto_map", raw["auto_map"]))
     filled = AutoConfig.for_model(**raw)  # It fills in defaults, and runs no model's code.
@@ -56,25 +62,11 @@ def read_config(folder: Path) -> Config:
         is_tied=bool(filled.tie_word_embeddings),
         end_tokens=_end_tokens(folder, raw.get("eos_token_id", text.eos_token_id)),
         dtype=_dtype_in(raw) or _dtype_in(raw.get("text_config") or {}) or "float32",
+        packing=json.dumps(packing),
     )
     for setting in config.unsupported():
         raise _refusal(folder, setting)
     return config
-
-
-def _refuse_quantized(folder: Path, raw: dict[str, Any]) -> None:
-    """NVIDIA's folders say how they are quantised in a file beside the config."""
-    parts = raw, raw.get("text_config") or {}
-    where = "quantization_config"
-    found = next(filter(None, (x.get(where) for x in parts)), None)
-    if not found and (folder / (where := "hf_quant_config.json")).exists():
-        found = read_json(folder / where).get("quantization") or {"quant_algo": "unknown"}
-    if found:
-        method = isinstance(found, dict) and (found.get("quant_algo") or found.get("quant_method"))
-        raise ValueError(
-            f"{folder} is quantised, as {method or 'unknown'!s:.30} by its {where}, which is not "
-            "implemented. Load the model's bfloat16 release, with quantize='nf4' to save memory."
-        )
 
 
 def _refusal(folder: Path, setting: Unsupported) -> ValueError:

@@ -1,6 +1,7 @@
 """Gemma 4, with an input for each layer, keys and values that layers share, and experts."""
 
 from collections.abc import Hashable, Iterator
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from flax import nnx
@@ -22,7 +23,12 @@ _OF_KEYS = "k_proj", "v_proj", "k_norm", "v_norm"
 class Gemma4(Config):
     architecture = "Gemma4"
     activation_key = "hidden_activation"
-    other_parts = "vision_tower", "audio_tower", "embed_vision", "embed_audio"
+    other_parts: ClassVar[tuple[str, ...]] = (
+        "vision_tower",
+        "audio_tower",
+        "embed_vision",
+        "embed_audio",
+    )
 
     @property
     def embedding_scale(self) -> float:
@@ -76,6 +82,21 @@ class Gemma4(Config):
 
     def layer_inputs(self, parts: Parts) -> nnx.Module | None:
         return LayerInputs(parts, self) if self.given["hidden_size_per_layer_input"] else None
+
+
+class Gemma4Unified(Gemma4):
+    """The 12B, which has neither experts nor an input for each layer."""
+
+    architecture = "Gemma4Unified"
+    other_parts = "embed_vision", "vision_embedder", "embed_audio"
+
+    @property
+    def given(self) -> dict[str, Any]:
+        return super().given | {
+            "enable_moe_block": False,
+            "hidden_size_per_layer_input": 0,
+            "vocab_size_per_layer_input": 0,
+        }
 
 
 class Gemma4Attention(Attention):
