@@ -66,6 +66,7 @@ test-serving: $(VENV)/installed-dev $(TORCH)/bin/trl $(LLAMA_CPP)/installed
 fixtures: $(TORCH)/bin/trl
 	$(TORCH)/bin/python tests/pretrained/with_torch.py fixtures
 	$(TORCH)/bin/python tests/pretrained/torch_packed.py
+	$(TORCH)/bin/python tests/pretrained/torch_images.py fixtures
 
 # The accelerators' compilers need no device. Their plugins ask a cloud's metadata address for
 # one, so each has an environment of its own and runs where there is no network.
@@ -119,7 +120,7 @@ bench-%: $(VENV)/installed-examples
 
 bench-trl: $(TORCH)/bin/trl
 	$(WITH_TORCH) $(MAKE) bench-tuning bench-groups bench-lengths bench-uneven_answers bench-pretrained \
-		bench-families bench-branches
+		bench-families bench-branches bench-images
 
 # Tunix pins jax, so it gets another environment.
 bench-tunix:

@@ -4,7 +4,7 @@ A document is a tree with no branch. A group is a prompt with a branch for each 
 """
 
 import dataclasses
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +28,29 @@ def previous_in_document(padding: Array, segment_ids: Array | None = None) -> Ar
     return jnp.where(take(segment_ids, previous) == segment_ids, previous, -1)
 
 
+class Images(NamedTuple):
+    """A batch's "images": the vectors that replace some tokens' embeddings.
+
+    Column `c` is about column `c` of the batch's `prompt`, or of its `tokens` if it has none.
+
+    Attributes:
+      embeddings: [rows, columns, width].
+      cells: [rows, columns, 2]. Each token's row and column in its image, or -1 if it is text.
+    """
+
+    embeddings: Any
+    cells: Any
+
+    @property
+    def are_here(self) -> Array:
+        return self.cells[..., 0] >= 0
+
+    @property
+    def end_here(self) -> Array:
+        """Whether each token is the last of a run of one image's tokens."""
+        return self.are_here & (jnp.roll(self.cells, -1, axis=1).max(axis=-1) <= 0)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Forest:
@@ -39,6 +62,7 @@ class Forest:
       positions: Each token's position in its own text.
       parents: The place of the token before each in its own text, or -1.
       levels: 1 if no tree has a branch, 2 for trunks with branches, and so on.
+      images: With a column for each place, if there are any.
     """
 
     tokens: Array
@@ -46,6 +70,7 @@ class Forest:
     positions: Array
     parents: Array
     levels: int = dataclasses.field(metadata={"static": True})
+    images: Images | None = None
 
     @classmethod
     def of(
@@ -77,6 +102,21 @@ class Forest:
         forest = cls(moved(tokens, 0), is_spare, jnp.zeros_like(parents), parents, levels)
         positions = forest.depths if positions is None else moved(positions, 0)
         return dataclasses.replace(forest, positions=positions), places, sources
+
+    def with_images(self, images: Images | None, sources: Array, width: int) -> Self:
+        """Moves images as `of` has moved their tokens, from rows of this `width` by `sources`."""
+        if images is None:
+            return self
+        columns, (rows, own) = images.cells.shape[1], jnp.divmod(sources, width)
+        at = rows * columns + jnp.minimum(own, columns - 1)
+        embeddings, cells = (take(jnp.reshape(x, (len(at), -1, x.shape[2])), at) for x in images)
+        cells = jnp.where((self.padding | (own >= columns))[..., None], -1, cells)
+        return dataclasses.replace(self, images=Images(embeddings, cells))
+
+    def sums_before(self, x: Array) -> Array:
+        """Returns, for each token, the sum of `x` over those before it in its own text."""
+        closed = jax.vmap(lambda ends, y: jnp.bincount(ends, y, length=len(y)))(self.ends, x)
+        return jnp.cumsum(x - closed, axis=1) - x
 
     @property
     def segment_ids(self) -> Array:

@@ -184,6 +184,26 @@ def lagging(directory, index):
     return {"cut": run("cut"), "whole": run("whole")}
 
 
+def streaming(directory, index):
+    from drawn import example, picture
+    from helpers import DATA
+    from maxengine.post_training import SFTEngine
+    from maxengine.pretrained import LoRA, chat_batches, load
+
+    def run(name, until_step=None):
+        options = {"images": True, "lora": LoRA(2), "mesh": mesh_of([0, 0, 1, 1])}
+        model = load(DATA / "images" / "gemma4", **options)
+        source = (example(*[picture(9, 9, x)] * (x % 2), answer="ab") for x in range(60))
+        batches = chat_batches(source, model.processor, length=256, rows=2, stream=True)
+        checkpoints = Checkpoints(f"{directory}/{name}", every=99)
+        engine = SFTEngine(model, optax.adam(0.01))
+        history = engine.fit(batches, until_step=until_step, checkpoints=checkpoints)
+        return {key: history[key].tolist() for key in ("loss", "weight")}
+
+    run("cut", until_step=3)
+    return {"cut": run("cut"), "whole": run("whole")}
+
+
 if __name__ == "__main__":
     faulthandler.dump_traceback_later(300, exit=True)  # So that a deadlock says where it is.
     role, directory, index = sys.argv[1:]

@@ -8,7 +8,7 @@ import nbformat
 import pytest
 
 import maxengine
-from helpers import TESTS, run_python
+from helpers import DATA, TESTS, run_python
 from maxengine import callbacks, post_training, pretrained, tune
 from tiny import SMOLLM2, shallow_smollm2
 
@@ -27,6 +27,7 @@ def test_the_code_of_a_page_runs_as_one_script(tmp_path, page):
     code = code_of(page)
     if SMOLLM2 in code:
         code = code.replace(SMOLLM2, str(shallow_smollm2(tmp_path / "smollm2")))
+    code = code.replace("HuggingFaceTB/SmolVLM-256M-Instruct", str(DATA / "images" / "gemma4"))
     (script := tmp_path / "page.py").write_text(f"{code}\nprint('The end.')\n")
     assert run_python(script, cwd=tmp_path).endswith("The end.\n")
 

@@ -199,8 +199,8 @@ class Batch:
 
     def required_fields(self) -> dict[int, MustRead]:
         """Returns the keys that are `MustRead`, by the indices of their leaves."""
-        keys = (getattr(path[-1], "key", None) if path else None for path in self._paths())
-        return {index: key for index, key in enumerate(keys) if isinstance(key, MustRead)}
+        keys = ((i, getattr(x, "key", None)) for i, path in enumerate(self._paths()) for x in path)
+        return {index: key for index, key in keys if isinstance(key, MustRead)}
 
     def replace(self, leaves: list[PyTree]) -> "Batch":
         batch = Batch(leaves, self.treedef, self.stacked)

@@ -17,7 +17,7 @@ from maxengine.post_training._layout import LaidOut
 from maxengine.post_training._metrics import MeanOrNan, describe_answers
 from maxengine.post_training._reference import frozen
 from maxengine.post_training._sizing import any_width
-from maxengine.post_training._tokens import Fields, field
+from maxengine.post_training._tokens import Fields, field, images_in
 
 
 class DistillEngine(TokenEngine[M]):
@@ -69,6 +69,11 @@ class DistillEngine(TokenEngine[M]):
     @any_width
     def loss(self, model: M, batch: Fields) -> tuple[Mean, dict[str, Mean]]:
         field(batch, "loss_mask")  # Without one, the prompts would be learned too.
+        if images_in(batch) is not None:
+            raise ValueError(
+                "The batch's images were encoded for one model, so a teacher cannot be given them. "
+                "Distil on text, or train with an SFTEngine on the teacher's answers."
+            )
         layout = self._lay_out(batch, model, teacher := frozen(self.teacher))
         ours, project_ours, size = self._halves(model, layout)
         theirs, project_theirs, their_size = self._halves(teacher, layout)

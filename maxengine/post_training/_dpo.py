@@ -13,7 +13,7 @@ from maxengine import Mean
 from maxengine.post_training._engine import M, coefficient
 from maxengine.post_training._reference import ReferenceEngine
 from maxengine.post_training._sizing import SizedBatch, any_width, size_of, with_width
-from maxengine.post_training._tokens import Fields, field, is_grouped, nan_if_packed
+from maxengine.post_training._tokens import Fields, field, images_in, is_grouped, nan_if_packed
 
 
 class DPOEngine(ReferenceEngine[M]):
@@ -116,4 +116,6 @@ def _paired(batch: Fields) -> Fields:
 
     names = {"tokens", "loss_mask", *parts[0], *parts[1]}
     fields = {name: stacked(name) for name in sorted(names)}
-    return SizedBatch({"prompt": batch["prompt"], **fields}, size_of(batch))
+    return SizedBatch(
+        {"prompt": batch["prompt"], "images": images_in(batch), **fields}, size_of(batch)
+    )

@@ -46,6 +46,7 @@ class LaidOut(NamedTuple):
         given = batch.get("positions")
         positions = None if given is None else jnp.broadcast_to(given, tokens.shape)
         forest, places, sources = Forest.of(tokens, padding, parents, positions, levels, shape)
+        forest = forest.with_images(_tokens.images_in(batch), sources, tokens.shape[1])
 
         is_first = take(forest.parents, places).reshape(tokens.shape) < 0
         mask = jnp.where(padding | is_first, jnp.zeros_like(counts), counts)
@@ -81,6 +82,11 @@ class LaidOut(NamedTuple):
     @classmethod
     def _groups_as_rows(cls, batch: Fields) -> Self:
         """Gives each answer a row, after a copy of its prompt."""
+        if _tokens.images_in(batch) is not None:
+            raise ValueError(
+                "Groups with images need a model that is given forests. Use one from load, and "
+                "override neither logits nor hidden_states."
+            )
         prompt, answers, counts = _parts_of_groups(batch)
         prompt = take(prompt, jnp.argsort(prompt >= 0, axis=1, stable=True))  # Its padding first.
         prompt, width = prompt.repeat(answers.shape[1], axis=0), prompt.shape[1]

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from maxengine._forest import PADDING
+from maxengine._forest import PADDING, Images
 from maxengine._sharding.processes import gather_arrays
 from maxengine._state.graph import is_abstract, under_transform
 from maxengine._step.microbatches import count_microbatches
@@ -154,7 +154,8 @@ def _with_widths(batch: Fields, widths: list[int]) -> Fields:
 
     def of_part(part: Fields) -> Fields:
         width, shape = widths.pop(0), part["tokens"].shape
-        per_token = (name for name, x in part.items() if name != "prompt" and np.shape(x) == shape)
+        arrays = {k: x for k, x in part.items() if k != "prompt" and not isinstance(x, Images)}
+        per_token = (name for name, x in arrays.items() if np.shape(x) == shape)
         return {**part, **{name: with_width(part[name], name, width) for name in per_token}}
 
     if is_grouped(batch):

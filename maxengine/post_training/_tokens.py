@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from maxengine._forest import Images
+
 PyTree: TypeAlias = Any  # Any tree of containers, with arrays as leaves.
 Fields: TypeAlias = Mapping[str, PyTree]  # The user's own fields, whatever they are.
 
@@ -100,6 +102,11 @@ def get(batch: Fields, name: str, default: PyTree) -> PyTree:
     return default if batch.get(name) is None else batch[name]
 
 
+def images_in(batch: Fields) -> Images | None:
+    """A field of this name may also be a user's own, for an override of `logits`."""
+    return batch["images"] if isinstance(batch.get("images"), Images) else None
+
+
 def is_grouped(batch: Fields) -> bool:
     """A grouped batch holds each prompt once: `prompt` is [G, P], and `tokens` is [G, n, A]."""
     return batch.get("prompt") is not None
@@ -111,7 +118,7 @@ def with_usual_fields(batch: Fields) -> Fields:
     It computes with NumPy on NumPy's arrays, so that on the host it compiles nothing.
     """
     tokens, mask, added = field(batch, "tokens"), batch.get("attention_mask"), {}
-    xp: PyTree = np if all(isinstance(x, np.ndarray) for x in batch.values()) else jnp
+    xp: PyTree = np if all(isinstance(x, np.ndarray | Images) for x in batch.values()) else jnp
     if batch.get("position_ids") is not None:
         raise ValueError(
             'The batch has "position_ids", which would be ignored. Name it "positions".'

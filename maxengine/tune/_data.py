@@ -13,6 +13,7 @@ from typing import Any
 from maxengine.pretrained.data.columns import USE_CONVERT, fields_of
 from maxengine.pretrained.data.forms import example_in
 from maxengine.pretrained.data.records import FORMATS, Source, format_of
+from maxengine.pretrained.data.tags import with_tags
 from maxengine.tune._options import Function
 
 USERS_MODULE = "_maxengine_user_"  # The start of the name of each file that `function_of` runs.
@@ -112,6 +113,7 @@ def function_of(option: str, given: Function, *arguments: str) -> Callable[..., 
 
 def reference_in(example: Any) -> str:
     """Returns an example's "answer", or else the answer that SFT would learn from it."""
+    example, _ = with_tags(example, lambda image: 1)  # This leaves only text.
     answer = fields_of(example).get("answer") if isinstance(example, dict) else None
     if answer is None:
         try:

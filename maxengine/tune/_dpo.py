@@ -31,6 +31,7 @@ def dpo(
     learning_rate: float | None = None,
     rank: int | None = None,
     convert: Function | None = None,
+    image_tokens: int | None = None,
     held_out: float | None = None,
     microbatches: int | None = None,
     quantize: Quantize | None = None,
@@ -52,5 +53,5 @@ def dpo(
     training, evaluation = job.chat_batches()
     epochs, steps = job.epochs(training)
     make_engine = functools.partial(DPOEngine, tx=job.adamw(4e-5, steps), beta=beta, clip_norm=1.0)
-    job.plan(make_engine, next(iter(training)), steps)
+    job.plan(make_engine, training.shapes(), steps)
     return None if dry_run else job.run(job.load(), training, evaluation, epochs=epochs)

@@ -25,6 +25,7 @@ def grpo(
     learning_rate: float | None = None,
     rank: int | None = None,
     convert: Function | None = None,
+    image_tokens: int | None = None,
     held_out: float | None = None,
     microbatches: int | None = None,
     quantize: Quantize | None = None,
@@ -58,7 +59,11 @@ def grpo(
         return None
 
     engine = job.load()
-    options = {"tokenizer": engine.model.tokenizer, "reward": task.reward, "seed": seed}
+    options = {
+        "tokenizer": engine.model.processor or engine.model.tokenizer,
+        "reward": task.reward,
+        "seed": seed,
+    }
     options["max_tokens"] = task.max_tokens
     training = rollouts(engine, task.training, n=n, rows=rows, refill=True, **options)
     # Each of these rows has a prompt of its own, so fewer fit than a step has answers.

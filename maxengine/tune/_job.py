@@ -15,6 +15,7 @@ from maxengine import Checkpoints, History
 from maxengine.callbacks import Track
 from maxengine.post_training import TokenEngine
 from maxengine.pretrained import Decoder, LoRA, chat_batches, export, load
+from maxengine.pretrained.model.vision.families import NoImages
 from maxengine.tune import _data, _options, _sizes, _trackers
 from maxengine.tune._folder import CARD, PLOT, RUN, Folder, card_of
 
@@ -23,6 +24,7 @@ MakeEngine = Callable[..., TokenEngine]
 
 _ALPHA = 32  # With it fixed, the best rate hardly depends on the rank.
 _WIDTH = 4096  # That of an 8B, for which the default rates are given.
+_IMAGE_TOKENS = 1088  # SmolVLM's own. Qwen's is 16,384, which a photograph would reach.
 _NOT_SETTINGS = "out", "track", "dry_run"
 _MAY_CHANGE = "data", "microbatches"  # The data is known by its contents, wherever it is.
 _FIGURES = "loss", "accuracy", "reward", "answer_length", "cut_off"
@@ -55,7 +57,11 @@ class Job:
         self._take_the_runs_settings()
         self.source = _data.source_of(given["data"])
         self.convert = given["convert"] and _data.function_of("convert", given["convert"], "record")
-        self.planned: Decoder = nnx.eval_shape(lambda: load(given["model"]))
+        try:  # The tower is loaded only if the data turns out to have images.
+            self.planned: Decoder = nnx.eval_shape(lambda: load(given["model"], images=True))
+            self.planned.processor.limit(self._settings["image_tokens"] or _IMAGE_TOKENS)
+        except NoImages:
+            self.planned = nnx.eval_shape(lambda: load(given["model"]))
         if self.planned.tokenizer is None:
             raise ValueError(f"{given['model']} has no tokenizer. Save the model's own there.")
         if not self.planned.has_adapters:
@@ -83,6 +89,13 @@ class Job:
             self._settings[name], self._reasons[name] = default, reason
         return self._settings[name]
 
+    def note_images(self, has_any: bool) -> None:
+        """Turns images on if the data has any."""
+        if has_any:
+            self.choose("image_tokens", _IMAGE_TOKENS, "the data has images")
+        elif self._settings["image_tokens"] is not None:
+            raise ValueError("The data has no images, so image_tokens has no effect. Leave it out.")
+
     def held_out(self, examples: int) -> int:
         """Returns how many of the examples to evaluate on."""
         given = self.choose("held_out", _sizes.held_out_of(examples), f"of {examples:,} examples")
@@ -103,7 +116,10 @@ class Job:
         settings, context = self._settings, self.planned.config.positions
         options = {name: settings[name] for name in ("overlong", "seed")}
         options |= {"length": min(settings["length"] or context, context), "convert": self.convert}
-        data = chat_batches(self.source, self.planned.tokenizer, rows=1, **options)
+        data = chat_batches(
+            self.source, self.planned.processor or self.planned.tokenizer, rows=1, **options
+        )
+        self.note_images(data.processor is not None)
         if data.has_pairs != (self._command == "dpo"):
             kind, command = ("pairs", "dpo") if data.has_pairs else ("no rejected answers", "sft")
             raise ValueError(f"The data has {kind}, so it is for {command}, not {self._command}.")
@@ -149,6 +165,7 @@ class Job:
         settings, devices = self._settings, jax.device_count()
         model = load(
             self._given["model"],
+            images=settings["image_tokens"] is not None,
             tokenizer=self.planned.tokenizer,
             dtype=settings["dtype"],
             quantize=None if quantize == "none" else quantize,  # type: ignore[arg-type]
@@ -169,7 +186,9 @@ class Job:
         shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), batch)
 
         def report(quantize: str, count: int) -> dict[str, int]:
-            return nnx.eval_shape(lambda: self._engine(make, quantize, count)).memory_report(shapes)
+            engine = nnx.eval_shape(lambda: self._engine(make, quantize, count))
+            need = engine.memory_report(shapes)
+            return need | {"total": need["total"] + engine.model.tower_bytes}
 
         fixed = settings["quantize"] or self.planned.quantize
         counts = [given] if given else [x for x in range(1, rows + 1) if rows % (unit * x) == 0]
@@ -204,7 +223,11 @@ class Job:
     def load(self) -> Any:
         """Downloads the weights, and returns the engine that `plan` has sized."""
         settings = self._settings
-        return self._engine(self._make_engine, settings["quantize"], settings["microbatches"])
+        engine = self._engine(self._make_engine, settings["quantize"], settings["microbatches"])
+        if (processor := engine.model.processor) is not None:
+            processor.limit(settings["image_tokens"])
+            self.planned.processor.take_tower_of(processor)
+        return engine
 
     def run(self, engine: TokenEngine, training: Any, held_out: Any, **options: Any) -> History:
         """Trains or resumes, and writes the folder. `options` are for `fit`."""

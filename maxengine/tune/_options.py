@@ -16,7 +16,8 @@ Dtype: TypeAlias = Literal["bfloat16", "float16", "float32"]
 Tracker: TypeAlias = Literal["wandb", "trackio", "mlflow"]
 Tuner = TypeVar("Tuner", bound=Callable[..., Any])
 
-_COUNTS = "rank", "epochs", "steps", "length", "rows", "microbatches", "n", "max_tokens"
+_COUNTS = ["rank", "epochs", "steps", "length", "rows", "microbatches", "n"]
+_COUNTS += "max_tokens", "image_tokens"
 _HELP = """
       model: A name on huggingface.co, or a folder. An adapter is trained further.
       data: A file, a folder of files, a pattern, or the name of a data set on huggingface.co.
@@ -24,6 +25,7 @@ _HELP = """
       learning_rate: The highest. By default it goes by the model's width.
       rank: Of the new adapters. By default 16.
       convert: file.py:function, which returns a record in a known form, or None to leave it out.
+      image_tokens: About the most for one image, which is shrunk to that. By default 1,088.
       held_out: How many examples to evaluate on, or a share such as 0.1.
       microbatches: The parts of each step. By default as few as fit in memory.
       quantize: How to store the base. By default nf4 only if nothing else fits.

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxengine.pretrained.data.tokenizing import naming
+from maxengine.pretrained.data.pictures import Pictures
+from maxengine.pretrained.data.records import Located, naming
 from maxengine.pretrained.rl.prompts import Prompt, read_prompts
 from maxengine.pretrained.rl.rewards import Rewards
 from maxengine.tune._data import exact_match, function_of, reference_in
@@ -22,6 +23,7 @@ class Task(NamedTuple):
     Attributes:
       longest: The tokens in the longest prompt.
       max_tokens: The most in an answer.
+      pictures: Those of the prompts.
     """
 
     training: list[Any]
@@ -29,12 +31,14 @@ class Task(NamedTuple):
     reward: Any
     longest: int
     max_tokens: int
+    pictures: Pictures
 
     def shapes(self, rows: int, n: int) -> dict[str, np.ndarray]:
         """Returns a batch of the largest size."""
         tokens = np.zeros((rows, n, self.max_tokens), np.int32)
         batch = {"prompt": np.zeros((rows, self.longest), np.int32), "tokens": tokens}
-        return batch | {"loss_mask": tokens > 0, "advantages": np.zeros((rows, n), np.float32)}
+        batch |= {"loss_mask": tokens > 0, "advantages": np.zeros((rows, n), np.float32)}
+        return self.pictures.in_batch(batch, encodes=False)
 
 
 def task_of(job: Job, reward: Function | None, seed: int) -> Task:
@@ -43,6 +47,7 @@ def task_of(job: Job, reward: Function | None, seed: int) -> Task:
     Rewards(function, None, None)  # This checks it.
     tokenizer, template = job.planned.tokenizer, job.planned.vocabulary.template
     prompts = read_prompts(job.source, template, job.convert, None, job.planned)
+    job.note_images(bool(prompts.pictures))
     usual, reason = _ANSWER, "for your reward"
     if function is exact_match:
         usual = _room_for_references(prompts.kept, tokenizer)
@@ -52,19 +57,20 @@ def task_of(job: Job, reward: Function | None, seed: int) -> Task:
 
     by_prompt = collections.defaultdict(list)
     for prompt in prompts.kept:
-        by_prompt[prompt.ids.tobytes()].append(prompt.record)
+        by_prompt[prompt.tokens.tobytes()].append(Located(prompt.place, prompt.record))
     groups, count = list(by_prompt.values()), job.held_out(len(by_prompt))
     np.random.default_rng(seed).shuffle(groups)  # type: ignore[arg-type]
     training, held_out = (
         [x for own in part for x in own] for part in (groups[count:], groups[:count])
     )
     longest = max(len(prompt.ids) for prompt in prompts.kept)
-    first = template.encoder.decode(prompts.kept[0].ids)
+    first = prompts.pictures.decoded(prompts.kept[0].tokens)
     text = f"{len(training):,} prompts of up to {longest:,} tokens. The first:\n  {first[-400:]!r}"
     if function is exact_match:
         text += f"\nIts reward is 1 for the answer {reference_in(prompts.kept[0].record)[:400]!r}."
     job.describe(text, prompts.of_records, {"examples": len(training), "held out": len(held_out)})
-    return Task(training, held_out, function, longest, job.choose("max_tokens", usual, reason))
+    max_tokens = job.choose("max_tokens", usual, reason)
+    return Task(training, held_out, function, longest, max_tokens, prompts.pictures)
 
 
 def _room_for_references(prompts: list[Prompt], tokenizer: Any) -> int:

@@ -30,6 +30,7 @@ def sft(
     learning_rate: float | None = None,
     rank: int | None = None,
     convert: Function | None = None,
+    image_tokens: int | None = None,
     held_out: float | None = None,
     microbatches: int | None = None,
     quantize: Quantize | None = None,
@@ -50,5 +51,5 @@ def sft(
     training, evaluation = job.chat_batches()
     epochs, steps = job.epochs(training)
     make_engine = functools.partial(SFTEngine, tx=job.adamw(2e-4, steps), clip_norm=1.0)
-    job.plan(make_engine, next(iter(training)), steps)
+    job.plan(make_engine, training.shapes(), steps)
     return None if dry_run else job.run(job.load(), training, evaluation, epochs=epochs)

@@ -13,18 +13,25 @@ from maxengine.tune._sizes import usual_dtype
 
 
 def chat(
-    model: str, *, system: str | None = None, max_tokens: int = 512, temperature: float = 0.0
+    model: str,
+    *,
+    system: str | None = None,
+    image: list[str] | None = None,
+    max_tokens: int = 512,
+    temperature: float = 0.0,
 ) -> None:
     """Answers each line that you type. An empty line starts a new conversation, and Ctrl-D ends.
 
     Args:
       model: The folder of a job or of an export, or a name on huggingface.co.
       system: A system message to start each conversation with.
+      image: The file of an image to start each conversation with. It can be given again.
       max_tokens: The most in an answer.
       temperature: 0 always takes the most likely token.
     """
-    planned = nnx.eval_shape(lambda: pretrained.load(model))
-    loaded, key = pretrained.load(model, dtype=usual_dtype(planned)), jax.random.key(0)
+    planned = nnx.eval_shape(lambda: pretrained.load(model, images=bool(image)))
+    loaded = pretrained.load(model, images=bool(image), dtype=usual_dtype(planned))
+    key = jax.random.key(0)
     start = [{"role": "system", "content": system}] if system else []
     messages, options = start, {"max_tokens": max_tokens, "temperature": temperature}
     while True:
@@ -36,7 +43,8 @@ def chat(
             messages = start
             continue
         messages, key = [*messages, {"role": "user", "content": line}], jax.random.split(key)[0]
-        [answer] = pretrained.chat(loaded, [messages], key=key, **options)  # type: ignore[arg-type]
+        prompt = {"prompt": messages, "images": image}
+        [answer] = pretrained.chat(loaded, [prompt], key=key, **options)  # type: ignore[arg-type]
         print(answer, flush=True)
         messages = (
             [*messages, {"role": "assistant", "content": answer}] if answer.strip() else start

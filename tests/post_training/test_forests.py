@@ -64,6 +64,8 @@ def loss_and_gradients(engine, batch):
         ("gemma3", {"remat": "offload"}, {}),
         ("gemma4", {}, {}),
         ("gemma4_moe", {"remat": True}, {}),
+        ("gpt_oss", {}, {}),
+        ("gemma4_unified", {}, {}),
         ("qwen3_moe", {"quantize": "int8"}, {}),
         ("qwen3_5", {}, {}),
         ("qwen3_5_moe", {"remat": True, "quantize": "nf4"}, {"fsdp": 2, "model": 2}),

@@ -110,6 +110,45 @@ def test_results_and_gradients_are_the_dense_ones(
 
 
 @pytest.mark.parametrize(
+    ("kernel", "looks_ahead"),
+    [("dense", True), ("tiled", True), (Flash(32), True), (Cudnn(True), False)],
+    ids=str,
+)
+def test_sinks_and_tokens_that_look_ahead_give_the_written_out_softmax(kernel, looks_ahead):
+    rng, places = np.random.default_rng(0), np.arange(150)
+    *arrays, cotangent = (rng.normal(size=(1, 150, x, 8)) for x in (4, 2, 2, 4))
+    # Two documents, each with a picture that spans several tiles.
+    ends, reach = np.where(places < 90, 90, 150), places.copy()
+    if looks_ahead:
+        reach[10:75], reach[95:140] = 74, 139
+    layout = Layout(*(jnp.asarray(x)[None] for x in (places, ends, places, places < 0)))
+    layout = layout._replace(reach=jnp.asarray(reach)[None] if looks_ahead else None)
+    sees = (places <= reach[:, None]) & (ends == ends[:, None]) & (places[:, None] - places < 50)
+
+    def written_out(query, key, value, sinks):
+        scores = SCALE * jnp.einsum("rqhf,rshf->rhqs", query, key.repeat(2, axis=2))
+        weights = jnp.exp(scores) * sees
+        weights /= weights.sum(axis=-1, keepdims=True) + jnp.exp(sinks)[:, None, None]
+        return jnp.einsum("rhqs,rshf->rqhf", weights, value.repeat(2, axis=2))
+
+    def ours(query, key, value, sinks):
+        inputs = query, key, value, layout, 50, SCALE
+        if kernel == "dense":
+            return attention.attend(*inputs, sinks)
+        if kernel == "tiled":
+            return tiled.attend(*inputs, 16, sinks)
+        return fused.attend(*inputs, (kernel,), sinks)
+
+    def results(fn):
+        result, pull_back = jax.vjp(fn, *map(jnp.float32, arrays), jnp.arange(1.0, 5.0))
+        return result, *pull_back(jnp.float32(cotangent))
+
+    found, expected = (jax.jit(results, static_argnums=0)(fn) for fn in (ours, written_out))
+    for actual, wanted in zip(found, expected, strict=True):
+        np.testing.assert_allclose(actual, wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize(
     ("forks", "window", "count"),
     [
         ({}, 99, 36),

@@ -244,6 +244,7 @@ def test_transformers_and_peft_load_the_exports(tmp_path):
     models["experts"] = tuned("qwen3_moe", ["all-linear", "experts", "gate"])
     models["experts-of-qwen3_5"] = tuned("qwen3_5_moe", ["experts.gate_up_proj"])
     models["experts-of-gemma4"] = tuned("gemma4_moe", ["q_proj", "experts", "router.proj"])
+    models["experts-of-gpt-oss"] = tuned("gpt_oss", ["q_proj", "experts"])
     models |= {f"new-{x}": with_a_new_token(tmp_path, x) for x in ("llama", "llama3", "gemma3")}
     outputs, expected = {name: logits_of(model) for name, model in models.items()}, {}
     for name in "llama3", "llama", "gemma3", "gemma3_with_vision", "qwen3_moe", "qwen3_5":

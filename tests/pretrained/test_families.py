@@ -95,7 +95,7 @@ def padded(rows, length):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", RECENT)
 def test_a_quantised_model_in_tiles_on_a_mesh_trains_as_on_one_device(name, monkeypatch):
-    targets = WITH_EXPERTS if "moe" in name else None
+    targets = WITH_EXPERTS if name.endswith(("moe", "oss")) else None
     places = np.arange(4 * 150).reshape(4, 150)
     batch = {"tokens": places * 7 % 40, "loss_mask": places > 0, "positions": places % 150 % 90}
 
@@ -141,7 +141,7 @@ def test_several_turns_are_sampled_as_they_are_trained_and_the_run_resumes(name,
 
 @pytest.mark.parametrize("name", RECENT)
 def test_an_adapter_loads_again(name, tmp_path):
-    model = tuned(name, WITH_EXPERTS if "moe" in name else None)
+    model = tuned(name, WITH_EXPERTS if name.endswith(("moe", "oss")) else None)
     export(model, tmp_path / "adapter")
     assert_same_bits(snapshot(load(tmp_path / "adapter")), snapshot(model))
 

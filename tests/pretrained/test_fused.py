@@ -55,6 +55,7 @@ def largest_error(found, expected):
         ("qwen2", "nf4", "mixed", {"data": 2, "fsdp": 2}),
         ("gemma4", "int8", "everything", None),
         ("gemma4_moe", None, "inputs", {"data": 2}),
+        ("gpt_oss", "nf4", "mixed", {"data": 2}),
         ("qwen3_5_moe", "nf4", "products", None),
         ("qwen3_moe", None, "offload", {"data": 2, "model": 2}),
     ],
@@ -62,7 +63,7 @@ def largest_error(found, expected):
 def test_a_model_on_every_fused_path_has_the_gradients_of_float32(
     tmp_path, family, quantize, keeps, mesh
 ):
-    has_experts = family.endswith("moe")
+    has_experts = family.endswith(("moe", "oss"))
     folder = small.written(family, tmp_path, **(small.ALL_EXPERTS if has_experts else {}))
     options = {
         "quantize": quantize,

@@ -105,13 +105,16 @@ def test_a_step_is_launched_before_the_last_one_is_read_and_an_empty_reply_undoe
     np.testing.assert_allclose(draft.logprobs, expected * np.array(draft.is_sampled), atol=2e-4)
 
 
-@pytest.mark.parametrize(("count", "features"), [(4, 16), (48, 512)])
-def test_the_kernel_reads_the_cache_as_the_portable_path_does(count, features):
-    assert cache.IN_PLACE.error(np.dtype("float32"), count, features) < 1e-5
+@pytest.mark.parametrize("shape", [(4, 16, True), (48, 512, False)])
+def test_the_kernel_reads_the_cache_as_the_portable_path_does(shape):
+    assert cache.IN_PLACE.error(np.dtype("float32"), *shape) < 1e-5
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "axes"), [("gemma3", {}), ("qwen2", {"data": 2, "model": 2})])
+@pytest.mark.parametrize(
+    ("name", "axes"),
+    [("gemma3", {}), ("gpt_oss", {"model": 2}), ("qwen2", {"data": 2, "model": 2})],
+)
 def test_a_gpus_path_samples_turns_as_the_trainer_scores_them(monkeypatch, name, axes):
     monkeypatch.setattr(decoding, "_LARGEST_COPY", 0)
     model = tuned(name, dtype="bfloat16", quantize="nf4", mesh=make_mesh(**axes) if axes else None)

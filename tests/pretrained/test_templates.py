@@ -202,3 +202,28 @@ def test_tools_results_that_are_written_as_a_users_are_no_questions():
         prefixes = [messages[:end] for end in range(1, len(messages), 2)]
         given = tokenizer.apply_chat_template(prefixes, add_generation_prompt=True)
         assert sorted(context for context, _ in spans) == sorted(given["input_ids"]), seed
+
+
+@pytest.mark.torch
+def test_gpt_oss_learns_reasoning_in_its_channel_and_is_read_back_in_tags():
+    [path] = (x for x in trls_templates() if x.stem == "gptoss")
+    tokenizer = tokenizer_for(path.read_text())
+    record = {"messages": MESSAGES, "tools": [{"type": "function", "function": TOOL}]}
+    spans = learned_spans(record, tokenizer)
+    start = "<|channel|>analysis<|message|>"
+    assert all(text.startswith(start) and "<think>" not in text for _, text in spans)
+    in_a_field = {"role": "assistant", "content": "Fourteen.", "reasoning_content": "Double it."}
+    assert learned_spans(record | {"messages": [*MESSAGES[:-1], in_a_field]}, tokenizer) == spans
+
+    def read(context, text):
+        ids = np.array(tokenizer.encode(text, add_special_tokens=False)[:-1])
+        return Template(tokenizer).read_turn(np.array(context), ids, "")
+
+    call = '<tool_call>{"name": "add", "arguments": {"sum": "1+6"}}</tool_call>'
+    wanted = {MESSAGES[2]["content"] + call, MESSAGES[4]["content"], MESSAGES[6]["content"]}
+    assert {read(*span) for span in spans} == wanted
+    assert read([0], f"{start}Cut offf") == "<think>Cut off"
+    with pytest.raises(ValueError, match="would be learned as letters"):
+        learned_spans({"prompt": "Hi.", "completion": f"{start}Hm."}, tokenizer)
+    with pytest.raises(ValueError, match="cannot be begun"):
+        Template(tokenizer).prompt(prompt_in(exchange("Hi.", "Well,")))

@@ -208,6 +208,13 @@ def test_two_hosts_in_a_pods_order_with_uneven_data_and_passing_faults(tmp_path)
 
 
 @pytest.mark.slow
+def test_two_hosts_share_a_stream_with_pictures_and_resume_it(tmp_path):
+    (first, second), _ = run_isolated(tmp_path, "pod.py", "streaming", processes=2)
+    assert first == second and first["cut"] == first["whole"]
+    assert sum(first["whole"]["weight"]) == 60 * 3  # Each answer's tokens, once.
+
+
+@pytest.mark.slow
 def test_four_hosts_in_the_device_order_of_a_v5e_4x4(tmp_path):
     results, _ = run_isolated(tmp_path, "pod.py", "v5e", processes=4)
     assert [sorted(shards) for shards in zip(*results, strict=True)] == [

@@ -1,6 +1,7 @@
 """`maxengine.tune` and the command, on tiny models."""
 
 import gzip
+import io
 import json
 import os
 import signal
@@ -16,6 +17,9 @@ import pytest
 import yaml
 from safetensors.numpy import load_file
 
+import small
+from drawn import picture
+from helpers import DATA
 from maxengine import History, tune
 from maxengine.__main__ import main
 from maxengine.pretrained import export, load
@@ -225,3 +229,44 @@ def test_a_job_that_failed_before_its_first_step_may_start_with_other_settings(h
     line = "grpo llama chats.jsonl --out out --max-tokens 4 --steps 1 --reward"
     assert "late.py, line 5" in run(f"{line} late.py:f") and Path("out/run/0").exists()
     assert run(f"{line} reward.py:short --rank 2") == 0
+
+
+@pytest.mark.slow
+def test_the_data_turns_images_on(here, monkeypatch, capsys):
+    Path("data").mkdir()
+    records = []
+    for number in range(12):
+        picture(20 + number, 20).save(f"data/{number}.png")
+        records.append({"image": f"{number}.png", "prompt": "what", "completion": "a cat"})
+    Path("data/a.jsonl").write_text("\n".join(map(json.dumps, records)))
+    base = DATA / "images" / "gemma4"
+    assert run(f"sft {base} data --out sft --learning-rate 0.03") == 0
+    assert "are of 10 images" in capsys.readouterr().out
+    facts = json.loads(Path("sft/facts.json").read_text())
+    assert facts["after"]["loss"] < facts["before"]["loss"]
+    assert facts["counts"]["tokens of images"] <= 70 * facts["counts"]["images"] == 700
+    assert run("grpo sft data --out grpo --reward reward.py:short --steps 1 --max-tokens 4") == 0
+    assert " x <image>]" in capsys.readouterr().out
+    monkeypatch.setattr("sys.stdin", io.StringIO("what\n"))
+    assert run("chat grpo --image data/0.png --max-tokens 2") == 0
+    assert "images=True" in run("sft llama data --out other")
+    assert "has no images" in run(f"sft {base} chats.jsonl --out other --image-tokens 9")
+
+
+@pytest.mark.slow
+def test_a_job_that_fits_only_in_nf4_says_so_and_its_adapter_loads_so(here, monkeypatch, capsys):
+    base = small.written("qwen3", Path("small"), intermediate_size=8192, dtype="bfloat16")
+    monkeypatch.setattr(_sizes, "device_memory", lambda: limit)
+    needs, first_that_fits = {}, _sizes.first_that_fits
+
+    def with_little_memory(report, bases, counts):
+        nonlocal limit
+        needs.update({x: report(x, counts[-1])["total"] for x in bases})
+        limit = needs["none"] - 1
+        return first_that_fits(report, bases, counts)
+
+    limit = 2**40
+    monkeypatch.setattr(_sizes, "first_that_fits", with_little_memory)
+    assert run(f"sft {base} chats.jsonl --out tuned --epochs 1 --length 64 --rows 8") == 0
+    assert "nf4  (the base is quantised, or a step would not fit)" in capsys.readouterr().out
+    assert load("tuned").quantize == "nf4"

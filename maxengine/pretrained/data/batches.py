@@ -14,6 +14,7 @@ from maxengine._numerics.checks import flag, whole_number
 from maxengine._sharding.processes import warn
 from maxengine._state.parts import made_by
 from maxengine.pretrained.data.layout import BatchLayout
+from maxengine.pretrained.data.pictures import are_pictures
 from maxengine.pretrained.data.records import Records, Source, read_records
 from maxengine.pretrained.data.stream import Stream
 from maxengine.pretrained.data.template import Template
@@ -48,7 +49,7 @@ def chat_batches(
         files. Or a DataFrame, or a sequence of dicts such as a `datasets.Dataset`. Each example has
         messages, a prompt and a completion, Alpaca's or ShareGPT's fields, or a chosen and a
         rejected answer.
-      tokenizer: `model.tokenizer`.
+      tokenizer: `model.tokenizer`, or `model.processor` if any example has an image.
       length: The most tokens in a row, or in a prompt and one of its answers.
       rows: The rows, or the pairs, in each process's batch. The last is filled with empty ones.
       convert: A function that returns a record in one of those forms, or None to leave it out.
@@ -205,18 +206,36 @@ class Batches:
     def counts(self) -> dict[str, int]:
         """Its "examples", their "tokens", those that are "learned", and those in the "longest".
 
-        It also has how many of the source's examples were "dropped", "cut" and "left out".
+        It also has how many of the source's examples were "dropped", "cut" and "left out", and
+        any "images" and "tokens of images".
         """
         rows = [row for each in self._data.examples for row in each]
         sizes = [len(row.tokens) for row in rows]
         counts = {"examples": self.examples, "tokens": sum(sizes), "longest": max(sizes)}
         counts["learned"] = sum(int(np.count_nonzero(row.mask)) for row in rows)
+        if pictures := self._data.pictures:
+            own = [
+                x.tokens
+                for each in self._data.examples
+                for x in each[: 1 if self.has_pairs else None]
+            ]
+            counts["images"] = sum(map(pictures.count, own))
+            counts["tokens of images"] = sum(int(are_pictures(x).sum()) for x in own)
         return counts | {name: self._data.counts[name] for name in ("dropped", "cut", "left out")}
 
     @property
     def tokenizer(self) -> Any:
         """The tokenizer that made the batches, which `fit` gives to the model."""
         return self._data.unchanged_tokenizer()
+
+    @property
+    def processor(self) -> Any:
+        """The processor that encodes its images, if it has any."""
+        return self._data.pictures.processor if self._data.pictures else None
+
+    def shapes(self) -> dict[str, Any]:
+        """Returns the first batch with its images left blank, for `memory_report`."""
+        return self._layout.batch(self._data, self._plan, 0, encodes=False)
 
     @property
     def lacks_base_stops(self) -> bool:
@@ -244,9 +263,13 @@ class Batches:
         left_out = f"; {counts['left out']:,} left out by convert" if counts["left out"] else ""
         forks = sum(len(row.forks) for each in self._data.examples for row in each)
         kind = f"{self._data.kind} with " + f"{forks:,} branches and " * bool(forks)
+        images = ""
+        if "images" in counts:
+            images = f" and {counts['tokens of images']:,} are of {counts['images']:,} images"
         return (
             f"{self.examples:,} {kind}{counts['tokens']:,} tokens, of which {counts['learned']:,} "
-            f"are learned; {counts['dropped']:,} dropped and {counts['cut']:,} cut{left_out}"
+            f"are learned{images}; {counts['dropped']:,} dropped and {counts['cut']:,} cut"
+            f"{left_out}"
         )
 
     def __repr__(self) -> str:
@@ -262,7 +285,7 @@ class Batches:
 
     def _parts_of(self, row: Row) -> Iterator[str]:
         decode, half, forks = (
-            self._data.template.encoder.decode,
+            self._data.pictures.decoded,
             _SHOWN_CHARACTERS // 2,
             dict(row.forks),
         )

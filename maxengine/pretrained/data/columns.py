@@ -8,6 +8,10 @@ from typing import Any
 import numpy as np
 
 USE_CONVERT = "pass convert=, a function that returns each example in a known form"
+WITH_IMAGES = (
+    "For images, load a SmolVLM, a Qwen3.5 or a Gemma 4 with images=True, and pass model.processor "
+    "in the place of the tokenizer."
+)
 
 DIALOGUES = "messages", "conversations"
 PROMPTS = "prompt", "instruction", "question"
@@ -17,6 +21,7 @@ SYSTEMS = "system", "system_prompt"
 # These usually mean a prompt or an answer, but may as well be one part of a larger task.
 GUESSED = "question", "context", "response", "answer"
 NOT_TEXT = "image", "images", "audio", "audios", "video", "videos", "functions", "function_call"
+OPTIONS = {"tools", "documents", "chat_template_kwargs"}
 CHAT = {
     *DIALOGUES,
     *PROMPTS,
@@ -24,7 +29,7 @@ CHAT = {
     *ANSWERS,
     *SYSTEMS,
     *("chosen", "rejected", "preferred_output", "non_preferred_output", "history"),
-    *("tools", "documents", "chat_template_kwargs"),
+    *OPTIONS,
 }
 _KNOWN = {*CHAT, *NOT_TEXT, "text", "label", "weight"}
 _WORDS_IN_A_LABEL = 6  # A "source" with more may be a passage.
@@ -68,6 +73,7 @@ def fields_of(record: Any) -> dict[str, Any]:
         if name in NOT_TEXT and x:
             raise ValueError(
                 f'"{name}" would not reach the model. Use only text and tools, or {USE_CONVERT}.'
+                + f" {WITH_IMAGES}" * name.startswith("image")
             )
         fields[name] = x
     return fields

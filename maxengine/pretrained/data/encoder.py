@@ -18,7 +18,7 @@ _ESCAPED, _ALIAS, _END = "\ufdd0", "\ufdd1", "\ufdd2"
 
 def as_text(text: str) -> str:
     """Replaces what `Encoder` would refuse. No run should end over what a model or a tool wrote."""
-    return re.sub(f"[{_ESCAPED}{_ALIAS}\ud800-\udfff]", "\ufffd", text)
+    return re.sub(f"[{_ESCAPED}{_ALIAS}\ufdd3\ud800-\udfff]", "\ufffd", text)
 
 
 def _any_of(texts: Collection[str]) -> re.Pattern[str]:

@@ -22,7 +22,7 @@ from maxengine.pretrained.data.messages import (
 MOST_MESSAGES = 2000
 # Beside a prompt for rollouts, these are for the reward.
 _FOR_THE_REWARD = "solution", "ground_truth", "target", "reference", "tests", "reward_model"
-_LOOKS_LIKE_MESSAGES = re.compile(
+LOOKS_LIKE_MESSAGES = re.compile(
     r"""\s*\[\s*\{.*?['"](role|from)['"]\s*:\s*['"](system|user|human|assistant|gpt)['"]""",
     re.DOTALL | re.IGNORECASE,
 )
@@ -163,7 +163,7 @@ def _one_of(fields: dict[str, Any], keys: tuple[str, ...]) -> str | None:
 def _turns(fields: dict[str, Any], key: str, role: str) -> Turns:
     """Reads a field that holds messages, or else the text of one with this role."""
     given = fields.get(key)
-    if isinstance(given, str) and (key in columns.DIALOGUES or _LOOKS_LIKE_MESSAGES.match(given)):
+    if isinstance(given, str) and (key in columns.DIALOGUES or LOOKS_LIKE_MESSAGES.match(given)):
         given = fields[key] = from_json(f'"{key}"', given)
     if isinstance(given, Mapping):
         return [read_message(given)]

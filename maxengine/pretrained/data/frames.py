@@ -23,12 +23,14 @@ class Frames(NamedTuple):
       end: The one that ends an answer. It may be the first of the next turn. If the template has
         none, it is the tokenizer's end token.
       end_of_call: The one that follows a tool call, if the template can write a call.
+      needs_parts: Whether it writes a text only if that is given as a list of parts.
     """
 
     used: frozenset[str]
     reserved: frozenset[str]
     end: str | None
     end_of_call: str | None
+    needs_parts: bool
 
 
 def call_with(arguments: object, name: str = "lookup") -> Message:
@@ -38,6 +40,12 @@ def call_with(arguments: object, name: str = "lookup") -> Message:
     return {"role": "assistant", "content": "", "tool_calls": [call]}
 
 
+def in_parts(message: Message) -> Message:
+    if not isinstance(text := message["content"], str):
+        return message
+    return message | {"content": [{"type": "text", "text": text}]}
+
+
 def frames_of(tokenizer: Any) -> Frames:
     added = tokenizer.backend_tokenizer.get_added_tokens_decoder().values()
     special = {token.content for token in added if token.special}
@@ -45,10 +53,16 @@ def frames_of(tokenizer: Any) -> Frames:
     names = [x.content for x in added if x.content.strip() and "think" not in x.content.lower()]
     pattern = re.compile("|".join(map(re.escape, sorted(names, key=len, reverse=True))) or "$^")
 
-    def written(*messages: Message) -> str:
+    def as_given(*messages: Message) -> str:
         with contextlib.suppress(*TEMPLATE_ERRORS):  # It may take no system message, or no tools.
             return tokenizer.apply_chat_template(list(messages), tokenize=False)
         return ""
+
+    needs_parts = "Question." not in as_given(_QUESTION, _ANSWER)
+    needs_parts = needs_parts and "Question." in as_given(*map(in_parts, (_QUESTION, _ANSWER)))
+
+    def written(*messages: Message) -> str:
+        return as_given(*map(in_parts, messages) if needs_parts else messages)
 
     def tokens_after(marker: str, text: str) -> list[str]:
         return pattern.findall(text.rpartition(marker)[2]) if marker in text else []
@@ -69,4 +83,4 @@ def frames_of(tokenizer: Any) -> Frames:
 
     named = {str(token) for name in _NAMED if (token := getattr(tokenizer, name, None))}
     end = ends[0] if ends else tokenizer.eos_token
-    return Frames(frozenset(used), frozenset(used | named), end, end_of_call)
+    return Frames(frozenset(used), frozenset(used | named), end, end_of_call, needs_parts)

@@ -51,10 +51,14 @@ class BatchLayout:
             rng.shuffle(plan)  # type: ignore[arg-type]
         return plan
 
-    def batch(self, data: Tokenized, plan: list[list[Row]], number: int) -> dict[str, Any]:
+    def batch(
+        self, data: Tokenized, plan: list[list[Row]], number: int, encodes: bool = True
+    ) -> dict[str, Any]:
         """Returns this process's rows of one of the plan's batches."""
         index, parts = self.shard
         own = plan[number * self.all_rows : (number + 1) * self.all_rows][index::parts]
         if data.kind == "pairs":
-            return packing.grouped(own, self.rows, *data.widths)
-        return packing.packed(own, self.rows, self.length, data.has_branches)
+            batch = packing.grouped(own, self.rows, *data.widths)
+        else:
+            batch = packing.packed(own, self.rows, self.length, data.has_branches)
+        return data.pictures.in_batch(batch, encodes=encodes)

@@ -8,6 +8,7 @@ import numpy as np
 from maxengine._forest import PADDING
 from maxengine._state.batch import MustRead
 from maxengine.post_training._batching import assemble
+from maxengine.pretrained.data.pictures import end_of_pictures
 from maxengine.pretrained.data.trees import Row
 
 _IN_VIEW = 1024  # With this many examples to choose from, rows fill well.
@@ -60,7 +61,7 @@ def packed(filled: list[list[Row]], rows: int, length: int, has_branches: bool) 
 
 def widths_of(pairs: list[list[Row]]) -> tuple[int, int]:
     """Returns the lengths of prompts and of answers in a batch that holds any of these pairs."""
-    prompts = np.array([_shared_length(*pair) for pair in pairs])
+    prompts = np.array([shared_length(*pair) for pair in pairs])
     totals = np.array([max(map(_end, pair)) for pair in pairs])
 
     def answers_after(width: int) -> int:
@@ -69,7 +70,9 @@ def widths_of(pairs: list[list[Row]]) -> tuple[int, int]:
     width = int(prompts.max())
     # With long prompts beside long answers, sharing less of each prompt leaves less padding.
     if width + 2 * answers_after(width) > 2 * totals.max():
-        width = min(np.unique(prompts).tolist(), key=lambda x: x + 2 * answers_after(x))
+        least = max(end_of_pictures(pair[0].tokens) for pair in pairs)  # They stay in prompts.
+        widths = np.unique(prompts[prompts >= least]).tolist()
+        width = min(widths, key=lambda x: x + 2 * answers_after(x))
     return width, answers_after(width)
 
 
@@ -77,7 +80,7 @@ def _end(row: Row) -> int:
     return len(row.mask) - int(row.mask[::-1].argmax())
 
 
-def _shared_length(chosen: Row, rejected: Row) -> int:
+def shared_length(chosen: Row, rejected: Row) -> int:
     """Returns how many tokens both start with, before either has one that is learned."""
     size = min(int(chosen.mask.argmax()), int(rejected.mask.argmax()))
     differs = np.append(chosen.tokens[:size] != rejected.tokens[:size], True)
@@ -85,12 +88,13 @@ def _shared_length(chosen: Row, rejected: Row) -> int:
 
 
 def grouped(pairs: list[list[Row]], rows: int, width: int, length: int) -> dict[str, Any]:
-    batch: dict[str, Any] = {"prompt": np.full((rows, max(width, 1)), PADDING, np.int32)}
+    dtype = np.result_type(np.int32, *{pair[0].tokens.dtype for pair in pairs})
+    batch: dict[str, Any] = {"prompt": np.full((rows, max(width, 1)), PADDING, dtype)}
     for name in "chosen", "rejected":
         tokens = np.full((rows, length), PADDING, np.int32)
         batch[name] = {"tokens": tokens, "loss_mask": np.zeros((rows, length), bool)}
     for index, pair in enumerate(pairs):
-        shared = min(_shared_length(*pair), width)
+        shared = min(shared_length(*pair), width)
         batch["prompt"][index, :shared] = pair[0].tokens[:shared]
         for name, row in zip(("chosen", "rejected"), pair, strict=True):
             own, size = slice(shared, _end(row)), _end(row) - shared

@@ -2,13 +2,14 @@
 
 import contextlib
 import csv
+import functools
 import io
 import itertools
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TextIO, TypeAlias
+from typing import Any, NamedTuple, TextIO, TypeAlias
 
 from maxengine._numerics.checks import DEEPEST, check_depth
 from maxengine.pretrained.data.columns import is_known
@@ -22,6 +23,38 @@ FORMATS = ".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet"
 _COMPRESSED = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 _SEPARATORS = ",", "\t", ";", "|"
 _TITLE_LINES = 20  # A table's header must be among this many first lines.
+
+
+class Place(str):
+    """The words by which an error names a record, and what its pictures are found by.
+
+    Attributes:
+      folder: That of its file, in which relative paths start.
+      again: Returns the record anew, if that saves holding its pictures.
+    """
+
+    folder = Path()
+    again: Callable[[], Any] | None = None
+
+    def but(self, **facts: Any) -> "Place":
+        vars(other := Place(self)).update(vars(self), **facts)
+        return other
+
+
+class Located(NamedTuple):
+    """A record that has been read before. In a source, it keeps its place."""
+
+    place: str
+    record: Any
+
+
+@contextlib.contextmanager
+def naming(place: str) -> Iterator[None]:
+    """Says in any error which example it is about."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from None
 
 
 def read_records(source: Source, first: int = 0) -> Records:
@@ -39,8 +72,13 @@ def read_records(source: Source, first: int = 0) -> Records:
     for index, record in enumerate(records, first):
         if are_names or (isinstance(record, os.PathLike) and format_of(record) in FORMATS):
             yield from _from_file(Path(record).expanduser())
+        elif isinstance(record, Located):
+            yield record
         else:
-            yield f"Example {index}", _not_too_deep(f"Example {index}", record)
+            place = Place(f"Example {index}")
+            if hasattr(source, "flatten_indices"):  # A `datasets.Dataset`, which cannot change.
+                place.again = functools.partial(source.__getitem__, index - first)  # type: ignore[index]
+            yield place, _not_too_deep(place, record)
 
 
 def _are_names_of_files(entries: Sequence[Any]) -> bool:
@@ -56,6 +94,13 @@ def format_of(path: str | os.PathLike[str]) -> str:
 
 
 def _from_file(path: Path) -> Records:
+    folder = path.parent.absolute()
+    for words, record in _in_its_format(path):
+        (place := Place(words)).folder = folder
+        yield place, record
+
+
+def _in_its_format(path: Path) -> Records:
     """Any unknown suffix means JSON."""
     if format_of(path) == ".parquet":
         yield from _from_parquet(path)

@@ -22,6 +22,7 @@ from maxengine.pretrained.data.trees import Row
 
 _FEWEST_CHARACTERS = 2**20  # In a window.
 _CHARACTERS_FOR_A_TOKEN = 32  # So a window has about 8 batches.
+_WITH_PICTURES = 4096  # The characters that a record counts as, if it may hold any.
 
 
 class Stream:
@@ -40,6 +41,7 @@ class Stream:
         layout: BatchLayout,
     ) -> None:
         self.source, self.read, self.layout, self.epoch = source, read, layout, 0
+        self.processor = template.processor
         self.tokenize = lambda records: tokenize(iter(records), template)
         self._empty, methods = self.tokenize([]), state_methods(source)
         self.first_state = methods and copy.deepcopy(methods[0]())
@@ -127,7 +129,8 @@ class _Pass(Iterator[dict[str, Any]]):
         room = max(_CHARACTERS_FOR_A_TOKEN * layout.length * layout.all_rows, _FEWEST_CHARACTERS)
         for place, record in self._records or ():
             window.append((place, record))
-            if (room := room - len(str(record))) <= 0:
+            size = len(str(record)) if self._stream.processor is None else _WITH_PICTURES
+            if (room := room - size) <= 0:
                 break
         self._read, self._is_last = self._read + len(window), room > 0
         return window
@@ -151,7 +154,12 @@ class _Pass(Iterator[dict[str, Any]]):
         plan = stream.layout.plan(data, stream.epoch, start.number)
         self._start, self._following, self._data, self._used = start, None, data, 0
         self._digest = hashlib.sha256(f"{data.fingerprint} {stream.layout}".encode()).hexdigest()
-        end = len(plan) if self._is_last else len(plan) - len(plan) % stream.layout.all_rows
+        # A position cannot hold pictures, so such a window ends with a batch that is not full.
+        end = (
+            len(plan)
+            if self._is_last or data.pictures
+            else len(plan) - len(plan) % stream.layout.all_rows
+        )
         self._plan = plan[:end]
         if not self._is_last:
             state = copy.deepcopy(self._methods[0]()) if self._methods else None

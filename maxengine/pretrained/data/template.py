@@ -16,12 +16,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from maxengine.pretrained.data import channels
+from maxengine.pretrained.data import channels, tags
 from maxengine.pretrained.data.columns import USE_CONVERT
 from maxengine.pretrained.data.dropped import refuse_unknown_fields, refuse_what_is_dropped
 from maxengine.pretrained.data.encoder import Encoder
 from maxengine.pretrained.data.forms import Conversation, Example
-from maxengine.pretrained.data.frames import TEMPLATE_ERRORS, call_with, frames_of
+from maxengine.pretrained.data.frames import TEMPLATE_ERRORS, call_with, frames_of, in_parts
 from maxengine.pretrained.data.messages import Message, is_plain
 from maxengine.pretrained.data.records import LONGEST, TOO_LONG
 from maxengine.pretrained.data.turns import Turn, rows_of
@@ -49,8 +49,9 @@ class Text(NamedTuple):
 def check_is_tokenizer(tokenizer: Any) -> None:
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise TypeError(
-            f"tokenizer is a {type(tokenizer).__name__}. Pass model.tokenizer or, if the model's "
-            "folder has none, one from transformers.AutoTokenizer.from_pretrained."
+            f"tokenizer is a {type(tokenizer).__name__}. Pass model.tokenizer, model.processor "
+            "for images or, if the model's folder has no tokenizer, one from "
+            "transformers.AutoTokenizer.from_pretrained."
         )
 
 
@@ -60,15 +61,25 @@ class Template:
     Attributes:
       base_stops: The stop tokens of the model's folder, which `load` sets on its tokenizer under
         this name. None if the tokenizer has not been given to a model.
+      processor: The model's, if messages may have images. It may be given as the tokenizer.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, processor: Any = None) -> None:
+        if hasattr(tokenizer, "image_id"):
+            tokenizer, processor = tokenizer.tokenizer, tokenizer
         check_is_tokenizer(tokenizer)
         self.source, self.tokenizer = tokenizer.chat_template, tokenizer
         self.frames, self._has_channels = frames_of(tokenizer), channels.are_used_by(self.source)
         self.base_stops: list[str] | None = getattr(tokenizer, "base_stops", None)
         stops = self.base_stops or []
-        self.encoder = Encoder(tokenizer, {*self.frames.reserved, *stops})
+        self.processor, of_images = processor, list[str]()
+        if processor is not None:
+            self.image_token: str = tokenizer.convert_ids_to_tokens(processor.image_id)
+            ids = tokenizer.encode(processor.written(2**10, 2**10).text, add_special_tokens=False)
+            added = tokenizer.added_tokens_decoder
+            of_images = [added[x].content for x in {*ids} & added.keys() if added[x].special]
+            of_images.append(self.image_token)
+        self.encoder = Encoder(tokenizer, {*self.frames.reserved, *stops, *of_images})
         self._start = "".join(tokenizer.convert_ids_to_tokens(self.encoder.start))
         self._checked_forms: set[object] = set()
         self._endings: dict[object, str | None] = {}  # What follows an answer, by its header.
@@ -328,6 +339,10 @@ class Template:
             end = "" if to_answer else self.frames.end or ""
             return "".join([self._start, *(message["content"] for message in messages), end])
         given = list(map(channels.with_thinking, messages)) if self._has_channels else messages
+        if images := self.processor is not None and len(tags.numbers_in(messages)):
+            given = list(map(tags.as_parts, given))
+        if self.frames.needs_parts:
+            given = list(map(in_parts, given))
         try:
             text = self.tokenizer.apply_chat_template(
                 given, tokenize=False, add_generation_prompt=to_answer, **options
@@ -344,6 +359,11 @@ class Template:
                 f"The chat template refuses it ({error}). Change it with convert=, or "
                 f"{_SET_ANOTHER}."
             ) from None
+        if images and text.count(self.image_token) != images:
+            raise ValueError(
+                f"The chat template does not write one {self.image_token} for each image. Move "
+                f"them to a user's message, or {_SET_ANOTHER}."
+            )
         return text
 
     def _prepared(self, example: Example, conversation: Conversation) -> tuple[Conversation, bool]:
@@ -351,7 +371,8 @@ class Template:
         messages, learned, options = conversation
         is_simple = not options and all(map(is_plain, messages))
         is_one_turn = len(messages) == 1 + learned[-1]
-        if not (self.source or (example.is_plain_text and is_simple and is_one_turn)):
+        is_text = example.is_plain_text and not (self.processor and tags.numbers_in(messages))
+        if not (self.source or (is_text and is_simple and is_one_turn)):
             raise ValueError(
                 "The tokenizer has no chat template, which messages need. Set "
                 "tokenizer.chat_template, or give each example a prompt and a completion as text."

@@ -1,7 +1,6 @@
 """Turns a source of conversations into tokens and masks."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -14,10 +13,12 @@ from typing import Any, TypeAlias, TypeVar
 import jax
 import numpy as np
 
+from maxengine.pretrained.data import tags
 from maxengine.pretrained.data.encoder import Encoder
 from maxengine.pretrained.data.forms import Example, example_in
-from maxengine.pretrained.data.packing import widths_of
-from maxengine.pretrained.data.records import Records, Source, read_records
+from maxengine.pretrained.data.packing import shared_length, widths_of
+from maxengine.pretrained.data.pictures import Pictures, end_of_pictures
+from maxengine.pretrained.data.records import Place, Records, Source, naming, read_records
 from maxengine.pretrained.data.template import Template, Text
 from maxengine.pretrained.data.trees import Row, merged, whole_rows
 
@@ -56,6 +57,11 @@ class Tokenized:
     lacks_base_stops: bool = False
     origins: list[tuple[int, int]] = dataclasses.field(default_factory=list)
     given: tuple[Source, Convert] | None = None
+    pictures: Pictures = dataclasses.field(default=None)  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        if self.pictures is None:
+            self.pictures = Pictures(self.template)
 
     @functools.cached_property
     def widths(self) -> tuple[int, int]:
@@ -76,7 +82,8 @@ class Tokenized:
         wanted, (source, convert) = dict(self.origins), self.given
         records = converted(read_records(source), convert, collections.Counter())
         for index, (place, record) in enumerate(records):
-            if index in wanted and wanted[index] == zlib.crc32(_described(example_in(record))):
+            example = index in wanted and self.pictures.example(place, record, example_in)
+            if example and wanted[index] == zlib.crc32(_described(example)):
                 del wanted[index]
                 yield place, record
         if wanted:
@@ -88,15 +95,6 @@ class Tokenized:
 
 def _described(example: Example) -> bytes:
     return repr(example.conversations).encode()
-
-
-@contextlib.contextmanager
-def naming(place: str) -> Iterator[None]:
-    """Says in any error which example it is about."""
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"{place}: {error}") from None
 
 
 def converted(records: Records, convert: Convert, counts: collections.Counter[str]) -> Records:
@@ -113,6 +111,8 @@ def converted(records: Records, convert: Convert, counts: collections.Counter[st
             if record is None:
                 counts["left out"] += 1
                 continue
+            if isinstance(place, Place) and place.again is not None:
+                place = place.but(again=lambda before=place.again: convert(before()))
         yield place, record
 
 
@@ -162,9 +162,11 @@ def tokenize_chats(
     data, sizes = Tokenized(tokenizer, template, "examples"), set[int]()
     digest, checksums = hashlib.sha256(repr(template.source).encode()), list[int]()
 
-    def write(place: str, record: Any) -> tuple[str, list[Text]]:
+    pictures = data.pictures
+
+    def write(place: str, record: Any) -> tuple[str, list[Text], list[int]]:
         with naming(place):
-            example = example_in(record)
+            example = pictures.example(place, record, example_in)
             template.refuse_rendered(example)
             sizes.add(len(example.conversations))
             if len(sizes) > 1:
@@ -181,31 +183,53 @@ def tokenize_chats(
         digest.update(described := _described(example))
         checksums.append(zlib.crc32(described))
         # More than this cannot fit in a row, and the tokenizer would need gigabytes for it.
-        return place, [x._replace(text=x.text[:longest]) if x.text[longest:] else x for x in texts]
+        texts = [x._replace(text=x.text[:longest]) if x.text[longest:] else x for x in texts]
+        return place, texts, tags.numbers_in(example.conversations[0].messages) if pictures else []
 
-    def encode(chunk: list[tuple[str, list[Text]]]) -> list[list[Row]]:
-        encoded = iter(to_rows(template.encoder, [text for _, own in chunk for text in own]))
-        return [list(itertools.islice(encoded, len(own))) for _, own in chunk]
+    def encode(chunk: list[tuple[str, list[Text], list[int]]]) -> list[list[Row]]:
+        encoded = iter(to_rows(template.encoder, [text for _, own, _ in chunk for text in own]))
+        return [list(itertools.islice(encoded, len(own))) for _, own, _ in chunk]
 
     written = itertools.starmap(write, converted(records, convert, data.counts))
     end = tokenizer.convert_tokens_to_ids(template.frames.end)
+
+    def whole_of(texts: list[Text], numbers: list[int], pieces: list[Row]) -> Iterator[Row]:
+        """All of a conversation's whole rows at once would take quadratic memory."""
+        rows = whole_rows(pieces, [x.shared for x in texts], end)
+        return (pictures.expanded(numbers, row) for row in rows)
+
     encoded = in_background(written, lambda x: sum(len(y.text) for y in x[1]), encode)
-    for index, ((place, texts), pieces) in enumerate(encoded):
-        # All of a conversation's whole rows at once would take quadratic memory.
-        whole = functools.partial(whole_rows, pieces, [x.shared for x in texts], end)
+    for index, ((place, texts, numbers), pieces) in enumerate(encoded):
+        whole = functools.partial(whole_of, texts, numbers, pieces)
         is_long = any(len(row.tokens) > length for row in whole())
         kept = _fitted(place, whole, length, overlong, sizes == {2}) if is_long else whole()
         rows = merged(kept, length) if branches and sizes == {1} and pieces[1:] else list(kept)
         if is_long:
             data.counts["cut" if rows else "dropped"] += 1
+        if (
+            numbers
+            and sizes == {2}
+            and rows
+            and end_of_pictures(rows[0].tokens) > shared_length(*rows)
+        ):
+            raise ValueError(f"{place}: Its answers differ before an image. Put it in the prompt.")
         if rows:
             data.examples.append(rows)
             data.origins.append((index, checksums[index]))
     data.has_branches = any(row.forks for rows in data.examples for row in rows)
     digest.update(np.array([len(row.tokens) for x in data.examples for row in x]).tobytes())
+    digest.update(pictures.settings.encode() if pictures else b"")
     data.lacks_base_stops = sizes != {2} and template.base_stops is None
     data.kind, data.fingerprint = "pairs" if sizes == {2} else "examples", digest.hexdigest()
     return data
+
+
+def prompt_rows(
+    pictures: Pictures, encoder: Encoder, examples: list[Example], texts: list[Text]
+) -> list[np.ndarray]:
+    """Returns the tokens of prompts, with those of their pictures."""
+    numbers = (tags.numbers_in(x.conversations[0].messages) if pictures else [] for x in examples)
+    return [row.tokens for row in map(pictures.expanded, numbers, to_rows(encoder, texts))]
 
 
 def to_rows(encoder: Encoder, texts: list[Text]) -> list[Row]:
@@ -250,10 +274,17 @@ def _fitted(
             f"{place}: It has {max(len(row.tokens) for row in rows()):,} tokens or more, and a row "
             f"holds length={length}. Raise that, or pass overlong='drop' or 'cut'."
         )
-    cut = (Row(x.tokens[:length].copy(), x.mask[:length].copy()) for x in rows())
+    cut = (_cut(row, length) for row in rows())
     kept: Iterable[Row] = (row for row in cut if row.mask.any() and overlong == "cut")
     if is_pair:
         kept = pair = list(kept)
         if len(pair) < 2 or np.array_equal(pair[0].tokens, pair[1].tokens):
             return []  # No preference is left.
     return kept
+
+
+def _cut(row: Row, length: int) -> Row:
+    """A row with pictures ends with a token that is learned, and so never inside a picture."""
+    if end_of_pictures(row.tokens) > length:
+        length = int(np.flatnonzero(row.mask[:length]).max(initial=-1)) + 1
+    return Row(row.tokens[:length].copy(), row.mask[:length].copy())

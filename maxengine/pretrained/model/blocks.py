@@ -86,6 +86,7 @@ def run_blocks(
     x: Array,
     own_inputs: Array | None,
     layout: Layout,
+    positions: Array,
     order: Order | None,
     counted: Array | None,
 ) -> tuple[Array, dict[int, Any], Usage | None]:
@@ -93,6 +94,7 @@ def run_blocks(
 
     Args:
       x, own_inputs: As `Decoder.embed` returns them.
+      positions: As `Config.turned_positions` returns them.
       order: For recurrent layers.
       counted: The tokens over which to sum the usage of experts, if that is wanted.
 
@@ -107,7 +109,7 @@ def run_blocks(
         mix = mixer_for(layer, constants, layout, order, shared)
         run = plan.runner(layer.mlp_width, len(x))
         x = checkpoint_name(x, LAYER_INPUT)
-        rotation = constants.rotation(layout.positions)
+        rotation = constants.rotation(positions)
         x, own, routing = layer(x, rotation, own_input, mix, run)
         return x, (own, None if routing is None or counted is None else Usage.of(routing, counted))
 

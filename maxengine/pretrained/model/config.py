@@ -11,6 +11,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from maxengine._forest import Forest
 from maxengine.pretrained.model import rotary
 from maxengine.pretrained.model.layers import ACTIVATIONS, MLP, Attention, Heads, Layer
 from maxengine.pretrained.model.parts import Parts
@@ -43,8 +44,8 @@ class Constants(NamedTuple):
     gain: Any
 
     def rotation(self, positions: Array) -> rotary.Rotation:
-        """Returns one layer's rotation at these positions."""
-        angles = positions[..., None] * self.frequencies
+        """Returns one layer's rotation. `positions` ends with an axis of 1, or of frequencies."""
+        angles = positions * self.frequencies
         return rotary.Rotation(self.gain * jnp.cos(angles), self.gain * jnp.sin(angles))
 
 
@@ -64,6 +65,7 @@ class Config:
       has_head_norms: Whether each head's queries and keys are normalised.
       layer_types: The entries that the config's list of this name may have.
       other_parts: The modules for images, sound or drafts, which are only carried into exports.
+      text_path: Where transformers keeps the language model, if that is only one part.
       transposed: As for `Parts`.
     """
 
@@ -82,6 +84,7 @@ class Config:
     has_head_norms: ClassVar[bool] = False
     layer_types: ClassVar[tuple[str, ...]] = FULL, SLIDING
     other_parts: ClassVar[tuple[str, ...]] = ()
+    text_path: ClassVar[str] = "model.language_model"
     transposed: ClassVar[tuple[str, ...]] = ()
 
     @property
@@ -183,6 +186,10 @@ class Config:
         """Returns a layer's frequencies and its gain."""
         rope = self.rope(number)
         return rotary.frequencies(rope, self.turned_features(number)), rotary.gain(rope)
+
+    def turned_positions(self, forest: Forest) -> Array:
+        """Returns the argument of `Constants.rotation`."""
+        return forest.positions[..., None]
 
     def constants(self, numbers: range) -> Constants:
         frequencies, gains = zip(*map(self.turning, numbers), strict=True)

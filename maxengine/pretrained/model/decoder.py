@@ -11,7 +11,7 @@ from flax import nnx
 from jax import Array
 from jax.typing import ArrayLike
 
-from maxengine._forest import Forest, take
+from maxengine._forest import Forest, Images, take
 from maxengine._numerics.metrics import Mean
 from maxengine._state.graph import Path
 from maxengine._state.parts import BUDGET, Budget, Part, trainable_in
@@ -30,6 +30,7 @@ from maxengine.pretrained.model.recurrence import Order
 from maxengine.pretrained.model.remat import Remat
 from maxengine.pretrained.model.separate import for_separate_layers
 from maxengine.pretrained.model.sums import look_up
+from maxengine.pretrained.model.vision import Processor
 from maxengine.pretrained.model.vocabulary import Vocabulary
 
 
@@ -95,6 +96,16 @@ class Decoder(Part):
         self.vocabulary.check_ids(tokenizer)
         self.vocabulary.take(tokenizer)
 
+    @property
+    def processor(self) -> Any:
+        """What takes the place of the tokenizer for data with images. None unless `images=True`."""
+        return self.vocabulary.processor
+
+    @property
+    def tower_bytes(self) -> int:
+        """What the vision tower takes of a device. It is no part of an engine's state."""
+        return 0 if self.processor is None else self.processor.bytes
+
     def check_tokenizer(self, tokenizer: Any) -> None:
         """Raises unless the model can be trained on what this tokenizer writes."""
         self.vocabulary.check_ids(tokenizer)
@@ -109,6 +120,10 @@ class Decoder(Part):
                 self.vocabulary.check_adapter_would_stop(tokenizer)
             if trains:
                 self.tokenizer = tokenizer
+        if isinstance(processor := getattr(source, "processor", None), Processor):
+            processor.check_is_like(self.processor)
+            if trains:
+                self.vocabulary.processor = processor
 
     def optimizer_for(self, tx: optax.GradientTransformation, path: Path, params: Any) -> Any:
         """Returns an optimizer that treats each layer as `tx` would if they were not stacked."""
@@ -175,9 +190,11 @@ class Decoder(Part):
         positions: ArrayLike | None = None,
         *,
         parents: ArrayLike | None = None,
+        images: Images | None = None,
     ) -> Array:
         """Returns the logits of each token, in float32. The arguments are `hidden_states`'s."""
-        return self.project(self.hidden_states(tokens, segment_ids, positions, parents=parents))
+        hidden = self.hidden_states(tokens, segment_ids, positions, parents=parents, images=images)
+        return self.project(hidden)
 
     def hidden_states(
         self,
@@ -187,6 +204,7 @@ class Decoder(Part):
         is_padding: ArrayLike | None = None,
         *,
         parents: ArrayLike | None = None,
+        images: Images | None = None,
         forest: Forest | None = None,
     ) -> Array:
         """Runs the model up to its head.
@@ -197,11 +215,13 @@ class Decoder(Part):
           positions: By default each token's place in its own text.
           is_padding: Marks more tokens as padding.
           parents: The place of the token before each in its own text, or -1, in depth-first order.
+          images: The field of this name in a batch from `chat_batches`.
           forest: All of the above, already laid out, as the engines pass it.
         """
         if forest is not None:
             return self.norm(self.run(forest)[0])
-        forest, places, counted = forest_of(tokens, segment_ids, positions, is_padding, parents)
+        given = tokens, segment_ids, positions, is_padding, parents, images
+        forest, places, counted = forest_of(*given)
         return by_rows(take(self.norm(self.run(forest, counted)[0]), places))
 
     def project(self, hidden: Array) -> Array:
@@ -231,13 +251,16 @@ class Decoder(Part):
         term, described = balancing.balancing_loss(passes)
         return loss + self.balancing_weight * term, described | aux
 
-    def embed(self, tokens: Array) -> tuple[Array, Array | None]:
+    def embed(self, tokens: Array, images: Images | None = None) -> tuple[Array, Array | None]:
         """Returns the first layer's input, and those that each layer has for itself, if any."""
         ids = jnp.maximum(tokens, 0)
         x = look_up(self.embed_tokens[...], ids)
         if self.token_rows is not None:
             x = self.token_rows.add_to_embeddings(x, tokens)
         x = by_rows(x.astype(self.dtype) * self.config.embedding_scale)
+        if images is not None:
+            x = by_rows(jnp.where(images.are_here[..., None], images.embeddings.astype(x.dtype), x))
+            ids = jnp.where(images.are_here, self.config.given.get("pad_token_id") or 0, ids)
         return x, None if self.layer_inputs is None else self.layer_inputs(ids, x)
 
     def run(self, forest: Forest, counted: Array | None = None) -> tuple[Array, dict[int, Any]]:
@@ -252,13 +275,13 @@ class Decoder(Part):
         rematting.check(self.remat)
         sizes = rows_per_device(len(tokens)) * tokens.shape[1], self.dtype.itemsize
         budget = BUDGET.value or Budget(self.state_bytes())
-        plan = rematting.choose(self.remat, self._widths(), *sizes, budget)
+        plan = rematting.choose(self.remat, self._widths(), *sizes, budget, self.tower_bytes)
         counted = None if passes is None else ~forest.padding if counted is None else counted
-        x, own_inputs = self.embed(tokens)
+        x, own_inputs = self.embed(tokens, forest.images)
         # On the device nothing can be refused, so the step is skipped instead.
         if forest.levels > 1:
             x += jnp.where(is_malformed(forest, order), jnp.nan, 0).astype(x.dtype)[:, None, None]
-        inputs = x, own_inputs, Layout.of(forest), order, counted
+        inputs = x, own_inputs, Layout.of(forest), config.turned_positions(forest), order, counted
         states, kept, usage = run_blocks(config, self.blocks(), plan, *inputs)
         if passes is not None and usage is not None:
             passes.append(usage)

@@ -27,7 +27,7 @@ from maxengine.pretrained.model.decoder import Decoder
 from maxengine.pretrained.model.experts import ExpertMatrices
 from maxengine.pretrained.model.files import check_dtype
 from maxengine.pretrained.model.folder import MARK, check_can_replace, replacing
-from maxengine.pretrained.model.origin import Origin, checksum_of_base, shapes_of
+from maxengine.pretrained.model.origin import PROCESSOR_FILES, Origin, checksum_of_base, shapes_of
 from maxengine.pretrained.model.peft_names import (
     has_adapter,
     in_peft,
@@ -103,9 +103,11 @@ def export(
         else:
             usual = jnp.float32 if model.has_adapters else model.dtype
             _write_model(model, origin, staging, token_ids, jnp.dtype(dtype or usual))
-            for name in fnmatch.filter(origin.files, "*processor_config.json"):  # For images.
-                if not (target / name).exists():  # The user may have edited it.
-                    (staging / name).write_bytes(origin.files[name])
+        for name in fnmatch.filter(origin.files, PROCESSOR_FILES):
+            if model.processor is not None:  # Images must be resized as they were in training.
+                (staging / name).write_bytes(model.processor.in_file(name, origin.files[name]))
+            elif not (target / name).exists():  # The user may have edited it.
+                (staging / name).write_bytes(origin.files[name])
         if not hasattr(model, "score"):
             settings = origin.settings("generation_config.json")
             settings.pop("_from_model_config", None)  # Or transformers may take the config's.

@@ -22,7 +22,9 @@ SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
 WEIGHT_FILES = ["model*.safetensors", "adapter_model.safetensors"]
 # A model with parts for images or sound keeps its language model under one of a few paths.
 _NESTED_HEAD = re.compile(r"(?<![^.])language_model\.(?=lm_head\.)")
-_NESTED_MODEL = re.compile(r"^(base_model\.model\.)?(?:model\.)?language_model\.(?:model\.)?")
+_NESTED_MODEL = re.compile(
+    r"^(base_model\.model\.)?(?:model\.)?(?:language|text)_model\.(?:model\.)?"
+)
 # Frequencies that older files hold, and the scales with which a server would round activations.
 _NOT_NEEDED = "rotary_emb.inv_freq", "activation_scale"
 _LATER_EXPERT = re.compile(r"\.experts\.[1-9]")

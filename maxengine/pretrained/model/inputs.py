@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from maxengine._forest import USUAL_LEVELS, Forest, previous_in_document, take
+from maxengine._forest import USUAL_LEVELS, Forest, Images, previous_in_document, take
 from maxengine.pretrained.model.recurrence import Order
 
 
@@ -14,6 +14,7 @@ def forest_of(
     positions: ArrayLike | None = None,
     is_padding: ArrayLike | None = None,
     parents: ArrayLike | None = None,
+    images: Images | None = None,
 ) -> tuple[Forest, Array, Array]:
     """Takes the arguments of `Decoder.hidden_states`.
 
@@ -42,6 +43,7 @@ def forest_of(
     links = per_token(parents, previous_in_document(padding, segments))
     given, levels = None if positions is None else places, 1 if parents is None else USUAL_LEVELS
     forest, at, sources = Forest.of(ids, padding, links, given, levels)
+    forest = forest.with_images(images, take(order, sources), ids.shape[1])
     return forest, take(at, moved), take(take(counts, order), sources) & ~forest.padding
 
 

@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from maxengine._host import out_of_memory
+from maxengine._numerics.checks import flag
 from maxengine._sharding.mesh import with_auto_axes
 from maxengine._state.graph import under_transform
 from maxengine.post_training import ScoreHead
@@ -23,8 +24,9 @@ from maxengine.pretrained.model.families import read_config
 from maxengine.pretrained.model.files import SMALL_FILES, WEIGHT_FILES, check_dtype, find
 from maxengine.pretrained.model.linear import TokenRows
 from maxengine.pretrained.model.lora import LoRA, add_adapters, freeze_base
-from maxengine.pretrained.model.origin import Origin, checksum_of
+from maxengine.pretrained.model.origin import PROCESSOR_FILES, Origin, checksum_of
 from maxengine.pretrained.model.plan import planned, planned_bytes
+from maxengine.pretrained.model.vision.families import load_tower, processor_of
 from maxengine.pretrained.model.vocabulary import (
     Vocabulary,
     end_tokens_of,
@@ -44,6 +46,7 @@ _FOR_SMALLER_WEIGHTS = (
 def load(
     name_or_folder: Name,
     *,
+    images: bool = False,
     tokenizer: Any = None,
     revision: str | None = None,
     dtype: DTypeLike | None = None,
@@ -53,13 +56,15 @@ def load(
     mesh: Mesh | None = None,
     remat: bool | Literal["offload"] | None = None,
 ) -> Decoder:
-    """Loads the language model of a Llama, SmolLM, Mistral, Qwen, Gemma or gpt-oss.
+    """Loads the language model of a Llama, SmolLM, SmolVLM, Mistral, Qwen, Gemma or gpt-oss.
 
     A setting or a tensor that is not implemented is refused by name. Under `nnx.eval_shape` none
     of the base's weights are read, so that `memory_report` can say what fits before a download.
 
     Args:
       name_or_folder: A name on huggingface.co, or a folder. An adapter's is loaded on its base.
+      images: Whether to load the vision tower too, of a SmolVLM, a Qwen3.5 or a Gemma 4. It stays
+        frozen. Batches then take `model.processor` in the place of the tokenizer.
       tokenizer: The model's own with your changes, such as new tokens or a chat template. New
         tokens get rows that are trained, under LoRA too. By default the folder's.
       revision: A branch, a tag or a commit of that name.
@@ -100,6 +105,9 @@ def load(
     new = [] if tokenizer is None else new_tokens(tokenizer, own, config.vocab_size)
     size = max(config.vocab_size, max(new, default=0) + 1, saved.vocabulary_size if saved else 0)
     vocabulary = Vocabulary(tokenizer or own, size, config.end_tokens)
+    folders = [folder, saved.folder] if saved else [folder]
+    if flag("images", images):
+        vocabulary.processor = processor_of(folders, config, vocabulary, dtype or config.dtype)
     if under_transform():
         config = dataclasses.replace(config, vocab_size=size)
         model = planned(config, dtype or config.dtype, quantize, lora or saved, mesh)
@@ -132,6 +140,11 @@ def load(
         saved.files.refuse_leftovers()
     model.mesh = mesh
     model.origin = Origin(name, commit, weights.files, identity, model, loaded_as, quantize)
+    for path in (x for each in folders[1:] for x in each.glob(PROCESSOR_FILES)):
+        model.origin.files[path.name] = path.read_bytes()
+    if images:
+        with out_of_memory.explained(need), jax.set_mesh(None):
+            load_tower(vocabulary.processor, model.origin.unused, weights.dtype)
     if own and tokenizer and not own.get_vocab().items() <= tokenizer.get_vocab().items():
         model.origin.files.pop("tokenizer.model", None)  # Its ids are no longer the model's.
     return model

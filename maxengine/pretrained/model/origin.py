@@ -12,7 +12,8 @@ from maxengine._checkpoint.arrays import digests
 from maxengine._state.parts import Part
 from maxengine.pretrained.model.files import TensorFiles
 
-_CARRIED = "config.json", "generation_config.json", "tokenizer.model", "*processor_config.json"
+PROCESSOR_FILES = "*processor_config.json"
+_CARRIED = "config.json", "generation_config.json", "tokenizer.model", PROCESSOR_FILES
 
 
 class Origin:

@@ -50,7 +50,7 @@ def has_adapter(layer: Named) -> bool:
 def in_peft(model: Decoder, name: str) -> str:
     """Returns a module's name in the model that transformers makes of the base's folder."""
     if model.config.is_multimodal and name.startswith("model."):
-        return name.replace("model.", "model.language_model.", 1)
+        return name.replace("model.", f"{model.config.text_path}.", 1)
     return name
 
 

@@ -132,14 +132,17 @@ def plans_for(remat: Remat | None) -> list[Plan]:
     return [*plans, Plan(keeps, _SMALL_TILE, copies_weights=False)]
 
 
-def choose(remat: Remat | None, widths: Widths, tokens: int, itemsize: int, budget: Budget) -> Plan:
+def choose(
+    remat: Remat | None, widths: Widths, tokens: int, itemsize: int, budget: Budget, beside: int = 0
+) -> Plan:
     """Returns the fastest plan that is estimated to fit, or a later one if that did not.
 
     Args:
       tokens: How many a device has.
       itemsize: The bytes of an activation.
+      beside: The bytes on a device that the budget does not know of.
     """
-    plans, free = plans_for(remat), device.memory() - budget.held
+    plans, free = plans_for(remat), device.memory() - budget.held - beside
     if not device.is_cpu():
         free -= int((1 - _MARGIN) * device.memory()) + _HEAD
     fits = [plan.entries(widths, tokens) * itemsize <= free for plan in plans]

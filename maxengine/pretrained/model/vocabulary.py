@@ -11,12 +11,13 @@ from maxengine.pretrained.data.template import (
     Template,
     check_is_tokenizer,
 )
+from maxengine.pretrained.model.files import read_json
 
 RowReader: TypeAlias = Callable[[list[int]], np.ndarray]
 
 _RELOAD = "Change the tokenizer first, and then pass it to load as tokenizer=."
 _PLACEHOLDER = re.compile("reserved|unused|extra_id|control_", re.IGNORECASE)
-# RowReader that never got a gradient of their own end up parallel. In SmolLM2 their cosine is over
+# Rows that never got a gradient of their own end up parallel. In SmolLM2 their cosine is over
 # 0.9997, and that of its end-of-turn token after instruction tuning is 0.991.
 _PARALLEL = 0.999
 
@@ -28,7 +29,10 @@ def read_tokenizer(folder: Path) -> Any:
     if not any((folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json")):
         return None
     # Where mistral-common is installed, a tekken.json would give a tokenizer of another kind.
-    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, mistral_format=False)
+    if not tokenizer.chat_template and (of_processor := folder / "chat_template.json").exists():
+        tokenizer.chat_template = read_json(of_processor).get("chat_template")
+    return tokenizer
 
 
 def end_tokens_of(folder: Path, in_configs: tuple[int, ...], tokenizer: Any) -> tuple[int, ...]:
@@ -64,6 +68,7 @@ class Vocabulary:
 
     Attributes:
       untrained: The special tokens whose rows have never been trained, and that no adapter trains.
+      processor: The model's, if it was loaded with images.
     """
 
     def __init__(self, tokenizer: Any, rows: int, stops: tuple[int, ...]) -> None:
@@ -73,6 +78,7 @@ class Vocabulary:
         self._template: tuple[object, Any] = None, None
         self.untrained: set[int] = set()
         self.tokenizer: Any = None
+        self.processor: Any = None
         if tokenizer is not None:
             self.take(tokenizer)
 
@@ -115,9 +121,15 @@ class Vocabulary:
 
     def _template_of(self, tokenizer: Any) -> Template:
         """Returns the template, which is made again whenever the tokenizer has been edited."""
-        key = id(tokenizer), len(tokenizer), str(tokenizer.chat_template), tokenizer.eos_token
+        key = (
+            id(tokenizer),
+            len(tokenizer),
+            str(tokenizer.chat_template),
+            tokenizer.eos_token,
+            self.processor,
+        )
         if key != self._template[0]:
-            self._template = key, Template(tokenizer)
+            self._template = key, Template(tokenizer, self.processor)
         return self._template[1]
 
     @property

@@ -10,6 +10,7 @@ from jax import Array
 
 from maxengine._sharding.processes import gather
 from maxengine.pretrained.data.messages import Message
+from maxengine.pretrained.data.pictures import Pictures
 from maxengine.pretrained.data.template import Template
 from maxengine.pretrained.rl.answers import Episode, Reply
 from maxengine.pretrained.rl.calls import Processes, call_all, is_async, started
@@ -35,12 +36,13 @@ class Answering:
     environment: Environment | None
     max_turns: int
     processes: Processes
+    pictures: Pictures
 
     def sampler(
         self, model: Any, settings: Settings, demand: Demand, key: Array
     ) -> Sampler | OtherSampler:
         if self.sample is generate:
-            return Sampler(model, settings, demand, key)
+            return Sampler(model, settings, demand, key, self.pictures)
         return OtherSampler(self.sample, model, settings, key)
 
 
@@ -81,7 +83,7 @@ class Writing(contextlib.ExitStack):
         """Queues those of a prompt's answers that are not complete."""
         if own := {x.draft: x for x in group if not x.is_complete}:
             self._episodes |= own
-            self.sampler.add(group[0].prompt.ids, list(own))
+            self.sampler.add(group[0].prompt.tokens, list(own))
 
     def is_done(self) -> bool:
         return not self._episodes

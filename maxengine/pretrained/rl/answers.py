@@ -10,6 +10,7 @@ import numpy as np
 from maxengine.pretrained.data.encoder import as_text
 from maxengine.pretrained.data.messages import Message, read_message
 from maxengine.pretrained.data.records import LONGEST
+from maxengine.pretrained.data.tags import as_shown
 from maxengine.pretrained.data.template import Template
 from maxengine.pretrained.data.tokenizing import LONGEST_TOKEN
 from maxengine.pretrained.rl.prompts import Prompt
@@ -79,7 +80,9 @@ class Episode:
 
     def conversation(self) -> list[Message]:
         """Returns a copy, so that a tool or a reward cannot change what the model has seen."""
-        return copy.deepcopy(self.prompt.example.conversations[0].messages + self.messages)
+        return copy.deepcopy(
+            as_shown(self.prompt.example.conversations[0].messages) + self.messages
+        )
 
     def answer(self) -> Answer:
         return Answer.of(self.turns, self.conversation(), [*self.draft.tokens], self.draft.finished)

@@ -33,9 +33,10 @@ def grouped(episodes: list[Episode], by_answer: Arrays, shape: tuple[int, int, i
     arrays = stacked(enumerate(drafts), (len(drafts), min(power_of_two(longest), max_tokens)))
     fields = dict(zip(("tokens", "sampler_logprobs", "loss_mask", "finished"), arrays, strict=True))
     fields |= {name: x.astype(np.float32) for name, x in by_answer.items()}
-    batch = {"prompt": np.full((rows, prompt_width), PADDING, np.int32)}
+    dtype = np.result_type(np.int32, *{prompt.tokens.dtype for prompt in prompts})
+    batch = {"prompt": np.full((rows, prompt_width), PADDING, dtype)}
     for row, prompt in enumerate(prompts):
-        batch["prompt"][row, : len(prompt.ids)] = prompt.ids
+        batch["prompt"][row, : len(prompt.tokens)] = prompt.tokens
     for name, x in fields.items():  # An evaluation's last batch is filled up with empty groups.
         filler = PADDING if name == "tokens" else np.nan if name.startswith("rewards") else 0
         batch[name] = np.full((rows, n, *x.shape[1:]), filler, x.dtype)

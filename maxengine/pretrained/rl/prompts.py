@@ -16,9 +16,10 @@ from maxengine._numerics.checks import whole_number
 from maxengine._sharding.processes import warn
 from maxengine.pretrained.data.batches import Batches
 from maxengine.pretrained.data.forms import Example, prompt_before_answer, prompt_in
-from maxengine.pretrained.data.records import Source, read_records
+from maxengine.pretrained.data.pictures import Pictures
+from maxengine.pretrained.data.records import Source, naming, read_records
 from maxengine.pretrained.data.template import Template
-from maxengine.pretrained.data.tokenizing import Convert, converted, naming, to_rows
+from maxengine.pretrained.data.tokenizing import Convert, converted, prompt_rows
 from maxengine.pretrained.model.decoder import Decoder
 from maxengine.pretrained.sampling.settings import check_positions
 
@@ -28,13 +29,16 @@ _DEEPEST = 32  # Below this depth an example is not compared. It may even contai
 class Prompt(NamedTuple):
     """An example: as the user's functions get it, as it was read, and as token ids.
 
-    `place` is the words by which an error names it.
+    Attributes:
+      place: The words by which an error names it.
+      tokens: As `ids`, but with its pictures' numbers. `Pictures` explains those.
     """
 
     record: Any
     example: Example
     ids: np.ndarray
     place: str
+    tokens: np.ndarray
 
 
 class Prompts(NamedTuple):
@@ -50,24 +54,26 @@ class Prompts(NamedTuple):
     of_prompts: str
     of_records: str
     of_the_rest: str
+    pictures: Pictures
 
 
 def read_prompts(
     source: Source | Batches, template: Template, convert: Convert, limit: int | None, model: object
 ) -> Prompts:
-    places, records, examples, texts = [], [], [], []
+    places, records, examples, texts, pictures = [], [], [], [], Pictures(template)
     given = source.records() if isinstance(source, Batches) else read_records(source)
     read = prompt_before_answer if isinstance(source, Batches) and not convert else prompt_in
     for place, record in converted(given, convert, collections.Counter()):
         with naming(place):
-            examples.append(read(record))
+            examples.append(pictures.example(place, record, read))
             texts.append(template.prompt(examples[-1]))
         places.append(place)
         records.append(record)
     if not records:
         raise ValueError("There are no examples. Pass some, each with a prompt.")
-    kept, rows = [], to_rows(template.encoder, texts)
-    for place, record, example, (ids, *_) in zip(places, records, examples, rows, strict=True):
+    kept, rows = [], prompt_rows(pictures, template.encoder, examples, texts)
+    for place, record, example, tokens in zip(places, records, examples, rows, strict=True):
+        ids = pictures.ids(tokens)
         if limit is not None and len(ids) > whole_number("max_prompt_tokens", limit):
             continue
         with naming(place):
@@ -75,7 +81,7 @@ def read_prompts(
                 raise ValueError("The tokenizer has no ids for its text. Remove it.")
             if isinstance(model, Decoder):
                 check_positions(model, len(ids), "Drop such prompts with max_prompt_tokens=.")
-        kept.append(Prompt(record, example, ids, place))
+        kept.append(Prompt(record, example, ids, place, tokens))
     if not kept:
         raise ValueError(f"No prompt fits max_prompt_tokens={limit}. Raise it.")
     lengths = [len(prompt.ids) for prompt in kept]
@@ -88,7 +94,9 @@ def read_prompts(
     for prompt in kept:
         of_records.update(repr(_comparable(prompt.record, _DEEPEST, objects)).encode())
     of_the_rest = hashlib.sha256(repr((template.source, sorted(objects))).encode())
-    return Prompts(kept, *(x.hexdigest() for x in (of_prompts, of_records, of_the_rest)))
+    of_prompts.update(pictures.settings.encode() if pictures else b"")
+    digests = of_prompts.hexdigest(), of_records.hexdigest(), of_the_rest.hexdigest()
+    return Prompts(kept, *digests, pictures)
 
 
 def _comparable(x: Any, depth: int, objects: list[str]) -> Any:
@@ -112,7 +120,7 @@ def _comparable(x: Any, depth: int, objects: list[str]) -> Any:
     if isinstance(x, list | tuple):
         return [_comparable(each, depth - 1, objects) for each in x]
     if type(x).__eq__ is not object.__eq__:
-        text = re.sub(r"0x[0-9a-f]+", "", repr(x))
+        text = re.sub(r"0x[0-9a-fA-F]+", "", repr(x))
         # The order of a set differs between processes.
         objects.append(" ".join(sorted(re.findall(r"\w+|\S", text))) if "{" in text else text)
     return type(x).__name__

@@ -112,11 +112,18 @@ def rollouts(
 
     template, max_turns = Template(tokenizer), whole_number("max_turns", max_turns)
     prompts = read_prompts(examples, template, convert, max_prompt_tokens, engine.model)
+    if prompts.pictures and (sample is not generate or (rewards and rewards.models)):
+        raise ValueError(
+            "A sampler of your own and a reward model are given only text, and these prompts have "
+            "images. Leave sample out, and give a function as the reward."
+        )
+    if prompts.pictures and isinstance(engine, DistillEngine):
+        raise ValueError("A teacher cannot be given the student's images. Distil on text.")
     engine.check_data_source(template, trains=True)  # A template has its tokenizer, as batches do.
     if isinstance(engine.model, Decoder):
         Stops.of(engine.model, stop)
     processes = Processes(engine.data_shard[0])
-    answering = Answering(template, sample, environment, max_turns, processes)
+    answering = Answering(template, sample, environment, max_turns, processes, prompts.pictures)
     return Rollouts(engine, prompts, answering, rewards, settings, options, log)
 
 

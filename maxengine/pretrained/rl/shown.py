@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from maxengine.pretrained.data.tags import as_shown
 from maxengine.pretrained.rl.refill import Scored
 
 Record = dict[str, Any]
@@ -12,7 +13,7 @@ def records_of(group: Scored) -> list[Record]:
     """Returns one for each answer. Its rewards have their columns' names."""
     return [
         {
-            "prompt": episode.prompt.example.conversations[0].messages,
+            "prompt": as_shown(episode.prompt.example.conversations[0].messages),
             "answer": "\n".join(episode.turns),
             "messages": episode.messages,
             "finished": episode.draft.finished,

@@ -257,7 +257,7 @@ class Rollouts(Sampled):
         if self._answering.environment is not None:
             by_answer = by_answer | {"turns": np.array([len(x.turns) for x in episodes])}
         shape = self._share.rows, self._settings.n, self._prompt_width, self._settings.max_tokens
-        batch = grouped(episodes, by_answer, shape)
+        batch = self._answering.pictures.in_batch(grouped(episodes, by_answer, shape))
         if isinstance(self.engine, GRPOEngine):
             batch = with_advantages(batch, self._options.normalize)
         return batch

@@ -42,10 +42,11 @@ class Rows(NamedTuple):
     Attributes:
       slots: Which answers they are. A row that only fills up has a slot beyond the last.
       prompts: The slot of each one's prompt. A row that fills up has -1.
-      starts: The length of each one's prompt, which is the position of the first in its slot.
+      starts: How many tokens come before the first in each one's slot.
       numbers: What tells each answer's random numbers from the others'.
       places: Where in its slot each token goes, as [shards, rows, tokens]. Padding is negative.
       tokens: Their ids. A negative one stands for the token that the slot's last step drew.
+      saved: How many fewer positions than tokens each one's images take.
     """
 
     slots: Any  # They are made on the host, and then moved to the devices.
@@ -54,6 +55,7 @@ class Rows(NamedTuple):
     numbers: Any
     places: Any
     tokens: Any
+    saved: Any = None
 
 
 class _Part(NamedTuple):

@@ -13,8 +13,10 @@ from jax import Array
 
 from maxengine._numerics.metrics import to_host
 from maxengine.pretrained.data.forms import example_in, prompt_in
+from maxengine.pretrained.data.pictures import Pictures
+from maxengine.pretrained.data.records import naming
 from maxengine.pretrained.data.template import Template, Text
-from maxengine.pretrained.data.tokenizing import naming, to_rows
+from maxengine.pretrained.data.tokenizing import prompt_rows, to_rows
 from maxengine.pretrained.model.decoder import Decoder
 from maxengine.pretrained.sampling.generate import checked_prompt
 from maxengine.pretrained.sampling.placing import on_auto_axes
@@ -38,7 +40,8 @@ def chat(
     Args:
       model: One from `load`.
       prompts: Each is a string or a list of messages. If the last is the assistant's, the model
-        continues it. With several processes, all must call it, each with at least one.
+        continues it. With several processes, all must call it, each with at least one. With
+        `images=True`, messages may have images, or a prompt be a dict with "prompt" and "images".
       max_tokens: The most tokens in an answer.
       temperature: 0 always takes the most likely token.
       key: A `jax.random.key`, which any other temperature needs.
@@ -59,17 +62,17 @@ def chat(
             )
     usual: dict[str, Any] = {"top_k": None, "top_p": 1.0, "stop": None}
     settings = Settings(1, max_tokens, temperature, **usual | options)
-    stops = Stops.of(model, settings.stop)
+    stops, pictures = Stops.of(model, settings.stop), Pictures(template)
     for index, prompt in enumerate(_several(prompts)):
         with naming(f"Prompt {index}"):
-            examples.append(prompt_in(prompt))
+            examples.append(pictures.example(f"Prompt {index}", prompt, prompt_in))
             examples[-1].conversations[0].options.update(variables)
             texts.append(template.prompt(examples[-1]))
-    encoded, answers = to_rows(template.encoder, texts), [""] * len(texts)
-    rows = [checked_prompt(model, index, row.tokens) for index, row in enumerate(encoded)]
+    encoded, answers = prompt_rows(pictures, template.encoder, examples, texts), [""] * len(texts)
+    rows = [checked_prompt(model, index, pictures.ids(row)) for index, row in enumerate(encoded)]
     with jax.set_mesh(None):
         key = jax.random.key(0) if key is None else key
-    for index, draft in sample_all(model, rows, settings, key) if rows else ():
+    for index, draft in sample_all(model, encoded, settings, key, pictures) if rows else ():
         tokens = np.array(draft.tokens[:-1] if draft.tokens[-1] in stops.ids else draft.tokens, int)
         answers[index] = template.read_turn(rows[index], tokens, examples[index].prefill)
     return answers

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from maxengine._forest import Forest
+from maxengine._forest import Forest, Images
 from maxengine._host.out_of_memory import ran_out
 from maxengine._sharding.axes import Axes, shards_along
 from maxengine.pretrained.model import device
@@ -35,6 +35,7 @@ class Packed(NamedTuple):
       tokens, segment_ids: [shards, rows, width]. There is padding only at the end of a row, so the
         model moves no token.
       slots, rows, offsets: For each prompt its slot, and where it starts. -1 follows the last slot.
+      images: Those among the tokens, if any prompt has one.
     """
 
     tokens: Any
@@ -42,6 +43,7 @@ class Packed(NamedTuple):
     slots: Any
     rows: Any
     offsets: Any
+    images: Images | None = None
 
 
 class Caches(NamedTuple):
@@ -98,10 +100,10 @@ class Decoding:
             self._caches = prefill(self._model, self._caches, packed)
             self._shards.wait_for(self._caches)
             return
-        (x, own_inputs), forest, packed = _embed_prompts(self._ends, packed)
+        (x, *others), forest, packed = _embed_prompts(self._ends, packed)
         kept = dict[int, Any]()
         for number, (layer, owner) in sorted(self._layers.items()):
-            held, inputs = _holding_prompts(self._caches, owner), (x, own_inputs, kept.get(owner))
+            held, inputs = _holding_prompts(self._caches, owner), (x, *others, kept.get(owner))
             x, own, held[owner] = _prefill_layer(layer, inputs, forest, held[owner], packed)
             if number in self._sources:
                 kept[number] = own
@@ -172,7 +174,9 @@ def prefill(flat: Flat, caches: Caches, packed: Packed) -> Caches:
 
 
 def _forest_in(packed: Packed) -> Forest:
-    return forest_of(*(jax.lax.collapse(x, 0, 2) for x in (packed.tokens, packed.segment_ids)))[0]
+    given = packed.tokens, packed.segment_ids, packed.images
+    tokens, segments, images = jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), given)
+    return forest_of(tokens, segments, images=images)[0]
 
 
 def _holding_prompts(caches: Caches, number: int) -> dict[int, Any]:
@@ -183,18 +187,19 @@ def _holding_prompts(caches: Caches, number: int) -> dict[int, Any]:
 @jax.jit
 def _embed_prompts(ends: Flat, packed: Packed) -> tuple[Any, Forest, Packed]:
     """Also moves the prompts to the device, once for all layers."""
-    forest = _forest_in(packed)
-    return ends.module().embed(forest.tokens), forest, packed
+    model, forest = ends.module(), _forest_in(packed)
+    inputs = *model.embed(forest.tokens, forest.images), model.config.turned_positions(forest)
+    return inputs, forest, packed
 
 
 @functools.partial(jax.jit, donate_argnums=3)
 def _prefill_layer(flat: Flat, inputs: Any, forest: Forest, held: Any, packed: Packed) -> Any:
     """Returns one layer's output, its keys and values or its state, and the cache with those."""
-    (layer, constants), (x, own_inputs, shared) = flat.module(), inputs
+    (layer, constants), (x, own_inputs, positions, shared) = flat.module(), inputs
     order = Order.of(forest) if layer.is_recurrent else None
     mix = mixer_for(layer, constants, Layout.of(forest), order, shared)
     own_input = None if own_inputs is None else own_inputs[..., constants.number, :]
-    x, kept, _ = layer(x, constants.rotation(forest.positions), own_input, mix)
+    x, kept, _ = layer(x, constants.rotation(positions), own_input, mix)
     return x, kept, _store_prompts(held, [y[None] for y in kept], packed) if kept else held
 
 
@@ -204,7 +209,7 @@ def _store_prompts(held: Cache | State, kept: Any, packed: Packed) -> Any:
     layers = jnp.arange(held[0].shape[1])
 
     def store(index: Array, held: Cache | State, kept: Any, packed: Packed) -> Any:
-        slot, row, offset = (x[index] for x in packed[2:])
+        slot, row, offset = (x[index] for x in packed[2:5])
         if isinstance(held, State):
             at, new = -1 - slot, [x[:, row] for x in kept]
         else:
@@ -247,7 +252,8 @@ def _through(parts: Any, carry: Any, caches: Any, index: Any, rows: Rows, n: int
         )
 
     own_input = None if own_inputs is None else own_inputs[..., constants.number, :]
-    return layer(x, constants.rotation(rows.starts[..., None] + rows.places), own_input, mix)[:2]
+    positions = (rows.starts - rows.saved)[..., None] + rows.places
+    return layer(x, constants.rotation(positions[..., None]), own_input, mix)[:2]
 
 
 @jax.jit

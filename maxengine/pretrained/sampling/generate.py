@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax import Array
 
-from maxengine.pretrained.data.tokenizing import naming
+from maxengine.pretrained.data.records import naming
 from maxengine.pretrained.model.decoder import Decoder
 from maxengine.pretrained.sampling.drafts import stacked
 from maxengine.pretrained.sampling.sampler import sample_all

@@ -12,8 +12,9 @@ from jax import Array
 
 from maxengine._host import out_of_memory
 from maxengine._numerics.metrics import to_host
+from maxengine.pretrained.data.pictures import Pictures
 from maxengine.pretrained.model.decoder import Decoder
-from maxengine.pretrained.sampling.decoding import Decoding
+from maxengine.pretrained.sampling.decoding import Decoding, Packed
 from maxengine.pretrained.sampling.drafts import NOT_FINITE, Draft
 from maxengine.pretrained.sampling.picking import Picking
 from maxengine.pretrained.sampling.placing import on_auto_axes, power_of_two
@@ -35,11 +36,21 @@ class Sampler:
     What it does depends on the order of the calls alone, and never on how long anything takes.
     Several processes must call `advance` together.
 
+    Args:
+      pictures: Those that the prompts have, if the model has a processor.
+
     Attributes:
       steps: How many decoding steps it has launched.
     """
 
-    def __init__(self, model: Decoder, settings: Settings, demand: Demand, key: Array) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        settings: Settings,
+        demand: Demand,
+        key: Array,
+        pictures: Pictures | None = None,
+    ) -> None:
         self._stops = Stops.of(model, settings.stop)
         self._model, self._shards = model, shards = on_auto_axes(model)
         shards.wait_for(model)
@@ -53,7 +64,8 @@ class Sampler:
             None if settings.top_k is None else np.float32(settings.top_k),
             None if settings.top_p == 1 else np.float32(settings.top_p),
         )
-        demand = Demand(*shards.largest(demand))
+        demand = Demand(*shards.largest(demand._replace(has_images=bool(pictures))))
+        self._pictures = pictures if demand.has_images else None
         with jax.set_mesh(shards.mesh):
             self._sizes = sizes_for(model, demand, shards.local, settings.n, settings.max_tokens)
         packs = not any(x.layer.is_recurrent for x in model.stacks())
@@ -70,7 +82,8 @@ class Sampler:
 
     def add(self, prompt: np.ndarray, drafts: Sequence[Draft]) -> None:
         """Queues answers to a prompt. Those that have tokens already go on after them."""
-        self._slots.add(prompt, [(next(self._numbers), draft) for draft in drafts])
+        saved = 0 if self._pictures is None else self._pictures.positions_saved(prompt)
+        self._slots.add(prompt, [(next(self._numbers), draft) for draft in drafts], saved)
 
     def resume(self, draft: Draft) -> None:
         """Starts the next turn of an answer to which a reply has been added."""
@@ -122,13 +135,20 @@ class Sampler:
             own = wants_prompts, len(behind), max(map(len, slots.by_shard(running)))
             wants_prompts, is_behind, busiest = self._shards.largest(own)
             if wants_prompts:
-                self._device().prefill(slots.next_prompts())
+                self._device().prefill(self._with_images(slots.next_prompts()))
             elif is_behind:  # The longest go first, so that the last calls are full too.
                 behind.sort(key=lambda x: x.cached - len(x.draft.tokens))
                 chosen = [seats[:height] for seats in slots.by_shard(behind)]
                 self._device().read(next_rows(chosen, height, _TOKENS_READ))
             else:
                 return busiest
+
+    def _with_images(self, packed: Packed) -> Packed:
+        if (pictures := self._pictures) is None:
+            return packed._replace(tokens=packed.tokens.astype(np.int32))
+        images = pictures.images(np.concatenate(packed.tokens))
+        images = jax.tree.map(lambda x: x.reshape(*packed.tokens.shape, -1), images)
+        return packed._replace(tokens=pictures.ids(packed.tokens), images=images)
 
     def _collect(self) -> list[Draft]:
         """Waits for the launched step, and returns the answers whose turns it has ended."""
@@ -152,11 +172,15 @@ class Sampler:
 
 
 def sample_all(
-    model: Decoder, prompts: Sequence[np.ndarray], settings: Settings, key: Array
+    model: Decoder,
+    prompts: Sequence[np.ndarray],
+    settings: Settings,
+    key: Array,
+    pictures: Pictures | None = None,
 ) -> Iterator[tuple[int, Draft]]:
     """Yields each answer as it ends. Answer `i` of prompt `p` has the index `p * n + i`."""
     demand = Demand(power_of_two(len(prompts)), max(map(len, prompts)))
-    sampler, indices = Sampler(model, settings, demand, key), dict[Draft, int]()
+    sampler, indices = Sampler(model, settings, demand, key, pictures), dict[Draft, int]()
     for ids in prompts:
         drafts = [Draft(settings.limit_after(ids, model)) for _ in range(settings.n)]
         indices.update(zip(drafts, itertools.count(len(indices))))

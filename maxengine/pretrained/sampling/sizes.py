@@ -33,12 +33,14 @@ class Demand(NamedTuple):
       longest: The tokens in the longest prompt.
       overlap: How many times that many prompts may have an answer in progress, as slots refill.
       mebibytes_beside: What other models take of each device, such as a teacher.
+      has_images: Whether any prompt has one.
     """
 
     prompts: int
     longest: int
     overlap: int = 1
     mebibytes_beside: int = 0
+    has_images: bool = False
 
 
 class Sizes(NamedTuple):
@@ -88,6 +90,7 @@ def sizes_for(model: Decoder, demand: Demand, shards: int, n: int, max_tokens: i
             slots //= 2
 
     room = _USABLE * device.memory() - model.state_bytes() - demand.mebibytes_beside * 2**20
+    room -= model.tower_bytes
     plain, with_copy = fitted(room, False), fitted(room - merged_bytes(model), True)
     is_enough = with_copy.slots >= min(plain.slots, _WORTH_MORE_THAN_MERGING)
     return with_copy if is_enough else plain

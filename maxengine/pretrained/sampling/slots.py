@@ -21,6 +21,7 @@ class _Prompt:
     ids: np.ndarray
     drafts: list[tuple[int, Draft]]
     open: int
+    saved: int
     slot: int = -1
 
 
@@ -79,8 +80,9 @@ class Slots:
         self._shards = [_Shard(sizes) for _ in range(shards)]
         self._queue, self.seats = collections.deque[_Prompt](), dict[Draft, Seat]()
 
-    def add(self, ids: np.ndarray, drafts: list[tuple[int, Draft]]) -> None:
-        self._queue.append(_Prompt(ids, drafts, len(drafts)))
+    def add(self, ids: np.ndarray, drafts: list[tuple[int, Draft]], saved: int = 0) -> None:
+        """Queues a prompt. `saved` is as for `Rows`."""
+        self._queue.append(_Prompt(ids, drafts, len(drafts), saved))
 
     def release(self, draft: Draft) -> None:
         seat = self.seats.pop(draft)
@@ -100,8 +102,8 @@ class Slots:
     def next_prompts(self) -> Packed:
         """Gives slots to as many prompts as one prefill holds, even if their answers must wait."""
         sizes, count = self._sizes, len(self._shards)
-        tokens = np.full((count, sizes.prefill_rows, sizes.width), PADDING, np.int32)
-        segments = np.full_like(tokens, sizes.prompts)
+        tokens = np.full((count, sizes.prefill_rows, sizes.width), PADDING, np.int64)
+        segments = np.full_like(tokens, sizes.prompts, np.int32)
         packed = Packed(tokens, segments, *np.full((3, count, sizes.prompts), -1, np.int32))
         ends, taken = [(0, 0)] * count, [0] * count  # Where each shard's next prompt may start.
         while self._queue and (free := [i for i, x in enumerate(self._shards) if x.prompts]):
@@ -114,7 +116,7 @@ class Slots:
                 break
             prompt.slot, at = shard.prompts.pop(), (index, row, slice(offset, offset + size))
             tokens[at], segments[at] = prompt.ids[:-1], taken[index]
-            for array, value in zip(packed[2:], (prompt.slot, row, offset), strict=True):
+            for array, value in zip(packed[2:5], (prompt.slot, row, offset), strict=True):
                 array[index, taken[index]] = value
             ends[index], taken[index] = (row, offset + size), taken[index] + 1
             shard.waiting += (Seat(draft, i, prompt, index) for i, draft in prompt.drafts)
@@ -137,12 +139,13 @@ def next_rows(by_shard: list[list[Seat]], height: int, width: int) -> Rows:
     rows = Rows(
         *(np.full(shape, filler, np.int32) for filler in (_NO_SLOT, -1, 0, 0)),
         *(np.full((*shape, width), filler, np.int32) for filler in (-1, 0)),
-    )
+    )._replace(saved=np.zeros(shape, np.int32))
     for shard, seats in enumerate(by_shard):
         for row, seat in enumerate(seats):
             at, prompt = (shard, row), seat.prompt
             rows.slots[at], rows.prompts[at] = seat.slot, prompt.slot
             rows.starts[at], rows.numbers[at] = len(prompt.ids) - 1, seat.number
+            rows.saved[at] = prompt.saved
             count = 1 if width == 1 else min(len(seat.draft.tokens) - seat.cached, width)
             for offset, place in enumerate(range(seat.cached, seat.cached + count)):
                 rows.places[*at, offset], rows.tokens[*at, offset] = place, seat.token_at(place)

@@ -29,9 +29,11 @@ class Layout(NamedTuple):
 
     @classmethod
     def of(cls, forest: Forest) -> Self:
-        return cls(
-            jnp.indices(forest.tokens.shape)[1], forest.ends, forest.positions, forest.padding
-        )
+        places, reach = jnp.indices(forest.tokens.shape)[1], None
+        if (images := forest.images) is not None:
+            is_inside = images.are_here & ~images.end_here
+            reach = jax.lax.cummin(jnp.where(is_inside, places[:, -1:], places), 1, reverse=True)
+        return cls(places, forest.ends, forest.positions, forest.padding, reach)
 
     def filled_to(self, size: int) -> Self:
         """Returns it padded to a multiple of `size`, with tokens that see only themselves."""

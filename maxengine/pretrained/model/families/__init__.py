@@ -11,6 +11,7 @@ from maxengine.pretrained.model.config import Config, Unsupported
 from maxengine.pretrained.model.families.gemma3 import Gemma3
 from maxengine.pretrained.model.families.gemma4 import Gemma4, Gemma4Unified
 from maxengine.pretrained.model.families.gpt_oss import GptOss
+from maxengine.pretrained.model.families.idefics3 import Idefics3
 from maxengine.pretrained.model.families.llama import Llama
 from maxengine.pretrained.model.families.mistral import Mistral
 from maxengine.pretrained.model.families.qwen2 import Qwen2
@@ -38,6 +39,7 @@ FAMILIES: dict[str, type[Config]] = {
     "gemma4_unified": Gemma4Unified,
     "gemma4_unified_text": Gemma4Unified,
     "gpt_oss": GptOss,
+    "idefics3": Idefics3,
 }
 
 

@@ -78,6 +78,8 @@ class Gemma4(Config):
         has_values = not (given["attention_k_eq_v"] and self.layer_type(number) == FULL)
         heads = self.heads(number)
         attention = Gemma4Attention(parts.under("self_attn"), size, heads, source, has_values)
+        is_sliding = self.layer_type(number) != FULL
+        attention.looks_ahead = is_sliding and given["use_bidirectional_attention"] == "vision"
         return Gemma4Layer(parts, self, mlp=mlp, self_attn=attention)
 
     def layer_inputs(self, parts: Parts) -> nnx.Module | None:

@@ -2,9 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
+from maxengine._forest import Forest
 from maxengine.pretrained.model import recurrence
 from maxengine.pretrained.model.config import FULL, Config
 from maxengine.pretrained.model.device import by_rows
@@ -26,8 +28,21 @@ class Qwen3_5(Config):
         return self.layer_type(number)
 
     def turned_features(self, number: int) -> int:
-        # Its three axes of position, for images, are all the same for text.
         return int(self.rope(number)["partial_rotary_factor"] * self.heads(number).features)
+
+    def turned_positions(self, forest: Forest) -> Array:
+        """A position has three axes, for time, rows and columns. For text they are all the same."""
+        if (images := forest.images) is None:
+            return super().turned_positions(forest)
+        # An image takes as many positions as its longer side has tokens.
+        taken = jnp.where(images.end_here, images.cells.max(axis=-1) + 1, ~images.are_here)
+        first = forest.positions + forest.sums_before(taken - 1)
+        offsets = jnp.pad(jnp.maximum(images.cells, 0), [(0, 0), (0, 0), (1, 0)])
+        # The frequencies go to the three axes in turn, and any that are left over to time.
+        numbers = np.arange(self.turned_features(0) // 2)
+        counts = np.array(self.rope(0).get("mrope_section", [11, 11, 10]))
+        axes = np.where(numbers // 3 < counts[numbers % 3], numbers % 3, 0)
+        return (first[..., None] + offsets)[..., axes]
 
     def attention(self, parts: Parts, number: int) -> Attention:
         return GatedAttention(parts, self.hidden_size, self.heads(number), has_norms=True)

@@ -1,0 +1,236 @@
+"""The pictures of some examples: checked as those are read, and encoded when a batch needs them.
+
+In a row of ids, each token of a picture is that picture's number, which is above any id. So rows
+are packed, merged and compared as any others are, and hold no pixels.
+"""
+
+import functools
+import hashlib
+import io
+import itertools
+import os
+import re
+import tempfile
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from maxengine._forest import Images
+from maxengine._state.batch import MustRead
+from maxengine.pretrained.data import pixels, tags
+from maxengine.pretrained.data.columns import USE_CONVERT
+from maxengine.pretrained.data.forms import Example
+from maxengine.pretrained.data.records import Place, naming
+from maxengine.pretrained.data.template import Template
+from maxengine.pretrained.data.trees import Row
+
+IMAGES = MustRead("images")
+IMAGES.why = (
+    "Without it the model would not see these examples' pictures. Pass it to the model as images=."
+)
+_FIRST_NUMBER = 2**62
+
+
+class _Shape(NamedTuple):
+    """The ids that pictures of one size are written as, and the grid of their embeddings."""
+
+    ids: np.ndarray
+    rows: int
+    columns: int
+
+
+class _Picture(NamedTuple):
+    place: str
+    shape: _Shape
+    read: Callable[[], Any]
+
+
+def are_pictures(tokens: np.ndarray) -> np.ndarray:
+    return tokens >= np.int64(_FIRST_NUMBER)
+
+
+def end_of_pictures(tokens: np.ndarray) -> int:
+    """Returns how many tokens it takes to hold all of a row's pictures."""
+    return int(np.flatnonzero(are_pictures(tokens)).max(initial=-1)) + 1
+
+
+class Pictures:
+    """Knows where each picture is, and how it is written. It is false while it has none.
+
+    Without a processor it changes nothing, and the forms refuse examples with images.
+    """
+
+    def __init__(self, template: Template) -> None:
+        self._template, self.processor = template, template.processor
+        self.settings = "" if self.processor is None else self.processor.settings
+        self._known: dict[int, _Picture] = {}
+        self._shapes: dict[tuple[int, int], _Shape] = {}
+        self._spool: IO[bytes] | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._known)
+
+    def example(self, place: str, record: Any, parse: Callable[[Any], Example]) -> Example:
+        """Returns `parse(record)`, with a tag in its messages for each image."""
+        if self.processor is None:
+            return parse(record)
+        count = itertools.count()
+        at = place if isinstance(place, Place) else Place(place)
+        record, column = tags.with_tags(record, lambda x: self._add(at, next(count), x))
+        example = parse(record)
+        filled = [tags.with_the_column(x, column) for x in example.conversations]
+        if len({tuple(tags.numbers_in(x.messages)) for x in filled}) > 1:
+            raise ValueError(f"Its two answers follow different images. Mend it, or {USE_CONVERT}.")
+        return example._replace(conversations=filled)
+
+    def _add(self, place: Place, index: int, given: Any) -> int:
+        """Decodes a picture, which shows that it is whole. Then keeps only a way to read it."""
+        found = pixels.located(given, place.folder)
+        name = str(found) if isinstance(found, Path) else ""
+        stored = pixels.contents_of(found) if isinstance(found, Path) else found
+        image = None if isinstance(stored, bytes) else pixels.upright_rgb(stored)
+        number = _number_of(stored if image is None else b"%d" % image.width + image.tobytes())
+        if number in self._known:
+            return number
+        image = image or pixels.upright_rgb(stored, name)
+        read: Callable[[], Any]
+        if isinstance(found, Path):
+            read = functools.partial(_unchanged, found.absolute(), number)
+        elif place.again is not None:
+            read = functools.partial(_read_again, place, index)
+        else:
+            if not isinstance(stored, bytes):
+                image.save(buffer := io.BytesIO(), "PNG", compress_level=1, exif=b"")
+                stored = buffer.getvalue()
+            read = self._spooled(stored)
+        self._known[number] = _Picture(str(place), self._shape_of(*image.size), read)
+        return number
+
+    def _spooled(self, stored: bytes) -> Callable[[], bytes]:
+        """Moves a picture that has no file to a temporary one, so that memory stays bounded."""
+        if self._spool is None:
+            self._spool = tempfile.TemporaryFile()  # noqa: SIM115
+            weakref.finalize(self, self._spool.close)
+        start = self._spool.tell()
+        self._spool.write(stored)
+        self._spool.flush()
+        return functools.partial(os.pread, self._spool.fileno(), len(stored), start)
+
+    def _shape_of(self, width: int, height: int) -> _Shape:
+        try:
+            text, *grid = self.processor.written(height, width)
+        except ValueError as error:
+            raise ValueError(
+                f"The model takes no image of {width} by {height} pixels ({error}). Crop or pad it."
+            ) from None
+        if (key := (hash(text), grid[0])) not in self._shapes:
+            [(_, ids)] = self._template.encoder.encode([text], [False])
+            self._shapes[key] = _Shape(ids.astype(np.int64), *grid)
+        return self._shapes[key]
+
+    def expanded(self, numbers: list[int], row: Row) -> Row:
+        """Replaces each image token of the template's by the tokens of the next of these."""
+        if not numbers:
+            return row
+        id_, tokens = self.processor.image_id, list[np.ndarray]()
+        sizes, start = np.ones(len(row.mask), int), 0
+        for place, number in zip(np.flatnonzero(row.tokens == id_).tolist(), numbers, strict=False):
+            ids = self._known[number].shape.ids
+            tokens += row.tokens[start:place], np.where(ids == id_, number, ids)
+            start, sizes[place] = place + 1, len(ids)
+        return Row(np.concatenate([*tokens, row.tokens[start:]]), row.mask.repeat(sizes))
+
+    def ids(self, tokens: np.ndarray) -> np.ndarray:
+        """Returns the ids that a model is given for these tokens."""
+        if tokens.dtype == np.int32:
+            return tokens
+        return np.where(are_pictures(tokens), self.processor.image_id, tokens).astype(np.int32)
+
+    def _in(self, tokens: np.ndarray) -> list[tuple[int, np.ndarray]]:
+        """Returns the number and the places of each picture in a row."""
+        places, found = np.flatnonzero(are_pictures(tokens)), []
+        while len(places):
+            shape = self._known[number := int(tokens[places[0]])].shape
+            own, places = np.split(places, [shape.rows * shape.columns])
+            found.append((number, own))
+        return found
+
+    def count(self, tokens: np.ndarray) -> int:
+        return len(self._in(tokens))
+
+    def positions_saved(self, tokens: np.ndarray) -> int:
+        """Returns how many fewer positions than tokens a row takes."""
+        if not (self and self.processor.kind.has_short_positions):
+            return 0
+        shapes = (self._known[number].shape for number, _ in self._in(tokens))
+        return sum(x.rows * x.columns - max(x.rows, x.columns) for x in shapes)
+
+    def blank(self, rows: int, columns: int) -> Images:
+        embeddings = np.zeros((rows, columns, self.processor.width), self.processor.dtype)
+        return Images(embeddings, np.full((rows, columns, 2), -1, np.int32))
+
+    def images(self, tokens: np.ndarray) -> Images:
+        """Reads and encodes the pictures in rows of tokens, each once."""
+        if self.processor.settings != self.settings:
+            raise ValueError(
+                "The processor's settings have changed since these examples were read, so the "
+                "model would be tuned with one size of image and exported with the other. Make "
+                "the batches again."
+            )
+        images, found = self.blank(*tokens.shape), list(map(self._in, tokens))
+        wanted = {x: functools.partial(self._pixels, x) for row in found for x, _ in row}
+        embeddings = self.processor.embeddings(wanted)
+        for row, (number, places) in ((i, x) for i, own in enumerate(found) for x in own):
+            place, shape, _ = self._known[number]
+            if len(embeddings[number]) != len(places):
+                raise ValueError(
+                    f"{place}: Its image had {len(places)} tokens, and now has "
+                    f"{len(embeddings[number])}. Have convert give it the same size each time."
+                )
+            images.embeddings[row, places] = embeddings[number]
+            images.cells[row, places] = np.indices((shape.rows, shape.columns)).reshape(2, -1).T
+        return images
+
+    def _pixels(self, number: int) -> Any:
+        place, _, read = self._known[number]
+        with naming(place):
+            return pixels.upright_rgb(read())
+
+    def in_batch(self, batch: dict[str, Any], *, encodes: bool = True) -> dict[str, Any]:
+        """Returns a batch as a model takes it, with ids for the numbers, and with "images"."""
+        if not self:
+            return batch
+        tokens = batch[name := "prompt" if "prompt" in batch else "tokens"]
+        images = self.images(tokens) if encodes else self.blank(*tokens.shape)
+        return batch | {name: self.ids(tokens), IMAGES: images}
+
+    def decoded(self, tokens: np.ndarray) -> str:
+        """Returns a row's text, with each run of image tokens counted and not written out."""
+        text = self._template.encoder.decode(self.ids(tokens))
+        if not self:
+            return text
+        token = self._template.image_token
+        runs = f"(?:{re.escape(token)})+"
+        return re.sub(runs, lambda x: f"[{len(x[0]) // len(token)} x {token}]", text)
+
+
+def _number_of(contents: Any) -> int:
+    return _FIRST_NUMBER | int.from_bytes(hashlib.sha1(contents).digest()[:8]) >> 2
+
+
+def _unchanged(path: Path, number: int) -> bytes:
+    if _number_of(stored := pixels.contents_of(path)) != number:
+        raise ValueError(
+            f"Its image {str(path)!r} has changed since the data was read. Put it back, or start a "
+            "new run."
+        )
+    return stored
+
+
+def _read_again(place: Place, index: int) -> Any:
+    given: list[Any] = []
+    tags.with_tags(place.again(), lambda x: given.append(x) or 1)  # type: ignore[misc,func-returns-value]
+    return pixels.located(given[index], place.folder)

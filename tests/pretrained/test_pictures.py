@@ -1,0 +1,199 @@
+"""Pictures as people have them, and the ways in which examples name them."""
+
+import base64
+import csv
+import io
+import json
+import struct
+import tracemalloc
+import zlib
+
+import datasets
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+
+from drawn import example, picture
+from helpers import DATA
+from maxengine.pretrained import chat_batches, load
+from maxengine.pretrained.data.pixels import upright_rgb
+
+PICTURE, OTHER = picture(30, 17), picture(12, 20)
+TEXT = {"prompt": "what is it", "completion": "a cat"}
+
+
+@pytest.fixture(scope="module")
+def processor():
+    return load(DATA / "images" / "qwen3_5", images=True).processor
+
+
+def encoded(image, format="PNG", **options):
+    image.save(buffer := io.BytesIO(), format, **options)
+    return buffer.getvalue()
+
+
+def read(source, processor, **options):
+    return chat_batches(source, processor, **{"length": 128, "rows": 1, "shuffle": False} | options)
+
+
+def assert_same_batches(found, expected):
+    assert expected
+    jax.tree.map(np.testing.assert_array_equal, found, expected)
+
+
+def test_each_kind_of_file_is_read_as_a_viewer_shows_it():
+    pixels, grey = np.asarray(PICTURE), np.asarray(PICTURE.convert("L"))
+    (turned := Image.Exif())[0x0112] = 6
+    clear = PICTURE.convert("RGBA")
+    clear.paste((0, 0, 0, 0), (0, 0, 30, 5))
+    on_white = np.where(np.arange(17)[:, None, None] < 5, 255, pixels)
+    on_its_side = PICTURE.transpose(Image.Transpose.ROTATE_90)
+    cases = {
+        "jpeg": (encoded(PICTURE, "JPEG", quality=100, subsampling=0), pixels, 4),
+        "cmyk": (encoded(PICTURE.convert("CMYK"), "JPEG", quality=100), pixels, 4),
+        "webp": (encoded(PICTURE, "WEBP", lossless=True), pixels, 0),
+        "grey": (encoded(Image.fromarray(grey)), grey[..., None], 0),
+        "16 bits": (encoded(Image.fromarray(grey * np.uint16(257))), grey[..., None], 0),
+        "transparent": (encoded(clear), on_white, 0),
+        "palette": (encoded(Image.new("P", (30, 17)), transparency=0), 255, 0),
+        "exif": (encoded(on_its_side, "JPEG", quality=100, subsampling=0, exif=turned), pixels, 4),
+    }
+    for name, (stored, expected, error) in cases.items():
+        for given in stored, Image.open(io.BytesIO(stored)):
+            found = np.asarray(upright_rgb(given), int)
+            assert found.shape == (17, 30, 3) and np.abs(found - expected).max() <= error, name
+
+
+def test_every_way_to_name_a_picture_gives_the_same_batch(processor, tmp_path):
+    (tmp_path / "pictures").mkdir()
+    PICTURE.save(path := tmp_path / "pictures" / "a.png")
+    stored, marked = path.read_bytes(), example(None)
+    inline = {"url": f"data:image/png;base64,{base64.b64encode(stored).decode()}"}
+    of_openai = example(None)
+    of_openai["messages"][0]["content"][0] = {"type": "image_url", "image_url": inline}
+    (tmp_path / "a.jsonl").write_text(json.dumps(TEXT | {"image": "pictures/a.png"}))
+    with (tmp_path / "a.csv").open("w") as file:
+        rows = ["Messages", "Images"], [json.dumps(marked["messages"]), '["pictures/a.png"]']
+        csv.writer(file).writerows(rows)
+    table = datasets.Dataset.from_list([TEXT | {"images": [PICTURE]}])
+    table.to_parquet(tmp_path / "a.parquet")
+    sources = [
+        *([example(x)] for x in (path, str(path), stored, {"bytes": stored, "path": "gone.png"})),
+        *([x] for x in (of_openai, marked | {"images": [PICTURE]}, TEXT | {"image": path})),
+        [TEXT | {"prompt": "<image>what is it", "images": [path]}],
+        *(tmp_path / f"a.{suffix}" for suffix in ("jsonl", "csv", "parquet")),
+        table,
+    ]
+    expected = list(read([example(PICTURE)], processor))
+    for source in sources:
+        processor._kept.clear()
+        assert_same_batches(list(read(source, processor)), expected)
+    processor._kept.clear()
+    turned = read(table, processor, convert=lambda x: example(x["images"][0].rotate(180)))
+    assert_same_batches(list(turned), list(read([example(PICTURE.rotate(180))], processor)))
+
+
+def huge_png():
+    """A header of 81 million pixels, and no pixels."""
+    stored = bytearray(encoded(Image.new("1", (1, 1))))
+    stored[16:24] = struct.pack(">II", 9000, 9000)
+    stored[29:33] = struct.pack(">I", zlib.crc32(stored[12:29]))
+    return bytes(stored)
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        (example("missing.png"), "missing.png' is not a file"),
+        (example("http://127.0.0.1:9/a.png"), "never fetched"),
+        (example(b"<html>Not found</html>"), "none of JPEG"),
+        (example(encoded(PICTURE)[:-200]), "is damaged"),
+        (example(huge_png()), "over 80,000,000 pixels"),
+        (example(encoded(PICTURE, "GIF", save_all=True, append_images=[OTHER])), "several frames"),
+        (example(np.zeros((4, 4, 3))), "Give a path, bytes"),
+        (example(picture(900, 2)), "no image of 900 by 2"),
+        (
+            example(None, None) | {"images": [PICTURE]},
+            'places for 2 images, and its "images" has 1',
+        ),
+        (example(None), 'places for 1 images, and its "images" has 0'),
+        (example(PICTURE, answer=[{"type": "image", "image": OTHER}]), 'role "assistant" has an'),
+        (TEXT | {"prompt": "\ufdd31\ufdd4"}, "noncharacter"),
+    ],
+)
+def test_a_bad_picture_names_its_example_before_any_batch(processor, record, message):
+    with pytest.raises(ValueError, match=f"Example 1: .*{message}"):
+        read([example(PICTURE), record], processor)
+
+
+def test_a_file_or_a_setting_that_changes_later_is_refused(tmp_path):
+    processor = load(DATA / "images" / "qwen3_5", images=True).processor
+    PICTURE.save(path := tmp_path / "a.png")
+    batches = read([example(path)], processor)
+    picture(30, 17, seed=1).save(path)
+    with pytest.raises(ValueError, match=r"Example 0: .* has changed"):
+        list(batches)
+    processor.limit(4)
+    with pytest.raises(ValueError, match="settings have changed"):
+        list(batches)
+
+
+def test_an_image_token_in_a_text_stays_text(processor):
+    [batch] = read([example(PICTURE, question="a <image> tag")], processor)
+    assert (batch["tokens"] == 40).sum() == batch["images"].are_here.sum() == 32
+
+
+def test_a_template_that_drops_an_image_is_refused():
+    processor = load(DATA / "images" / "qwen3_5", images=True).processor
+    processor.tokenizer.chat_template = processor.tokenizer.chat_template.replace("<image>", "")
+    with pytest.raises(ValueError, match="does not write one <image>"):
+        read([example(PICTURE)], processor)
+
+
+def test_a_row_is_never_cut_inside_an_image(processor):
+    record = {"messages": example(PICTURE)["messages"] + example(OTHER)["messages"]}
+    whole = read([record], processor)
+    assert "47 are of 2 images" in repr(whole) and "[32 x <image>]" in repr(whole)
+    for length in range(60, whole.counts["longest"], 3):
+        batches = read([record], processor, length=length, overlong="cut")
+        assert batches.counts["tokens of images"] in (32, 32 + 15)
+
+
+def test_a_split_keeps_apart_examples_that_differ_only_in_their_pictures(processor):
+    records = [example(picture(12, 12, seed % 6)) for seed in range(12)]
+    assert [x.examples for x in read(records, processor).split(4)] == [8, 4]
+
+
+def test_pairs_keep_their_pictures_in_the_prompt(processor):
+    pairs = [
+        {"prompt": "a", "images": [PICTURE], "chosen": "b", "rejected": "c"},
+        {"prompt": "a", "chosen": "b" * 90, "rejected": "c"},
+    ]
+    [batch] = read(pairs, processor, rows=2)
+    assert batch["images"].are_here.sum(axis=1).tolist() == [32, 0]
+
+
+def test_a_stream_resumes_among_pictures(processor):
+    records = [example(picture(9, 9, seed)) for seed in range(300)]
+    options = {"stream": True, "rows": 7, "length": 256}
+    first, second = (iter(read(records, processor, **options)) for _ in range(2))
+    seen = sum(int(next(first)["segment_ids"].max(axis=1).sum()) for _ in range(4))
+    second.set_state(first.get_state())
+    assert_same_batches(rest := list(first), list(second))
+    assert seen + sum(x["segment_ids"].max(axis=1).sum() for x in rest) == 300
+
+
+def test_memory_holds_no_picture(processor):
+    def held(count):
+        rng = np.random.default_rng(0)
+        noise = (
+            Image.fromarray(rng.integers(256, size=(200, 200), dtype="u1")) for _ in range(count)
+        )
+        tracemalloc.start()
+        batches = read((example(encoded(x)) for x in noise), processor)
+        size = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+        return size / batches.examples
+
+    assert held(100) < 200 * 200 / 5
