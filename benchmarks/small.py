@@ -47,6 +47,9 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "gemma4_moe": GEMMA4
     | EXPERTS
     | {"enable_moe_block": True, "top_k_experts": 2, "hidden_size_per_layer_input": 0},
+    "gemma4_unified": GEMMA4 | {"model_type": "gemma4_unified_text", "attention_k_eq_v": True},
+    "gpt_oss": WINDOWS
+    | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32},
 }
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -64,7 +67,8 @@ def written(family: str, parent: Path, **changes: Any) -> Path:
     def draw(tensor: Tensor) -> np.ndarray:
         for name in tensor.names:
             usual = _usual_value(name, config.norm_offset, tensor.shape)
-            tensors[name] = (usual + 0.02 * rng.standard_normal(tensor.shape)).astype("bfloat16")
+            drawn = (usual + 0.02 * rng.standard_normal(tensor.shape)).astype("bfloat16")
+            tensors[name] = drawn.mT.copy() if tensor.is_transposed else drawn
         return np.zeros(())
 
     Decoder(config, draw)

@@ -72,7 +72,7 @@ def main(
         "log": log,
     }
     held_out = rollouts(engine, questions[:48], n=1, rows=16, **task)
-    options = {"seed": seed, "max_lag": max_lag, "refill": refill}
+    options: dict = {"seed": seed, "max_lag": max_lag, "refill": refill}
     batches = rollouts(engine, questions[48:], n=4, rows=4, **options, **task)
 
     before = engine.evaluate(held_out)

@@ -8,16 +8,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
+import transformers
 from flax import nnx
 
 import cards
 import sizes
+from maxengine._forest import Images
 from maxengine.post_training import DistillEngine, DPOEngine, GRPOEngine, SFTEngine
 from maxengine.post_training._sizing import rounded_up
 from maxengine.pretrained import Decoder, LoRA, load
 from maxengine.pretrained.model.experts import ExpertMatrices, Router
+from maxengine.pretrained.model.parts import Parts
+from maxengine.pretrained.model.vision.qwen3_5 import Qwen3_5Tower
 from roofline import PEAK, Estimate
 from timing import print_row
 from topology import devices_of
@@ -34,6 +39,7 @@ class Step(NamedTuple):
     documents: int = 1
     engine: str = "sft"
     targets: tuple[str, ...] | None = ("all-linear",)
+    has_images: bool = False
 
 
 STEPS = {
@@ -57,6 +63,9 @@ STEPS = {
     "70B": Step("70B", "nf4", 8192),
     "adapted_experts": Step("Qwen3-30B-A3B", "nf4", 8192, targets=("all-linear", "experts")),
     "recurrent_small_card": Step("Qwen3.5-9B", "nf4", 8192, 18),
+    "images": Step("Qwen3.5-9B", "nf4", 8192, has_images=True),
+    "gpt-oss": Step("gpt-oss-20b", "nf4", 8192),
+    "gpt-oss_small_card": Step("gpt-oss-20b", "nf4", 8192, 22),
     **{x: Step(x, "nf4", 8192) for x in sizes.OTHERS if "Gemma" in x or "35B" in x},
 }
 
@@ -77,7 +86,8 @@ def batch_for(step: Step) -> tuple[Any, list[range]]:
     """Returns the batch, and the positions of each text. Prompts and answers have `length`."""
     prompt_at, answer_at = range(step.length), range(step.length, 2 * step.length)
     ids = jax.ShapeDtypeStruct((step.rows, step.length), np.int32)
-    rows, prompt = {"tokens": ids, "loss_mask": ids}, {"prompt": ids}
+    rows: dict[str, Any] = {"tokens": ids, "loss_mask": ids}
+    prompt = {"prompt": ids}
     if step.engine == "dpo":
         return prompt | {"chosen": rows, "rejected": rows}, [
             prompt_at,
@@ -91,6 +101,9 @@ def batch_for(step: Step) -> tuple[Any, list[range]]:
             prompt_at,
             *[answer_at] * step.rows,
         ]
+    if step.has_images:
+        embeddings = jax.ShapeDtypeStruct((*ids.shape, 4096), "bfloat16")
+        rows["images"] = Images(embeddings, ids.update(shape=(*ids.shape, 2)))
     texts = [range(step.length // step.documents)] * step.documents * step.rows
     return rows | {"segment_ids": ids, "positions": ids}, texts
 
@@ -149,6 +162,29 @@ def report(name: str, gpu_config: Path, top: int, keep: Path | None) -> None:
         print(line)
 
 
+def report_tower(gpu_config: Path, tokens: int = 1024) -> None:
+    """Qwen3.5-9B's vision tower, on one picture. It is a program of its own."""
+    config = transformers.AutoConfig.for_model("qwen3_5", vision_config={"out_hidden_size": 4096})
+    mesh = jax.make_mesh(
+        (1,), ("data",), (jax.sharding.AxisType.Auto,), devices=devices_of("", gpu_config, 1)
+    )
+
+    def build() -> Any:
+        parts = Parts(lambda x: jnp.zeros(x.stack + x.shape, "bfloat16"), 1e-6, 0, ())
+        patches = jnp.zeros((tokens, 4, 1536), "bfloat16")
+        return Qwen3_5Tower(parts, config), patches, jnp.zeros((tokens, 4, 2), "i4"), tokens
+
+    inputs = jax.eval_shape(build)
+    with cards.as_card(59), jax.set_mesh(mesh):
+        compiled = jax.jit(lambda tower, *x: tower(*x)).lower(*inputs).compile()
+    # The estimate takes attention to be causal, and here every patch sees all.
+    estimate, memory = Estimate(compiled.as_text(), 2), compiled.memory_analysis()
+    size = (memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 2**30  # type: ignore[union-attr]
+    print(
+        f"The tower takes {1e3 * estimate.seconds:.0f} ms and {size:.2f} GiB for {tokens:,} tokens."
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gpu-config", type=Path, required=True, help="XLA's description of it")
@@ -161,6 +197,8 @@ def main() -> None:
     print_row("Step", *columns, header=True)
     for name in args.only:
         report(name, args.gpu_config, args.top, args.keep)
+    if "images" in args.only:
+        report_tower(args.gpu_config)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """PyTorch's side of the benchmarks. It reads its data, and then numbers of steps to take."""
 
+import itertools
 import json
 import sys
 import tempfile
+from collections.abc import Iterator
 from typing import Any
 
 import peft
@@ -41,20 +43,39 @@ def train(task: str, data: dict[str, Any], model: Any, folder: str) -> None:
     getattr(trl, f"{task}Trainer")(model, args=config, train_dataset=dataset, **parts).train()
 
 
-def take_steps(data: dict[str, Any], model: Any) -> None:
-    """A bare loop, with the same adapters, clipping and optimizer as the engine's."""
-    lora = peft.LoraConfig(r=data.get("rank", 8), target_modules=data["targets"])
-    model = peft.get_peft_model(model, lora).train()
-    trained = [x for x in model.parameters() if x.requires_grad]
-    tokens = torch.tensor(data["tokens"], device=model.device)
+def take_steps(model: Any, batches: Iterator[dict[str, Any]]) -> None:
+    """A bare loop, with the same clipping and optimizer as the engine's."""
+    trained = [x for x in model.train().parameters() if x.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=1e-7)
     while True:
-        for _ in range(next_turn()):
-            (loss := model(tokens, labels=tokens, use_cache=False).loss).backward()
+        for batch in itertools.islice(batches, next_turn()):
+            (loss := model(**batch, use_cache=False).loss).backward()
             torch.nn.utils.clip_grad_norm_(trained, 1.0)
             optimizer.step()
             optimizer.zero_grad()
         loss.item()  # On a GPU, this waits for the steps.
+
+
+def steps_on_images(adapter: str, records: list[dict[str, str]]) -> None:
+    processor = transformers.AutoProcessor.from_pretrained(adapter)
+    name = peft.PeftConfig.from_pretrained(adapter).base_model_name_or_path
+    base = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+
+    def batch_of(record: dict[str, str]) -> dict[str, Any]:
+        asked, answered = ({"type": "text", "text": record[x]} for x in ("prompt", "completion"))
+        messages = [
+            {"role": "user", "content": [{"type": "image", "path": record["image"]}, asked]},
+            {"role": "assistant", "content": [answered]},
+        ]
+        batch = processor.apply_chat_template(
+            messages, tokenize=True, return_dict=True, return_tensors="pt"
+        )
+        ids = batch["input_ids"]
+        return {**batch, "labels": ids.masked_fill(ids == processor.image_token_id, -100)}
+
+    take_steps(
+        peft.PeftModel.from_pretrained(base, adapter, is_trainable=True), map(batch_of, records)
+    )
 
 
 def model_for(data: dict[str, Any]) -> Any:
@@ -71,12 +92,19 @@ def model_for(data: dict[str, Any]) -> Any:
 
 
 def main(task: str, data: Any) -> None:
+    if task == "images":
+        steps_on_images(**data)
     model = model_for(data if isinstance(data, dict) else {})
     if task in ("SFT", "DPO", "GRPO"):
         with tempfile.TemporaryDirectory() as folder:
             train(task, data, model, folder)
     if task == "step":
-        take_steps(data, model)
+        lora = peft.LoraConfig(r=data.get("rank", 8), target_modules=data["targets"])
+        tokens = torch.tensor(data["tokens"], device=model.device)
+        take_steps(
+            peft.get_peft_model(model, lora),
+            itertools.repeat({"input_ids": tokens, "labels": tokens}),
+        )
     operands = [torch.ones(shape) for shape in data] if task == "products" else []
     while True:
         for _ in range(next_turn()):
