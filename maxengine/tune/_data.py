@@ -113,7 +113,7 @@ def function_of(option: str, given: Function, *arguments: str) -> Callable[..., 
 
 def reference_in(example: Any) -> str:
     """Returns an example's "answer", or else the answer that SFT would learn from it."""
-    example, _ = with_tags(example, lambda image: 1)  # This leaves only text.
+    example = with_tags(example, lambda image: 1).record  # This leaves only text.
     answer = fields_of(example).get("answer") if isinstance(example, dict) else None
     if answer is None:
         try:

@@ -52,7 +52,7 @@ def grpo(
     steps = job.choose(
         "steps", min(max(prompts // rows, 30), 1000), "about one pass, or at least 30"
     )
-    tx = job.adamw(4e-5, steps)
+    tx = job.adamw(4e-5, 1, steps)
     make_engine = functools.partial(GRPOEngine, tx=tx, clip_norm=1.0, reference=False)
     job.plan(make_engine, task.shapes(rows, n), steps)
     if dry_run:

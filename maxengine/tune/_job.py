@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -15,6 +15,7 @@ from maxengine import Checkpoints, History
 from maxengine.callbacks import Track
 from maxengine.post_training import TokenEngine
 from maxengine.pretrained import Decoder, LoRA, chat_batches, export, load
+from maxengine.pretrained.data.columns import WITH_IMAGES
 from maxengine.pretrained.model.vision.families import NoImages
 from maxengine.tune import _data, _options, _sizes, _trackers
 from maxengine.tune._folder import CARD, PLOT, RUN, Folder, card_of
@@ -57,11 +58,7 @@ class Job:
         self._take_the_runs_settings()
         self.source = _data.source_of(given["data"])
         self.convert = given["convert"] and _data.function_of("convert", given["convert"], "record")
-        try:  # The tower is loaded only if the data turns out to have images.
-            self.planned: Decoder = nnx.eval_shape(lambda: load(given["model"], images=True))
-            self.planned.processor.limit(self._settings["image_tokens"] or _IMAGE_TOKENS)
-        except NoImages:
-            self.planned = nnx.eval_shape(lambda: load(given["model"]))
+        self.planned, self._why_no_images = self._planned_model()
         if self.planned.tokenizer is None:
             raise ValueError(f"{given['model']} has no tokenizer. Save the model's own there.")
         if not self.planned.has_adapters:
@@ -69,6 +66,27 @@ class Job:
         elif given["rank"] is not None:
             raise ValueError(f"{given['model']} is an adapter, which has its rank. Leave rank out.")
         self.choose("dtype", _sizes.usual_dtype(self.planned), "for this device")
+
+    def _planned_model(self) -> tuple[Decoder, str]:
+        """It has a processor if it can. The tower is loaded only if the data has images."""
+        try:
+            planned = nnx.eval_shape(lambda: load(self._given["model"], images=True))
+        except NoImages as error:
+            why = str(error).replace("Leave images=True out", "Leave the images out")
+            return nnx.eval_shape(lambda: load(self._given["model"])), why
+        usual = min(planned.processor.most_tokens, _IMAGE_TOKENS)
+        planned.processor.limit(self._settings["image_tokens"] or usual)
+        return planned, ""
+
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[None]:
+        """If the data is refused for its images, says why this model takes none."""
+        try:
+            yield
+        except ValueError as error:
+            if WITH_IMAGES not in str(error):
+                raise
+            raise ValueError(str(error).replace(WITH_IMAGES, self._why_no_images)) from None
 
     def _take_the_runs_settings(self) -> None:
         if not (facts := self._folder.facts):
@@ -92,7 +110,7 @@ class Job:
     def note_images(self, has_any: bool) -> None:
         """Turns images on if the data has any."""
         if has_any:
-            self.choose("image_tokens", _IMAGE_TOKENS, "the data has images")
+            self.choose("image_tokens", self.planned.processor.most_tokens, "the most for an image")
         elif self._settings["image_tokens"] is not None:
             raise ValueError("The data has no images, so image_tokens has no effect. Leave it out.")
 
@@ -116,9 +134,9 @@ class Job:
         settings, context = self._settings, self.planned.config.positions
         options = {name: settings[name] for name in ("overlong", "seed")}
         options |= {"length": min(settings["length"] or context, context), "convert": self.convert}
-        data = chat_batches(
-            self.source, self.planned.processor or self.planned.tokenizer, rows=1, **options
-        )
+        tokenizer = self.planned.processor or self.planned.tokenizer
+        with self.reading():
+            data = chat_batches(self.source, tokenizer, rows=1, **options)
         self.note_images(data.processor is not None)
         if data.has_pairs != (self._command == "dpo"):
             kind, command = ("pairs", "dpo") if data.has_pairs else ("no rejected answers", "sft")
@@ -150,10 +168,15 @@ class Job:
         self._lines.append(text)
         self._about_the_data = {"fingerprint": fingerprint, "counts": counts}
 
-    def adamw(self, rate: float, steps: int) -> optax.GradientTransformation:
-        """Returns AdamW with a short warm-up and a linear decay. `rate` is an 8B's default."""
+    def adamw(self, rate: float, power: float, steps: int) -> optax.GradientTransformation:
+        """Returns AdamW with a short warm-up and a linear decay.
+
+        Args:
+          rate, power: The default is `rate` for an 8B. A narrower model gets more, by this power of
+            how many times narrower it is. docs/benchmarks.md has the sweeps.
+        """
         width = self.planned.config.hidden_size
-        usual = float(f"{rate * math.sqrt(_WIDTH / width):.2g}")
+        usual = float(f"{rate * (_WIDTH / width) ** power:.2g}")
         peak, warm = self.choose("learning_rate", usual, f"for a width of {width}"), steps // 20
         rising = optax.linear_schedule(peak / (warm + 1), peak, max(warm, 1))
         falling = optax.linear_schedule(peak, 0, steps - warm)
@@ -191,12 +214,16 @@ class Job:
             return need | {"total": need["total"] + engine.model.tower_bytes}
 
         fixed = settings["quantize"] or self.planned.quantize
+        if fixed == "none" and self.planned.quantize:
+            raise ValueError(
+                f"This model's base is in {self.planned.quantize}. Leave quantize out."
+            )
         counts = [given] if given else [x for x in range(1, rows + 1) if rows % (unit * x) == 0]
         bases = [fixed] if fixed else ["none", "nf4"]
         base, count, need = _sizes.first_that_fits(report, bases, counts)
         self.choose("microbatches", count, "the fewest that fit")
         why = "it fits" if base == "none" else "the base is quantised, or a step would not fit"
-        self.choose("quantize", base, "as the adapter was trained" if fixed else why)
+        self.choose("quantize", base, "as the base is stored or was trained on" if fixed else why)
         self._lines.append(
             f"A step needs {need / 2**30:,.1f} GiB of {_sizes.device_memory() / 2**30:,.1f} GiB, "
             f"on {unit} {jax.devices()[0].device_kind}."

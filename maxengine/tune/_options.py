@@ -25,7 +25,7 @@ _HELP = """
       learning_rate: The highest. By default it goes by the model's width.
       rank: Of the new adapters. By default 16.
       convert: file.py:function, which returns a record in a known form, or None to leave it out.
-      image_tokens: About the most for one image, which is shrunk to that. By default 1,088.
+      image_tokens: The most for one image. By default the model's own limit, up to 1,088.
       held_out: How many examples to evaluate on, or a share such as 0.1.
       microbatches: The parts of each step. By default as few as fit in memory.
       quantize: How to store the base. By default nf4 only if nothing else fits.

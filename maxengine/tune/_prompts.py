@@ -46,7 +46,8 @@ def task_of(job: Job, reward: Function | None, seed: int) -> Task:
     function = exact_match if reward is None else function_of("reward", reward, "example", "answer")
     Rewards(function, None, None)  # This checks it.
     tokenizer, template = job.planned.tokenizer, job.planned.vocabulary.template
-    prompts = read_prompts(job.source, template, job.convert, None, job.planned)
+    with job.reading():
+        prompts = read_prompts(job.source, template, job.convert, None, job.planned)
     job.note_images(bool(prompts.pictures))
     usual, reason = _ANSWER, "for your reward"
     if function is exact_match:
@@ -68,7 +69,8 @@ def task_of(job: Job, reward: Function | None, seed: int) -> Task:
     text = f"{len(training):,} prompts of up to {longest:,} tokens. The first:\n  {first[-400:]!r}"
     if function is exact_match:
         text += f"\nIts reward is 1 for the answer {reference_in(prompts.kept[0].record)[:400]!r}."
-    job.describe(text, prompts.of_records, {"examples": len(training), "held out": len(held_out)})
+    fingerprint = prompts.of_records + prompts.of_prompts * bool(prompts.pictures)
+    job.describe(text, fingerprint, {"examples": len(training), "held out": len(held_out)})
     max_tokens = job.choose("max_tokens", usual, reason)
     return Task(training, held_out, function, longest, max_tokens, prompts.pictures)
 

@@ -50,6 +50,6 @@ def sft(
     job = Job("sft", dict(locals()))
     training, evaluation = job.chat_batches()
     epochs, steps = job.epochs(training)
-    make_engine = functools.partial(SFTEngine, tx=job.adamw(2e-4, steps), clip_norm=1.0)
+    make_engine = functools.partial(SFTEngine, tx=job.adamw(2e-4, 0.5, steps), clip_norm=1.0)
     job.plan(make_engine, training.shapes(), steps)
     return None if dry_run else job.run(job.load(), training, evaluation, epochs=epochs)

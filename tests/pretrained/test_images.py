@@ -224,17 +224,21 @@ def test_an_export_has_the_limit_that_was_trained_with(name, tokens, tmp_path):
 
     model = load(base, images=True, lora=LoRA(2))
     before = count(model)
+    export(model, tmp_path / "merged", merge=True)  # The later export must replace its settings.
+    most = model.processor.most_tokens
     model.processor.limit(tokens)
     export(model, tmp_path / "adapter")
     export(load(tmp_path / "adapter"), tmp_path / "merged", merge=True)
     limited = {count(load(tmp_path / x, images=True)) for x in ("adapter", "merged")}
     assert limited == {count(model)} and count(model) <= tokens < before
+    model.processor.limit(most)
+    assert count(model) == before <= most
 
 
 @pytest.mark.parametrize("name", WITH_IMAGES)
 def test_a_pictures_size_tells_its_tokens(name):
     processor, rng = load(IMAGES / name, images=True).processor, np.random.default_rng(0)
-    for tokens in 1000, 20:
+    for tokens in processor.most_tokens, 20:
         processor.limit(tokens)
         for width, height in rng.integers(3, 70, (40, 2)).tolist():
             tiles = processor.kind.tiles(

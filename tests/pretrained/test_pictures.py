@@ -3,6 +3,7 @@
 import base64
 import csv
 import io
+import itertools
 import json
 import struct
 import tracemalloc
@@ -84,11 +85,16 @@ def test_every_way_to_name_a_picture_gives_the_same_batch(processor, tmp_path):
         [TEXT | {"prompt": "<image>what is it", "images": [path]}],
         *(tmp_path / f"a.{suffix}" for suffix in ("jsonl", "csv", "parquet")),
         table,
+        [example(PICTURE) | {"image": PICTURE, "images": [PICTURE]}],
+        [TEXT | {"images": str([str(path)]), "file_name": "a.png"}],
+        [example(lazy := Image.open(path))],
     ]
     expected = list(read([example(PICTURE)], processor))
     for source in sources:
         processor._kept.clear()
         assert_same_batches(list(read(source, processor)), expected)
+    assert lazy.tile  # It has not been decoded.
+    lazy.close()
     processor._kept.clear()
     turned = read(table, processor, convert=lambda x: example(x["images"][0].rotate(180)))
     assert_same_batches(list(turned), list(read([example(PICTURE.rotate(180))], processor)))
@@ -119,6 +125,10 @@ def huge_png():
         ),
         (example(None), 'places for 1 images, and its "images" has 0'),
         (example(PICTURE, answer=[{"type": "image", "image": OTHER}]), 'role "assistant" has an'),
+        (TEXT | {"prompt": "<image>what", "images": None}, "places for 1 images"),
+        (TEXT | {"img": PICTURE}, 'column "img" has an image'),
+        (TEXT | {"image_path": "a.jpg"}, 'column "image_path" has an image'),
+        (TEXT | {"prompt": '[{"type": "image", "path": "a"}]'}, "written as JSON"),
         (TEXT | {"prompt": "\ufdd31\ufdd4"}, "noncharacter"),
     ],
 )
@@ -137,6 +147,36 @@ def test_a_file_or_a_setting_that_changes_later_is_refused(tmp_path):
     processor.limit(4)
     with pytest.raises(ValueError, match="settings have changed"):
         list(batches)
+
+
+def test_a_part_may_give_its_pictures_index(processor):
+    record = example(None, None) | {"images": [OTHER, PICTURE]}
+    first, _, second = record["messages"][0]["content"]
+    first["index"], second["index"] = 1, 0
+    assert_same_batches(
+        list(read([record], processor)), list(read([example(PICTURE, OTHER)], processor))
+    )
+
+
+def test_a_data_set_that_is_random_keeps_each_picture_with_its_answer(processor):
+    table, seeds = datasets.Dataset.from_list([TEXT]), itertools.count()
+    converted = read(table, processor, convert=lambda x: x | {"image": picture(9, 9, next(seeds))})
+    processor._kept.clear()
+    found = list(converted)
+    processor._kept.clear()
+    assert_same_batches(found, list(read([example(picture(9, 9, 0))], processor)))
+    table.set_transform(lambda x: x | {"image": [picture(9, 9, next(seeds))]})
+    with pytest.raises(ValueError, match="random transform"):
+        list(read(table, processor))
+
+
+def test_text_that_looks_like_messages_is_read_as_with_a_tokenizer(processor):
+    records = [{"instruction": "sum", "input": '[{"role": "user"}]', "output": "a <image>"}]
+    assert (
+        read(records, processor).fingerprint.split()[1:]
+        == read(records, processor.tokenizer).fingerprint.split()[1:]
+    )
+    assert "x <image>" not in repr(read([*records, example(PICTURE)], processor))
 
 
 def test_an_image_token_in_a_text_stays_text(processor):

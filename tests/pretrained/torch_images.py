@@ -42,7 +42,9 @@ MROPE = {"rope_type": "default", "rope_theta": 30.0, "partial_rotary_factor": 0.
 MODELS = {
     "idefics3": {
         "text_config": TEXT | {"model_type": "llama"},
-        "vision_config": VISION | LAYERS | {"image_size": 25},  # Its patches leave a pixel over.
+        "vision_config": VISION
+        | LAYERS
+        | {"image_size": 38, "patch_size": 3},  # With pixels left over.
         "scale_factor": 3,
     },
     "qwen3_5": {
@@ -72,7 +74,7 @@ MODELS = {
 SETTINGS = {
     "idefics3": (
         "Idefics3",
-        {"size": {"longest_edge": 50}, "max_image_size": {"longest_edge": 25}},
+        {"size": {"longest_edge": 76}, "max_image_size": {"longest_edge": 38}},
     ),
     "qwen3_5": ("Qwen2VL", {"size": {"shortest_edge": 64, "longest_edge": 900}, "patch_size": 2}),
     "gemma4": ("Gemma4", {"max_soft_tokens": 70, "patch_size": 2}),

@@ -247,9 +247,11 @@ def test_the_data_turns_images_on(here, monkeypatch, capsys):
     assert facts["counts"]["tokens of images"] <= 70 * facts["counts"]["images"] == 700
     assert run("grpo sft data --out grpo --reward reward.py:short --steps 1 --max-tokens 4") == 0
     assert " x <image>]" in capsys.readouterr().out
+    picture(20, 20, seed=1).save("data/1.png")
+    assert "other data" in run("grpo sft data --out grpo --reward reward.py:short --dry-run")
     monkeypatch.setattr("sys.stdin", io.StringIO("what\n"))
     assert run("chat grpo --image data/0.png --max-tokens 2") == 0
-    assert "images=True" in run("sft llama data --out other")
+    assert "model_type='llama', for which images" in run("sft llama data --out other")
     assert "has no images" in run(f"sft {base} chats.jsonl --out other --image-tokens 9")
 
 

@@ -9,7 +9,6 @@ import hashlib
 import io
 import itertools
 import os
-import re
 import tempfile
 import weakref
 from collections.abc import Callable
@@ -46,6 +45,7 @@ class _Picture(NamedTuple):
     place: str
     shape: _Shape
     read: Callable[[], Any]
+    may_change: bool
 
 
 def are_pictures(tokens: np.ndarray) -> np.ndarray:
@@ -79,9 +79,9 @@ class Pictures:
             return parse(record)
         count = itertools.count()
         at = place if isinstance(place, Place) else Place(place)
-        record, column = tags.with_tags(record, lambda x: self._add(at, next(count), x))
-        example = parse(record)
-        filled = [tags.with_the_column(x, column) for x in example.conversations]
+        tagged = tags.with_tags(record, lambda x: self._add(at, next(count), x))
+        example = parse(tagged.record)
+        filled = [tags.with_the_column(x, tagged) for x in example.conversations]
         if len({tuple(tags.numbers_in(x.messages)) for x in filled}) > 1:
             raise ValueError(f"Its two answers follow different images. Mend it, or {USE_CONVERT}.")
         return example._replace(conversations=filled)
@@ -90,15 +90,14 @@ class Pictures:
         """Decodes a picture, which shows that it is whole. Then keeps only a way to read it."""
         found = pixels.located(given, place.folder)
         name = str(found) if isinstance(found, Path) else ""
-        stored = pixels.contents_of(found) if isinstance(found, Path) else found
-        image = None if isinstance(stored, bytes) else pixels.upright_rgb(stored)
-        number = _number_of(stored if image is None else b"%d" % image.width + image.tobytes())
+        stored = _contents_of(found)
+        number = _number_of(stored)
         if number in self._known:
             return number
-        image = image or pixels.upright_rgb(stored, name)
+        image = pixels.upright_rgb(stored, name)
         read: Callable[[], Any]
         if isinstance(found, Path):
-            read = functools.partial(_unchanged, found.absolute(), number)
+            read = functools.partial(Path, found.absolute())
         elif place.again is not None:
             read = functools.partial(_read_again, place, index)
         else:
@@ -106,7 +105,8 @@ class Pictures:
                 image.save(buffer := io.BytesIO(), "PNG", compress_level=1, exif=b"")
                 stored = buffer.getvalue()
             read = self._spooled(stored)
-        self._known[number] = _Picture(str(place), self._shape_of(*image.size), read)
+        may_change = isinstance(found, Path) or place.again is not None
+        self._known[number] = _Picture(str(place), self._shape_of(*image.size), read, may_change)
         return number
 
     def _spooled(self, stored: bytes) -> Callable[[], bytes]:
@@ -184,20 +184,21 @@ class Pictures:
         wanted = {x: functools.partial(self._pixels, x) for row in found for x, _ in row}
         embeddings = self.processor.embeddings(wanted)
         for row, (number, places) in ((i, x) for i, own in enumerate(found) for x in own):
-            place, shape, _ = self._known[number]
-            if len(embeddings[number]) != len(places):
-                raise ValueError(
-                    f"{place}: Its image had {len(places)} tokens, and now has "
-                    f"{len(embeddings[number])}. Have convert give it the same size each time."
-                )
+            shape = self._known[number].shape
             images.embeddings[row, places] = embeddings[number]
             images.cells[row, places] = np.indices((shape.rows, shape.columns)).reshape(2, -1).T
         return images
 
     def _pixels(self, number: int) -> Any:
-        place, _, read = self._known[number]
+        place, _, read, may_change = self._known[number]
         with naming(place):
-            return pixels.upright_rgb(read())
+            stored = _contents_of(read())
+            if may_change and _number_of(stored) != number:
+                raise ValueError(
+                    "Its image has changed since the data was read. Put it back, or start a new "
+                    "run. Give a random transform as convert=, which is called only once."
+                )
+            return pixels.upright_rgb(stored)
 
     def in_batch(self, batch: dict[str, Any], *, encodes: bool = True) -> dict[str, Any]:
         """Returns a batch as a model takes it, with ids for the numbers, and with "images"."""
@@ -209,25 +210,25 @@ class Pictures:
 
     def decoded(self, tokens: np.ndarray) -> str:
         """Returns a row's text, with each run of image tokens counted and not written out."""
-        text = self._template.encoder.decode(self.ids(tokens))
-        if not self:
-            return text
-        token = self._template.image_token
-        runs = f"(?:{re.escape(token)})+"
-        return re.sub(runs, lambda x: f"[{len(x[0]) // len(token)} x {token}]", text)
-
-
-def _number_of(contents: Any) -> int:
-    return _FIRST_NUMBER | int.from_bytes(hashlib.sha1(contents).digest()[:8]) >> 2
-
-
-def _unchanged(path: Path, number: int) -> bytes:
-    if _number_of(stored := pixels.contents_of(path)) != number:
-        raise ValueError(
-            f"Its image {str(path)!r} has changed since the data was read. Put it back, or start a "
-            "new run."
+        decode, is_in = self._template.encoder.decode, are_pictures(tokens)
+        if not is_in.any():
+            return decode(tokens)
+        return "".join(
+            f"[{len(run)} x {self._template.image_token}]" if are_pictures(run[0]) else decode(run)
+            for run in np.split(tokens, np.flatnonzero(np.diff(is_in)) + 1)
         )
-    return stored
+
+
+def _contents_of(found: Any) -> Any:
+    """Returns a file's bytes, or else the pixels."""
+    if isinstance(found, Path):
+        return pixels.contents_of(found)
+    return found if isinstance(found, bytes) else pixels.upright_rgb(found)
+
+
+def _number_of(stored: Any) -> int:
+    contents = stored if isinstance(stored, bytes) else b"%d" % stored.width + stored.tobytes()
+    return _FIRST_NUMBER | int.from_bytes(hashlib.sha1(contents).digest()[:8]) >> 2
 
 
 def _read_again(place: Place, index: int) -> Any:

@@ -24,7 +24,9 @@ def located(given: Any, folder: Path) -> Image.Image | bytes | Path:
     if isinstance(given, Mapping):  # As `datasets` stores an image, or as OpenAI wraps a URL.
         given = next(filter(None, map(given.get, ("bytes", "path", "url"))), given)
     if isinstance(given, Image.Image):
-        return given
+        # Decoding one that has only been opened would leave its pixels in the caller's hands.
+        file = getattr(given, "filename", "") if getattr(given, "tile", None) else ""
+        return Path(file) if os.path.isfile(file) else given
     if isinstance(given, bytes | bytearray):
         return bytes(given)
     if not isinstance(given, str | os.PathLike):
@@ -39,8 +41,8 @@ def located(given: Any, folder: Path) -> Image.Image | bytes | Path:
             raise ValueError("Its image's base64 is damaged. Encode it again.") from None
     if re.match(r"[a-zA-Z][\w+.-]+://", text):
         raise ValueError(
-            f"Its image {text!r:.100} is a URL, which is never fetched. Download it, and give its "
-            "path."
+            f"Its image {text!r:.100} is a URL, which is never fetched. Give the path of a file "
+            "on this machine."
         )
     return folder / Path(text).expanduser()
 
@@ -73,7 +75,7 @@ def upright_rgb(given: Image.Image | bytes, name: str = "") -> Image.Image:
         raise ValueError(f"{called} {_TOO_LARGE}") from None
     except Image.UnidentifiedImageError:
         raise ValueError(f"{called} is none of {', '.join(_FORMATS)}. Save it as one.") from None
-    except (OSError, SyntaxError, ValueError, EOFError) as error:
+    except (OSError, SyntaxError, ValueError, EOFError, AssertionError) as error:
         raise ValueError(f"{called} is damaged ({error}). Download or save it again.") from None
     if has_frames:
         raise ValueError(f"{called} has several frames or pages. Save each as an image.")

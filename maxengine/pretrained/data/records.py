@@ -36,10 +36,6 @@ class Place(str):
     folder = Path()
     again: Callable[[], Any] | None = None
 
-    def but(self, **facts: Any) -> "Place":
-        vars(other := Place(self)).update(vars(self), **facts)
-        return other
-
 
 class Located(NamedTuple):
     """A record that has been read before. In a source, it keeps its place."""

@@ -112,7 +112,7 @@ def converted(records: Records, convert: Convert, counts: collections.Counter[st
                 counts["left out"] += 1
                 continue
             if isinstance(place, Place) and place.again is not None:
-                place = place.but(again=lambda before=place.again: convert(before()))
+                place = Place(place)  # Another call of `convert` could give other pictures.
         yield place, record
 
 

@@ -106,7 +106,8 @@ def export(
         for name in fnmatch.filter(origin.files, PROCESSOR_FILES):
             if model.processor is not None:  # Images must be resized as they were in training.
                 (staging / name).write_bytes(model.processor.in_file(name, origin.files[name]))
-            elif not (target / name).exists():  # The user may have edited it.
+            # Otherwise one that is there stays, since the user may have edited it.
+            elif origin.is_tuned_on_images or not (is_adapter or (target / name).exists()):
                 (staging / name).write_bytes(origin.files[name])
         if not hasattr(model, "score"):
             settings = origin.settings("generation_config.json")

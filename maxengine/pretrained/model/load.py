@@ -142,6 +142,7 @@ def load(
     model.origin = Origin(name, commit, weights.files, identity, model, loaded_as, quantize)
     for path in (x for each in folders[1:] for x in each.glob(PROCESSOR_FILES)):
         model.origin.files[path.name] = path.read_bytes()
+        model.origin.is_tuned_on_images = True
     if images:
         with out_of_memory.explained(need), jax.set_mesh(None):
             load_tower(vocabulary.processor, model.origin.unused, weights.dtype)

@@ -29,6 +29,7 @@ class Origin:
       unused: The tensors that the language model has no use for, such as a vision tower's.
       shapes: That of each array of the model as it was loaded, by its path.
       checksum: Of the base under any adapters, which shows whether that has been trained.
+      is_tuned_on_images: Whether an adapter has brought its own settings for images.
       quantize: As it was given to `load`. The folder may be quantised without that.
       loaded_as: A checksum of all weights that were read, by which a run knows its model.
     """
@@ -50,6 +51,7 @@ class Origin:
         self.stored_names, self.unused = tensors.stored_names, tensors.read_ignored()
         self.shapes, self.checksum = shapes_of(model), checksum_of_base(model)
         self.loaded_as, self.quantize = loaded_as, quantize
+        self.is_tuned_on_images = False
 
     def settings(self, file: str) -> dict[str, Any]:
         return json.loads(self.files.get(file, "{}"))

@@ -85,9 +85,12 @@ class Gemma4Tower(Tower):
         return [tower.in_blocks(2 * grid - 1, settings.pooling_kernel_size)]
 
     @staticmethod
+    def most_tokens(config: Any, settings: Any) -> int:
+        return settings.max_soft_tokens
+
+    @staticmethod
     def limit(config: Any, settings: Any, tokens: int) -> None:
-        most = min(tokens, settings.max_soft_tokens)
-        settings.max_soft_tokens = max((x for x in _TOKENS if x <= most), default=_TOKENS[0])
+        settings.max_soft_tokens = max((x for x in _TOKENS if x <= tokens), default=_TOKENS[0])
 
     @staticmethod
     def padded(settings: Any, blocks: int) -> int:

@@ -14,6 +14,7 @@ from maxengine.pretrained.model.vision import tower
 from maxengine.pretrained.model.vision.tower import Tower, Written
 
 _AROUND = "<fake_token_around_image>"
+_MOST_ACROSS = 6  # Its tokenizer can number no more tiles.
 _NAMES = tower.Names(
     ("layer_norm1", "layer_norm2"),
     ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
@@ -83,10 +84,15 @@ class Idefics3Tower(Tower):
         return [tower.in_blocks(x.reshape(*x.shape[:2], -1), config.scale_factor) for x in patches]
 
     @staticmethod
+    def most_tokens(config: Any, settings: Any) -> int:
+        return (math.prod(_tiling(settings, 2**12, 2**12)) + 1) * _side(config) ** 2
+
+    @staticmethod
     def limit(config: Any, settings: Any, tokens: int) -> None:
         across = max(math.isqrt(max(tokens // _side(config) ** 2 - 1, 0)), 1)
-        longest = across * settings.max_image_size["longest_edge"]
-        settings.size.longest_edge = min(longest, settings.size.longest_edge)
+        settings.size.longest_edge = (
+            min(across, _MOST_ACROSS) * settings.max_image_size["longest_edge"]
+        )
 
     @staticmethod
     def padded(settings: Any, blocks: int) -> int:

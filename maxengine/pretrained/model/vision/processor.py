@@ -60,9 +60,15 @@ class Processor:
     def width(self) -> int:
         return self.config.text_config.hidden_size
 
+    @property
+    def most_tokens(self) -> int:
+        """The most that one picture gets."""
+        return self.kind.most_tokens(self.config, self.image_processor)
+
     def limit(self, tokens: int) -> None:
-        """Has pictures shrunk to about this many tokens, or to the fewest that the model takes."""
-        self.kind.limit(self.config, self.image_processor, whole_number("tokens", tokens))
+        """Sets `most_tokens` to this or less, unless the model takes no fewer."""
+        if whole_number("tokens", tokens) != self.most_tokens:
+            self.kind.limit(self.config, self.image_processor, tokens)
 
     def written(self, height: int, width: int) -> Written:
         return self.kind.written(self.config, self.image_processor, self.tokenizer, height, width)

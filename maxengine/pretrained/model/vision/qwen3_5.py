@@ -55,9 +55,13 @@ class Qwen3_5Tower(Tower):
         return [found["pixel_values"].reshape(rows, columns, side * side, -1)]
 
     @staticmethod
+    def most_tokens(config: Any, settings: Any) -> int:
+        return settings.size.longest_edge // (settings.patch_size * settings.merge_size) ** 2
+
+    @staticmethod
     def limit(config: Any, settings: Any, tokens: int) -> None:
         size, pixels = settings.size, tokens * (settings.patch_size * settings.merge_size) ** 2
-        size.longest_edge = min(size.longest_edge, pixels)
+        size.longest_edge = pixels
         size.shortest_edge = min(size.shortest_edge, pixels // 4)  # Enlarging rounds upwards.
 
     def embed(self, patches: Array, places: Array) -> Array:

@@ -73,6 +73,11 @@ class Tower(nnx.Module):
 
     @staticmethod
     @abc.abstractmethod
+    def most_tokens(config: Any, settings: Any) -> int:
+        """Returns the most that a picture gets under these settings."""
+
+    @staticmethod
+    @abc.abstractmethod
     def limit(config: Any, settings: Any, tokens: int) -> None:
         """Edits the settings so that no picture gets more tokens, or else the fewest it can."""
 
