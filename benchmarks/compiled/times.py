@@ -178,7 +178,7 @@ def report_tower(gpu_config: Path, tokens: int = 1024) -> None:
     with cards.as_card(59), jax.set_mesh(mesh):
         compiled = jax.jit(lambda tower, *x: tower(*x)).lower(*inputs).compile()
     # The estimate takes attention to be causal, and here every patch sees all.
-    estimate, memory = Estimate(compiled.as_text(), 2), compiled.memory_analysis()
+    estimate, memory = Estimate(str(compiled.as_text()), 2), compiled.memory_analysis()
     size = (memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 2**30  # type: ignore[union-attr]
     print(
         f"The tower takes {1e3 * estimate.seconds:.0f} ms and {size:.2f} GiB for {tokens:,} tokens."

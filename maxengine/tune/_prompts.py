@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from maxengine.pretrained.data.pictures import Pictures
-from maxengine.pretrained.data.records import Located, naming
+from maxengine.pretrained.data.records import naming
 from maxengine.pretrained.rl.prompts import Prompt, read_prompts
 from maxengine.pretrained.rl.rewards import Rewards
 from maxengine.tune._data import exact_match, function_of, reference_in
@@ -58,7 +58,7 @@ def task_of(job: Job, reward: Function | None, seed: int) -> Task:
 
     by_prompt = collections.defaultdict(list)
     for prompt in prompts.kept:
-        by_prompt[prompt.tokens.tobytes()].append(Located(prompt.place, prompt.record))
+        by_prompt[prompt.tokens.tobytes()].append(prompt.given)
     groups, count = list(by_prompt.values()), job.held_out(len(by_prompt))
     np.random.default_rng(seed).shuffle(groups)  # type: ignore[arg-type]
     training, held_out = (

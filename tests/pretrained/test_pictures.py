@@ -19,6 +19,8 @@ from drawn import example, picture
 from helpers import DATA
 from maxengine.pretrained import chat_batches, load
 from maxengine.pretrained.data.pixels import upright_rgb
+from maxengine.pretrained.data.template import Template
+from maxengine.pretrained.rl.prompts import read_prompts
 
 PICTURE, OTHER = picture(30, 17), picture(12, 20)
 TEXT = {"prompt": "what is it", "completion": "a cat"}
@@ -237,3 +239,11 @@ def test_memory_holds_no_picture(processor):
         return size / batches.examples
 
     assert held(100) < 200 * 200 / 5
+
+
+def test_prompts_from_a_data_set_are_read_again_for_the_reward(processor):
+    table = datasets.Dataset.from_list([TEXT | {"image": x} for x in (PICTURE, OTHER)])
+    prompts = read_prompts(table, Template(processor), None, None, None).kept
+    assert [x.given.held for x in prompts] == [None, None]
+    again = read_prompts([x.given for x in prompts[::-1]], Template(processor), None, None, None)
+    assert [x.record["image"].size for x in again.kept] == [OTHER.size, PICTURE.size]

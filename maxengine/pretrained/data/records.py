@@ -38,10 +38,18 @@ class Place(str):
 
 
 class Located(NamedTuple):
-    """A record that has been read before. In a source, it keeps its place."""
+    """A record that has been read before. In a source, it keeps its place.
+
+    Attributes:
+      held: The record, or None if its place reads it anew.
+    """
 
     place: str
-    record: Any
+    held: Any
+
+    @property
+    def record(self) -> Any:
+        return self.place.again() if self.held is None else self.held  # type: ignore[attr-defined]
 
 
 @contextlib.contextmanager
@@ -69,7 +77,7 @@ def read_records(source: Source, first: int = 0) -> Records:
         if are_names or (isinstance(record, os.PathLike) and format_of(record) in FORMATS):
             yield from _from_file(Path(record).expanduser())
         elif isinstance(record, Located):
-            yield record
+            yield record.place, record.record
         else:
             place = Place(f"Example {index}")
             if hasattr(source, "flatten_indices"):  # A `datasets.Dataset`, which cannot change.

@@ -17,7 +17,7 @@ from maxengine._sharding.processes import warn
 from maxengine.pretrained.data.batches import Batches
 from maxengine.pretrained.data.forms import Example, prompt_before_answer, prompt_in
 from maxengine.pretrained.data.pictures import Pictures
-from maxengine.pretrained.data.records import Source, naming, read_records
+from maxengine.pretrained.data.records import Located, Source, naming, read_records
 from maxengine.pretrained.data.template import Template
 from maxengine.pretrained.data.tokenizing import Convert, converted, prompt_rows
 from maxengine.pretrained.model.decoder import Decoder
@@ -30,15 +30,22 @@ class Prompt(NamedTuple):
     """An example: as the user's functions get it, as it was read, and as token ids.
 
     Attributes:
-      place: The words by which an error names it.
       tokens: As `ids`, but with its pictures' numbers. `Pictures` explains those.
     """
 
-    record: Any
+    given: Located
     example: Example
     ids: np.ndarray
-    place: str
     tokens: np.ndarray
+
+    @property
+    def record(self) -> Any:
+        return self.given.record
+
+    @property
+    def place(self) -> str:
+        """The words by which an error names it."""
+        return self.given.place
 
 
 class Prompts(NamedTuple):
@@ -60,28 +67,28 @@ class Prompts(NamedTuple):
 def read_prompts(
     source: Source | Batches, template: Template, convert: Convert, limit: int | None, model: object
 ) -> Prompts:
-    places, records, examples, texts, pictures = [], [], [], [], Pictures(template)
+    records, examples, texts, pictures = [], [], [], Pictures(template)
     given = source.records() if isinstance(source, Batches) else read_records(source)
     read = prompt_before_answer if isinstance(source, Batches) and not convert else prompt_in
     for place, record in converted(given, convert, collections.Counter()):
         with naming(place):
             examples.append(pictures.example(place, record, read))
             texts.append(template.prompt(examples[-1]))
-        places.append(place)
-        records.append(record)
+        is_read_anew = bool(pictures) and getattr(place, "again", None) is not None
+        records.append(Located(place, None if is_read_anew else record))
     if not records:
         raise ValueError("There are no examples. Pass some, each with a prompt.")
     kept, rows = [], prompt_rows(pictures, template.encoder, examples, texts)
-    for place, record, example, tokens in zip(places, records, examples, rows, strict=True):
+    for located, example, tokens in zip(records, examples, rows, strict=True):
         ids = pictures.ids(tokens)
         if limit is not None and len(ids) > whole_number("max_prompt_tokens", limit):
             continue
-        with naming(place):
+        with naming(located.place):
             if not len(ids):
                 raise ValueError("The tokenizer has no ids for its text. Remove it.")
             if isinstance(model, Decoder):
                 check_positions(model, len(ids), "Drop such prompts with max_prompt_tokens=.")
-        kept.append(Prompt(record, example, ids, place, tokens))
+        kept.append(Prompt(located, example, ids, tokens))
     if not kept:
         raise ValueError(f"No prompt fits max_prompt_tokens={limit}. Raise it.")
     lengths = [len(prompt.ids) for prompt in kept]
