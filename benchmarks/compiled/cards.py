@@ -48,7 +48,7 @@ def as_card(gibibytes: int) -> Iterator[None]:
     """Replaces every check that needs a card, with the answers of an H100 that has this memory."""
 
     def fault(trial: trials.Trial, *sizes: Any) -> str | None:
-        return "its heads are too wide" if trial is fused.CUDNN and sizes[-1] > 256 else None
+        return "its heads are too wide" if trial is fused.CUDNN and sizes[4] > 256 else None
 
     with (
         mock.patch.object(trials.Trial, "fault", fault),

@@ -1,4 +1,4 @@
-"""Sweeps the learning rate of a tuning function, with all its other options at their defaults."""
+"""Sweeps the learning rate of a tuning function. Only the held-out share is not its default."""
 
 import argparse
 import contextlib
@@ -32,7 +32,7 @@ def main() -> None:
                 out = Path(folder, f"{task}-{rate}")
                 with contextlib.redirect_stdout(sys.stderr):
                     getattr(tune, args.command)(
-                        args.model, tasks[task], out=out, learning_rate=rate
+                        args.model, tasks[task], out=out, learning_rate=rate, held_out=1 / 3
                     )
                 facts = json.loads((out / "facts.json").read_text())
                 after.append(facts["after"][figure])

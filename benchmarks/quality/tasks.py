@@ -1,13 +1,15 @@
-"""Small tasks for SFT, DPO and GRPO. One is the examples' sample, and the rest are generated."""
+"""Small tasks for SFT, DPO and GRPO: generated ones, Python's own texts, and the sample."""
 
-import calendar
+import http
 import json
+import os
 import random
 from collections.abc import Callable
 from pathlib import Path
 
 Record = dict[str, str]
 
+_EXAMPLES = 80
 _TROUBLES = {
     "billing": ["was charged twice", "needs a refund", "has a wrong invoice", "costs too much"],
     "shipping": ["never arrived", "is stuck in transit", "went to my old address", "came late"],
@@ -29,20 +31,6 @@ def ticket(rng: random.Random) -> Record:
     answer, wrong = (json.dumps({"team": x, "item": thing, "order": order}) for x in (team, other))
     text = f"Order {order}: my {thing} {rng.choice(_TROUBLES[team])}."
     return {"prompt": text, "completion": answer, "wrong": wrong}
-
-
-def date(rng: random.Random) -> Record:
-    year, (month, other), day = (
-        rng.randrange(1950, 2030),
-        rng.sample(range(1, 13), 2),
-        rng.randrange(1, 29),
-    )
-    answer, wrong = (f"{day:02}/{x:02}/{year}" for x in (month, other))
-    return {
-        "prompt": f"Rewrite {calendar.month_name[month]} {day}, {year}.",
-        "completion": answer,
-        "wrong": wrong,
-    }
 
 
 def larger(rng: random.Random) -> Record:
@@ -68,28 +56,55 @@ def total(rng: random.Random) -> Record:
 
 
 def item(rng: random.Random) -> Record:
-    first, second = rng.sample(_THINGS, 2)
-    text = f"List: {first}, {second}. Reply with only the last word of the list."
-    return {"prompt": text, "completion": second, "wrong": first}
+    words = rng.sample(_THINGS, 3)
+    text = f"List: {', '.join(words)}. Reply with only the last word of the list."
+    return {"prompt": text, "completion": words[-1], "wrong": words[0]}
 
 
-def _generated(make: Callable[[random.Random], Record]) -> list[Record]:
+def _generated(make: Callable[[random.Random], Record], count: int) -> list[Record]:
     rng = random.Random(0)
-    return list({x["prompt"]: x for x in (make(rng) for _ in range(999))}.values())[:100]
+    return list({x["prompt"]: x for x in (make(rng) for _ in range(9999))}.values())[:count]
+
+
+def _from_texts(answers: dict[str, str]) -> list[Record]:
+    """The wrong answer to each prompt is the right one to another."""
+    pairs = list(answers.items())
+    random.Random(0).shuffle(pairs)
+    return [
+        {"prompt": prompt, "completion": answer, "wrong": pairs[index - 1][1]}
+        for index, (prompt, answer) in enumerate(pairs[:_EXAMPLES])
+    ]
+
+
+def _written() -> dict[str, list[Record]]:
+    """Returns the tasks whose answers are prose, so that no loss falls to 0."""
+    functions = {k: x.__doc__ for k, x in vars(os).items() if callable(x) and k.islower()}
+    lines = {f"What does os.{k} do?": (x or "").split("\n")[0] for k, x in functions.items()}
+    codes = {f"What is HTTP status {x.value}?": x for x in http.HTTPStatus}
+    sample = Path(__file__).parents[2] / "examples" / "sample.jsonl"
+    return {
+        "sample": list(map(json.loads, sample.read_text().splitlines())),
+        "docstrings": _from_texts({k: x for k, x in lines.items() if x.endswith(".")}),
+        "statuses": _from_texts(
+            {k: f"{x.phrase}. {x.description}".strip() for k, x in codes.items()}
+        ),
+    }
 
 
 def tasks_for(command: str) -> dict[str, list[Record]]:
-    """GRPO needs tasks whose answers the model sometimes gets exactly right by itself."""
-    makers = (larger, review, total, item) if command == "grpo" else (ticket, date, larger)
-    tasks = {make.__name__: _generated(make) for make in makers}
-    if command != "grpo":
-        sample = Path(__file__).parents[2] / "examples" / "sample.jsonl"
-        tasks["python"] = list(map(json.loads, sample.read_text().splitlines()))
-    names = (
-        {"chosen": "completion", "rejected": "wrong"}
-        if command == "dpo"
-        else {"completion": "completion"}
-    )
+    """Returns four tasks. GRPO's are ones that the model sometimes gets exactly right by itself."""
+    if command == "grpo":
+        sizes = {larger: 140, review: 90, total: 90, item: 90}
+        tasks = {make.__name__: _generated(make, size) for make, size in sizes.items()}
+    else:
+        tasks = {"ticket": _generated(ticket, _EXAMPLES)} | _written()
+    names = {"completion": "completion"}
+    if command == "dpo":
+        # A small model knows few statuses. It would learn to reject the held-out answers, since
+        # each is another example's wrong one.
+        del tasks["statuses"]
+        tasks["review"] = _generated(review, 48)
+        names = {"chosen": "completion", "rejected": "wrong"}
     return {
         task: [{"prompt": x["prompt"]} | {k: x[own] for k, own in names.items()} for x in records]
         for task, records in tasks.items()

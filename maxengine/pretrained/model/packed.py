@@ -47,8 +47,7 @@ def settings_of(folder: Path, config: dict[str, Any], others: dict[str, Any] | N
     if method not in ("bitsandbytes nf4", "fp8", "mxfp4"):
         raise ValueError(
             f"{folder} is quantised, as {method!s:.30} by its {where}, which is not implemented. "
-            "Only bitsandbytes' NF4, FP8 in blocks and MXFP4 are read. Load the model's bfloat16 "
-            "release, with quantize='nf4' to save memory."
+            "Load a release in NF4, block FP8 or MXFP4, or in bfloat16 with quantize='nf4'."
         )
     return found
 
