@@ -12,7 +12,7 @@ from agents import trace, trls_templates
 from forests import separate_rows
 from maxengine.pretrained import chat_batches
 from maxengine.pretrained.data.forms import prompt_in
-from maxengine.pretrained.data.frames import call_with
+from maxengine.pretrained.data.frames import call_with, frames_of, in_parts
 from maxengine.pretrained.data.template import Template
 from tiny import exchange
 
@@ -65,6 +65,17 @@ def learned_spans(record, tokenizer):
     return spans
 
 
+def at_inference(tokenizer, messages, **options):
+    """Some templates for images take only lists of parts, as their processors give them."""
+    messages = list(map(in_parts, messages)) if frames_of(tokenizer).needs_parts else messages
+    if "<|channel|>analysis" in tokenizer.chat_template:  # gpt-oss takes reasoning in a field.
+        found = [re.fullmatch("<think>(.*)</think>(.*)", x["content"]) for x in messages]
+        fields = ({"thinking": x[1], "content": x[2]} if x else {} for x in found)
+        messages = [x | own for x, own in zip(messages, fields, strict=True)]
+    options["add_generation_prompt"] = True
+    return tokenizer.apply_chat_template(messages, **options)["input_ids"]
+
+
 def check(record, tokenizer):
     """Each answer must be learned once, after the ids of inference, up to an end token."""
     messages, spans = record["messages"], learned_spans(record, tokenizer)
@@ -73,10 +84,7 @@ def check(record, tokenizer):
     assert len(spans) == len(answers)
     for index, parts in zip(answers, ANSWERS.values(), strict=True):
         [(context, text)] = [span for span in spans if parts[-1] in span[1]]
-        given = tokenizer.apply_chat_template(
-            messages[:index], add_generation_prompt=True, **options
-        )
-        assert context == given["input_ids"]
+        assert context == at_inference(tokenizer, messages[:index], **options)
         assert all(text.count(part) == 1 for part in parts if part in str(messages[index]))
         assert re.search(f"({TAG})$", text), text
         turn = re.split(TAG, tokenizer.decode(context[-20:]))[-1] + text
@@ -147,7 +155,7 @@ def test_a_reply_is_written_as_at_inference_or_refused_under_each_of_trls_templa
             turn, ending = call_with({"key": "Call"}, "tool"), ""
             outcomes["after a call", path.stem] += 1
         messages = [*prompt.messages, turn, reply]
-        given = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        given = at_inference(tokenizer, messages)
         assert given[-len(ids) :] == ids and tokenizer.decode(given[: -len(ids)]).endswith(ending)
         assert "It makes 7" in tokenizer.decode(ids)
         outcomes[role, "right"] += 1
