@@ -67,7 +67,7 @@ class Pictures:
         self._template, self.processor = template, template.processor
         self.settings = "" if self.processor is None else self.processor.settings
         self._known: dict[int, _Picture] = {}
-        self._shapes: dict[tuple[int, int], _Shape] = {}
+        self._shapes: dict[tuple[str, int, int], _Shape] = {}
         self._spool: IO[bytes] | None = None
 
     def __bool__(self) -> bool:
@@ -94,7 +94,7 @@ class Pictures:
         number = _number_of(stored)
         if number in self._known:
             return number
-        image = pixels.upright_rgb(stored, name)
+        image = _decoded(stored, name)
         read: Callable[[], Any]
         if isinstance(found, Path):
             read = functools.partial(Path, found.absolute())
@@ -121,15 +121,15 @@ class Pictures:
 
     def _shape_of(self, width: int, height: int) -> _Shape:
         try:
-            text, *grid = self.processor.written(height, width)
+            written = self.processor.written(height, width)
         except ValueError as error:
             raise ValueError(
                 f"The model takes no image of {width} by {height} pixels ({error}). Crop or pad it."
             ) from None
-        if (key := (hash(text), grid[0])) not in self._shapes:
-            [(_, ids)] = self._template.encoder.encode([text], [False])
-            self._shapes[key] = _Shape(ids.astype(np.int64), *grid)
-        return self._shapes[key]
+        if written not in self._shapes:
+            [(_, ids)] = self._template.encoder.encode([written.text], [False])
+            self._shapes[written] = _Shape(ids.astype(np.int64), written.rows, written.columns)
+        return self._shapes[written]
 
     def expanded(self, numbers: list[int], row: Row) -> Row:
         """Replaces each image token of the template's by the tokens of the next of these."""
@@ -198,7 +198,7 @@ class Pictures:
                     "Its image has changed since the data was read. Put it back, or start a new "
                     "run. Give a random transform as convert=, which is called only once."
                 )
-            return pixels.upright_rgb(stored)
+            return _decoded(stored)
 
     def in_batch(self, batch: dict[str, Any], *, encodes: bool = True) -> dict[str, Any]:
         """Returns a batch as a model takes it, with ids for the numbers, and with "images"."""
@@ -224,6 +224,11 @@ def _contents_of(found: Any) -> Any:
     if isinstance(found, Path):
         return pixels.contents_of(found)
     return found if isinstance(found, bytes) else pixels.upright_rgb(found)
+
+
+def _decoded(stored: Any, name: str = "") -> Any:
+    """Returns the pixels of what `_contents_of` gave."""
+    return pixels.upright_rgb(stored, name) if isinstance(stored, bytes) else stored
 
 
 def _number_of(stored: Any) -> int:

@@ -43,7 +43,7 @@ def attend(
 
 
 def _dense(
-    query: Array, key: Array, value: Array, mask: Array, scale: float, sinks: Array | None = None
+    query: Array, key: Array, value: Array, mask: Array, scale: float, sinks: Array | None
 ) -> Array:
     """JAX's own attention asks for a kind of bfloat16 product that a T4 and a V100 lack."""
     grouped = query.reshape(*key.shape[:3], -1, query.shape[-1])
