@@ -35,14 +35,11 @@ OTHERS: dict[str, dict[str, Any]] = {
     | {"attention_k_eq_v": True, "sliding_window": 1024, "hidden_size_per_layer_input": 0}
     | {"enable_moe_block": True, "num_experts": 128, "top_k_experts": 8}
     | {"moe_intermediate_size": 704, **GEMMA4},
+    # Gemma 3 12B's sizes, with Gemma 4's attention. They are not checked against its own config.
     "Gemma-4-12B": {"model_type": "gemma4_unified_text", "hidden_size": 3840}
     | {"intermediate_size": 15_360, "num_hidden_layers": 48, "num_attention_heads": 16}
-    | {
-        "num_key_value_heads": 8,
-        "num_global_key_value_heads": 1,
-        "attention_k_eq_v": True,
-        **GEMMA4,
-    },
+    | {"num_key_value_heads": 8, "num_global_key_value_heads": 1}
+    | {"attention_k_eq_v": True, **GEMMA4},
     "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},
 }
 

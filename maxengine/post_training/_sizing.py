@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from maxengine._forest import PADDING, Images
+from maxengine._numerics.sizes import two_in_a_doubling
 from maxengine._sharding.processes import gather_arrays
 from maxengine._state.graph import is_abstract, under_transform
 from maxengine._step.microbatches import count_microbatches
@@ -135,8 +136,7 @@ def _are_plain(parts: list[Fields]) -> bool:
 
 def rounded_up(tokens: int) -> int:
     """Returns the next of 128, 192, 256, 384 and so on."""
-    step = 1 << ((max(tokens, _SMALLEST) - 1).bit_length() - 2)
-    return max(tokens + -tokens % step, _SMALLEST)
+    return two_in_a_doubling(max(tokens, _SMALLEST), _SMALLEST // 2)
 
 
 def with_width(x: PyTree, name: str, width: int) -> PyTree:

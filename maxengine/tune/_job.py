@@ -72,8 +72,7 @@ class Job:
         try:
             planned = nnx.eval_shape(lambda: load(self._given["model"], images=True))
         except NoImages as error:
-            why = str(error).replace("Leave images=True out", "Leave the images out")
-            return nnx.eval_shape(lambda: load(self._given["model"])), why
+            return nnx.eval_shape(lambda: load(self._given["model"])), str(error)
         usual = min(planned.processor.most_tokens, _IMAGE_TOKENS)
         planned.processor.limit(self._settings["image_tokens"] or usual)
         return planned, ""

@@ -247,3 +247,31 @@ def test_prompts_from_a_data_set_are_read_again_for_the_reward(processor):
     assert [x.given.held for x in prompts] == [None, None]
     again = read_prompts([x.given for x in prompts[::-1]], Template(processor), None, None, None)
     assert [x.record["image"].size for x in again.kept] == [OTHER.size, PICTURE.size]
+
+
+@pytest.mark.parametrize("format", ["PNG", "JPEG", "WEBP", "GIF", "TIFF"])
+def test_prompts_set_other_pictures_aside_and_give_them_back_to_the_reward(processor, format):
+    judge = object()
+
+    def convert(number):
+        stored = encoded(picture(30, 17, number), format)
+        return {"judge": judge, "Image": Image.open(io.BytesIO(stored)), "prompt": f"is {number}"}
+
+    prompts = read_prompts([1, 2], Template(processor), convert, None, None)
+    again = read_prompts([x.given for x in prompts.kept], Template(processor), None, None, None)
+    assert again[1:4] == prompts[1:4]
+    del prompts
+    for number, prompt in enumerate(again.kept, 1):
+        assert prompt.given.held is None and list(prompt.record) == ["judge", "Image", "prompt"]
+        assert prompt.record["judge"] is judge and prompt.record["prompt"] == f"is {number}"
+        np.testing.assert_array_equal(prompt.record["Image"], convert(number)["Image"])
+
+
+def test_prompts_hold_no_picture_of_a_file_and_keep_the_records_of_a_list(processor, tmp_path):
+    records = [TEXT | {"image": {"bytes": encoded(x), "path": None}} for x in (PICTURE, OTHER)]
+    datasets.Dataset.from_list(records).to_parquet(path := tmp_path / "a.parquet")
+    from_file, from_list = (
+        read_prompts(x, Template(processor), None, None, None).kept for x in (path, records)
+    )
+    assert [(x.given.held, x.record) for x in from_file] == [(None, x) for x in records]
+    assert all(x.record is record for x, record in zip(from_list, records, strict=True))

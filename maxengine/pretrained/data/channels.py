@@ -6,7 +6,7 @@ Data, rewards and `chat` use the tags for every model, so this translates both w
 import json
 import re
 
-from maxengine.pretrained.data.messages import Message
+from maxengine.pretrained.data.messages import REASONING, Message
 
 CHANNEL = "<|channel|>"
 _BODY, _END, _NEXT = "<|message|>", "<|end|>", "<|start|>assistant"
@@ -21,7 +21,7 @@ def with_thinking(message: Message) -> Message:
     if message["role"] != "assistant":
         return message
     thought, _, content = message["content"].rpartition("</think>")
-    fields = (message.get(name) for name in ("thinking", "reasoning_content", "reasoning"))
+    fields = map(message.get, REASONING)
     thoughts = filter(None, [*fields, thought.replace("<think>", "", 1).strip()])
     if not (thinking := "\n".join(dict.fromkeys(thoughts))):
         return message | {"content": content.lstrip() if thought else content}

@@ -6,9 +6,9 @@ from typing import Any
 
 from maxengine.pretrained.data.columns import USE_CONVERT
 from maxengine.pretrained.data.forms import Conversation
-from maxengine.pretrained.data.messages import Message
+from maxengine.pretrained.data.messages import REASONING, Message
 
-_FOR_THE_MODEL = "content", "reasoning_content", "reasoning", "thinking", "refusal"
+_FOR_THE_MODEL = "content", *REASONING, "refusal"
 _KNOWN = {*_FOR_THE_MODEL, "role", "name", "tool_calls", "tool_call_id", "id"}
 
 

@@ -6,6 +6,8 @@ from typing import Any, TypeAlias
 
 from maxengine.pretrained.data.columns import USE_CONVERT, WITH_IMAGES
 
+REASONING = "thinking", "reasoning_content", "reasoning"  # The fields that may hold it.
+
 Message: TypeAlias = dict[str, Any]
 
 _ROLES = {

@@ -8,12 +8,11 @@ import functools
 import hashlib
 import io
 import itertools
-import os
-import tempfile
-import weakref
+import pickle
+import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +21,8 @@ from maxengine._state.batch import MustRead
 from maxengine.pretrained.data import pixels, tags
 from maxengine.pretrained.data.columns import USE_CONVERT
 from maxengine.pretrained.data.forms import Example
-from maxengine.pretrained.data.records import Place, naming
+from maxengine.pretrained.data.records import Located, Place, naming
+from maxengine.pretrained.data.spool import Spool
 from maxengine.pretrained.data.template import Template
 from maxengine.pretrained.data.trees import Row
 
@@ -68,7 +68,6 @@ class Pictures:
         self.settings = "" if self.processor is None else self.processor.settings
         self._known: dict[int, _Picture] = {}
         self._shapes: dict[tuple[str, int, int], _Shape] = {}
-        self._spool: IO[bytes] | None = None
 
     def __bool__(self) -> bool:
         return bool(self._known)
@@ -104,20 +103,33 @@ class Pictures:
             if not isinstance(stored, bytes):
                 image.save(buffer := io.BytesIO(), "PNG", compress_level=1, exif=b"")
                 stored = buffer.getvalue()
-            read = self._spooled(stored)
+            read = self._spool.add(stored)
         may_change = isinstance(found, Path) or place.again is not None
         self._known[number] = _Picture(str(place), self._shape_of(*image.size), read, may_change)
         return number
 
-    def _spooled(self, stored: bytes) -> Callable[[], bytes]:
-        """Moves a picture that has no file to a temporary one, so that memory stays bounded."""
-        if self._spool is None:
-            self._spool = tempfile.TemporaryFile()  # noqa: SIM115
-            weakref.finalize(self, self._spool.close)
-        start = self._spool.tell()
-        self._spool.write(stored)
-        self._spool.flush()
-        return functools.partial(os.pread, self._spool.fileno(), len(stored), start)
+    @functools.cached_property
+    def _spool(self) -> Spool:
+        return Spool()
+
+    def set_aside(self, place: str, record: Any) -> Located:
+        """Returns a way to get a record back that does not hold its pictures in memory."""
+        at = place if isinstance(place, Place) else Place(place)
+        given = _given_in(record) if self else []
+        if all(isinstance(pixels.located(x, at.folder), Path) for x in given):
+            return Located(place, record)
+        if at.again is not None:
+            return Located(at, None)
+        # Other columns may hold any object, which must stay the very one that was given.
+        heavy, rest = tags.columns_with_images(record)
+        read = self._spool.add(zlib.compress(pickle.dumps(heavy), level=1))
+
+        def again() -> Any:
+            heavy = pickle.loads(zlib.decompress(read()))
+            return heavy if rest is None else rest | heavy
+
+        (anew := Place(at)).folder, anew.again = at.folder, again
+        return Located(anew, None)
 
     def _shape_of(self, width: int, height: int) -> _Shape:
         try:
@@ -236,7 +248,12 @@ def _number_of(stored: Any) -> int:
     return _FIRST_NUMBER | int.from_bytes(hashlib.sha1(contents).digest()[:8]) >> 2
 
 
-def _read_again(place: Place, index: int) -> Any:
+def _given_in(record: Any) -> list[Any]:
+    """Returns a record's images, as it names them."""
     given: list[Any] = []
-    tags.with_tags(place.again(), lambda x: given.append(x) or 1)  # type: ignore[misc,func-returns-value]
-    return pixels.located(given[index], place.folder)
+    tags.with_tags(record, lambda x: given.append(x) or 1)  # type: ignore[func-returns-value]
+    return given
+
+
+def _read_again(place: Place, index: int) -> Any:
+    return pixels.located(_given_in(place.again())[index], place.folder)  # type: ignore[misc]

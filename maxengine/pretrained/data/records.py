@@ -140,9 +140,10 @@ def _from_parquet(path: Path) -> Records:
     import pyarrow.parquet
 
     try:
-        file = pyarrow.parquet.ParquetFile(path)
+        # Rows may hold pictures, so neither many of them nor a whole column are read at once.
+        file = pyarrow.parquet.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
         decode = _decoder_for(pyarrow.struct(file.schema_arrow))
-        records = (x for part in file.iter_batches(1024) for x in part.to_pylist())
+        records = (x for part in file.iter_batches(64) for x in part.to_pylist())
         for number, record in enumerate(records, 1):
             yield f"{path}, row {number}", decode(record) if decode else record
     except pyarrow.ArrowInvalid as error:

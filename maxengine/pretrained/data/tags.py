@@ -86,6 +86,15 @@ def with_tags(record: Any, number_of: Callable[[Any], int]) -> Tagged:
     return Tagged(fields, column, others)
 
 
+def columns_with_images(record: Any) -> tuple[Any, dict[Any, Any] | None]:
+    """Returns the part of a record that may hold images, and the record with None for that part."""
+    if not isinstance(record, Mapping):
+        return record, None
+    known = {*_COLUMNS, *_WITH_MESSAGES}
+    part = {name: x for name, x in record.items() if str(name).strip().lower() in known}
+    return part, dict(record) | dict.fromkeys(part)
+
+
 def _is_image(cell: Any) -> bool:
     cell = cell[0] if isinstance(cell, list) and cell else cell
     if isinstance(cell, str):

@@ -22,11 +22,10 @@ from maxengine.pretrained.data.dropped import refuse_unknown_fields, refuse_what
 from maxengine.pretrained.data.encoder import Encoder
 from maxengine.pretrained.data.forms import Conversation, Example
 from maxengine.pretrained.data.frames import TEMPLATE_ERRORS, call_with, frames_of, in_parts
-from maxengine.pretrained.data.messages import Message, is_plain
+from maxengine.pretrained.data.messages import REASONING, Message, is_plain
 from maxengine.pretrained.data.records import LONGEST, TOO_LONG
 from maxengine.pretrained.data.turns import Turn, rows_of
 
-_REASONING = "reasoning_content", "reasoning", "thinking"
 _OPEN, _CLOSE, _MARKER = "<think>", "</think>", "marker0x"
 _FEW_HEADERS = 16
 _SHORTEST_MARKER = len("[/INST]")  # A prompt may end with a shorter one, such as "A:", by chance.
@@ -457,7 +456,7 @@ def _with_reasoning(message: Message, before: str, opened: str, answer: str) -> 
                 f"reasoning. Write it as {_OPEN}...{_CLOSE} and the answer, or {_SET_ANOTHER}."
             )
         return answer.lstrip().removeprefix(_OPEN).lstrip() if _OPEN in answer else answer
-    has_reasoning = thought or any(map(message.get, _REASONING))
+    has_reasoning = thought or any(map(message.get, REASONING))
     if has_reasoning and (opened.strip() or before.rstrip().endswith(_CLOSE)):
         raise ValueError(
             "The chat template starts an answer with thinking switched off, and this one has "

@@ -8,11 +8,11 @@ import numpy as np
 from maxengine._forest import PADDING
 from maxengine._host.interface import Handle
 from maxengine._numerics.metrics import to_host
+from maxengine._numerics.sizes import power_of_two
 from maxengine._sharding.processes import gather
 from maxengine.post_training import GRPOEngine, group_advantages
 from maxengine.pretrained.rl.answers import Episode
 from maxengine.pretrained.sampling.drafts import stacked
-from maxengine.pretrained.sampling.placing import power_of_two
 
 Arrays: TypeAlias = dict[str, np.ndarray]
 

@@ -70,12 +70,13 @@ def read_prompts(
     records, examples, texts, pictures = [], [], [], Pictures(template)
     given = source.records() if isinstance(source, Batches) else read_records(source)
     read = prompt_before_answer if isinstance(source, Batches) and not convert else prompt_in
+    in_the_callers_list = set(map(id, source if isinstance(source, list | tuple) else ()))
     for place, record in converted(given, convert, collections.Counter()):
         with naming(place):
             examples.append(pictures.example(place, record, read))
             texts.append(template.prompt(examples[-1]))
-        is_read_anew = bool(pictures) and getattr(place, "again", None) is not None
-        records.append(Located(place, None if is_read_anew else record))
+        is_held = id(record) in in_the_callers_list
+        records.append(Located(place, record) if is_held else pictures.set_aside(place, record))
     if not records:
         raise ValueError("There are no examples. Pass some, each with a prompt.")
     kept, rows = [], prompt_rows(pictures, template.encoder, examples, texts)

@@ -8,17 +8,13 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from maxengine._forest import PADDING
+from maxengine._numerics.sizes import power_of_two
 from maxengine._sharding.axes import Axes, shards_along
 from maxengine._sharding.mesh import with_auto_axes
 from maxengine._sharding.processes import gather_arrays
 from maxengine.pretrained.model.decoder import Decoder
 
 SHORTEST = 32
-
-
-def power_of_two(size: int) -> int:
-    """Returns the least one that is at least `size`."""
-    return 1 << max(int(size) - 1, 0).bit_length()
 
 
 class Shards(NamedTuple):

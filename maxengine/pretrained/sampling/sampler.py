@@ -12,12 +12,13 @@ from jax import Array
 
 from maxengine._host import out_of_memory
 from maxengine._numerics.metrics import to_host
+from maxengine._numerics.sizes import power_of_two
 from maxengine.pretrained.data.pictures import Pictures
 from maxengine.pretrained.model.decoder import Decoder
 from maxengine.pretrained.sampling.decoding import Decoding, Packed
 from maxengine.pretrained.sampling.drafts import NOT_FINITE, Draft
 from maxengine.pretrained.sampling.picking import Picking
-from maxengine.pretrained.sampling.placing import on_auto_axes, power_of_two
+from maxengine.pretrained.sampling.placing import on_auto_axes
 from maxengine.pretrained.sampling.settings import Settings, Stops
 from maxengine.pretrained.sampling.sizes import Demand, sizes_for
 from maxengine.pretrained.sampling.slots import Seat, Slots, next_rows

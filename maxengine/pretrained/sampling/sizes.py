@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from flax import nnx
 
+from maxengine._numerics.sizes import power_of_two, two_in_a_doubling
 from maxengine._sharding.axes import shards_along
 from maxengine._sharding.placing import bytes_on_a_device
 from maxengine.pretrained.model import device
@@ -14,7 +15,7 @@ from maxengine.pretrained.model.decoder import Decoder
 from maxengine.pretrained.model.inputs import forest_of
 from maxengine.pretrained.model.recurrence import State
 from maxengine.pretrained.sampling.cache import heads_axes
-from maxengine.pretrained.sampling.placing import SHORTEST, power_of_two
+from maxengine.pretrained.sampling.placing import SHORTEST
 from maxengine.pretrained.sampling.weights import Flat, merged_bytes
 
 _SMALLEST_CACHE = 64  # Every capacity is a multiple of this.
@@ -75,7 +76,7 @@ class Sizes(NamedTuple):
 
 def sizes_for(model: Decoder, demand: Demand, shards: int, n: int, max_tokens: int) -> Sizes:
     """Goes by the device's size and never by what is free, so that resumes and hosts agree."""
-    capacity = _capacity_for(min(max_tokens, model.config.positions))
+    capacity = two_in_a_doubling(min(max_tokens, model.config.positions), _SMALLEST_CACHE)
     width, prompts = power_of_two(max(demand.longest - 1, SHORTEST)), -(-demand.prompts // shards)
     for_a_token, for_a_slot = _cache_bytes(model)
 
@@ -101,12 +102,6 @@ def mebibytes_beside(model: Any, others: list[Any]) -> int:
     own, theirs = ({id(x): x for x in jax.tree.leaves(nnx.state(y))} for y in (model, others))
     arrays = (x for key, x in theirs.items() if key not in own and isinstance(x, jax.Array))
     return sum(bytes_on_a_device(x, x.sharding) for x in arrays) >> 20
-
-
-def _capacity_for(tokens: int) -> int:
-    """Rounds up to one of two sizes in each doubling, so that few programs are compiled."""
-    size = power_of_two(max(tokens, _SMALLEST_CACHE))
-    return size * 3 // 4 if 2 * _SMALLEST_CACHE < tokens <= size * 3 // 4 else size
 
 
 @jax.jit

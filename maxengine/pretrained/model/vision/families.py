@@ -44,8 +44,8 @@ def processor_of(
     base = folders[0]
     if config.family not in TOWERS:
         raise NoImages(
-            f"{base} has model_type={config.family!r}, for which images are not implemented. Leave "
-            f"images=True out, or load one of {list(TOWERS)}."
+            f"{base} has model_type={config.family!r}, for which images are not implemented. Use "
+            f"it for text alone, or load one of {list(TOWERS)}."
         )
     whole = transformers.AutoConfig.for_model(**read_json(base / "config.json"))
     found = [x for x in folders if any((x / name).exists() for name in SETTINGS_FILES)]

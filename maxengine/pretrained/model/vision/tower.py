@@ -15,6 +15,7 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from maxengine._numerics.sizes import two_in_a_doubling
 from maxengine.pretrained.model import rotary
 from maxengine.pretrained.model.attention import Layout, attend
 from maxengine.pretrained.model.config import NO_WINDOW
@@ -83,8 +84,8 @@ class Tower(nnx.Module):
 
     @staticmethod
     def padded(settings: Any, blocks: int) -> int:
-        """Rounds up to one of two sizes in each doubling, so that few programs are compiled."""
-        return blocks + -blocks % max(1 << (blocks - 1).bit_length() >> 2, 16)
+        """Returns how many blocks the program for a tile of this many takes."""
+        return two_in_a_doubling(blocks, 16)
 
     @abc.abstractmethod
     def embed(self, patches: Array, places: Array) -> Array:
