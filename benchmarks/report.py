@@ -27,6 +27,7 @@ PARTS = {
     "bfloat16-dense": f"{_PRECISION} llama mistral smollm3 qwen2 qwen3",
     "bfloat16-qwen": f"{_PRECISION} qwen3_moe qwen3_5 qwen3_5_moe",
     "bfloat16-gemma": f"{_PRECISION} gemma3 gemma4 gemma4_moe gemma4_unified",
+    "bfloat16-gpt-oss": f"{_PRECISION} gpt_oss",
     "engine": "speed/step.py compute update dispatch blocks --rounds 7",
     "1B": f"{_REAL_SIZE} --size 1B --base bfloat16",
     "8B": f"{_REAL_SIZE} --size 8B --base bfloat16",

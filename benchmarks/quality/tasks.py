@@ -92,7 +92,7 @@ def _written() -> dict[str, list[Record]]:
 
 
 def tasks_for(command: str) -> dict[str, list[Record]]:
-    """Returns four tasks. GRPO's are ones that the model sometimes gets exactly right by itself."""
+    """Returns four or five tasks. In GRPO's, the model is sometimes exactly right by itself."""
     if command == "grpo":
         sizes = {larger: 140, review: 90, total: 90, item: 90}
         tasks = {make.__name__: _generated(make, size) for make, size in sizes.items()}
@@ -103,7 +103,7 @@ def tasks_for(command: str) -> dict[str, list[Record]]:
         # A small model knows few statuses. It would learn to reject the held-out answers, since
         # each is another example's wrong one.
         del tasks["statuses"]
-        tasks["review"] = _generated(review, 48)
+        tasks |= {"review": _generated(review, 48), "item": _generated(item, _EXAMPLES)}
         names = {"chosen": "completion", "rejected": "wrong"}
     return {
         task: [{"prompt": x["prompt"]} | {k: x[own] for k, own in names.items()} for x in records]

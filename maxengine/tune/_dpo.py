@@ -52,8 +52,8 @@ def dpo(
     job = Job("dpo", dict(locals()))
     training, evaluation = job.chat_batches()
     epochs, steps = job.epochs(training)
-    make_engine = functools.partial(
-        DPOEngine, tx=job.adamw(4e-5, 1, steps), beta=beta, clip_norm=1.0
-    )
+    # At the usual rate, a run of under 200 steps would end before its answers had moved apart.
+    tx = job.adamw(4e-5 * min(max(200 / steps, 1) ** 0.5, 3), 1, steps)
+    make_engine = functools.partial(DPOEngine, tx=tx, beta=beta, clip_norm=1.0)
     job.plan(make_engine, training.shapes(), steps)
     return None if dry_run else job.run(job.load(), training, evaluation, epochs=epochs)

@@ -176,7 +176,7 @@ class Job:
         """
         width = self.planned.config.hidden_size
         usual = float(f"{rate * (_WIDTH / width) ** power:.2g}")
-        peak, warm = self.choose("learning_rate", usual, f"for a width of {width}"), steps // 20
+        peak, warm = self.choose("learning_rate", usual, "for this model and run"), steps // 20
         rising = optax.linear_schedule(peak / (warm + 1), peak, max(warm, 1))
         falling = optax.linear_schedule(peak, 0, steps - warm)
         return optax.inject_hyperparams(optax.adamw)(
