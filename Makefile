@@ -123,8 +123,14 @@ bench-trl: $(TORCH)/bin/trl
 		bench-families bench-branches bench-images
 
 # Tunix pins jax, so it gets another environment.
-bench-tunix:
-	$(MAKE) bench-step bench-tuning bench-groups VENV=.venv-tunix PACKAGES=google-tunix==0.1.8
+# It also pins a safetensors that transformers cannot use, which the second install then replaces.
+.venv-tunix/tunix:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile google-tunix==0.1.8
+	touch $@
+
+bench-tunix: .venv-tunix/tunix
+	$(MAKE) bench-step bench-tuning bench-groups VENV=.venv-tunix
 	.venv-tunix/bin/python examples/qwen3.py
 
 $(VENV)/installed-%: pyproject.toml
