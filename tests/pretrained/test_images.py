@@ -14,7 +14,7 @@ import pytest
 from flax import nnx
 from gpu import fused_paths
 from PIL import Image, ImageDraw
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from drawn import WITH_IMAGES, example, examples, picture
 from helpers import DATA, TESTS, assert_close, assert_same_bits, make_mesh, snapshot
@@ -282,6 +282,39 @@ def test_what_would_not_see_the_pictures_is_refused():
         chat(load(IMAGES / "idefics3"), [examples()[0]["messages"][:1]], max_tokens=1)
     with pytest.raises(ValueError, match="another model's vision tower"):
         engine.fit(batches_of(with_adapter("gemma4"), examples()))
+
+
+def test_engines_that_cannot_pass_pictures_on_are_refused_at_once():
+    class WithOwnLogits(DPOEngine):
+        def logits(self, model, batch):
+            return model(batch["tokens"])
+
+    model, sizes = with_adapter("idefics3"), {"n": 2, "rows": 1, "max_tokens": 2}
+    pair = {"prompt": "a", "image": picture(9, 9), "chosen": "b", "rejected": "c"}
+    [batch] = batches_of(model, [pair])
+    with pytest.raises(ValueError, match="given forests"):
+        WithOwnLogits(model, optax.sgd(0.1), check_model=False).train_step(batch)
+    student = DistillEngine(model, optax.sgd(0.1), teacher=load(IMAGES / "idefics3"))
+    with pytest.raises(ValueError, match="the student's images"):
+        rollouts(student, examples(), model.processor, **sizes)
+    planned = nnx.eval_shape(lambda: with_adapter("idefics3"))
+    with pytest.raises(ValueError, match="loaded under eval_shape"):
+        list(batches_of(planned, examples()))
+
+
+def test_a_folder_with_too_little_or_too_much_for_its_tower_is_refused(tmp_path):
+    folder = shutil.copytree(IMAGES / "qwen3_5", tmp_path / "model")
+    tensors = load_file(path := folder / "model.safetensors")
+    name = next(x for x in tensors if ".visual." in x)
+    save_file(tensors | {f"{name}_2": tensors[name]}, path)
+    with pytest.raises(ValueError, match="tower would leave out"):
+        load(folder, images=True)
+    save_file(tensors | {name: tensors[name][:1]}, path)
+    with pytest.raises(ValueError, match=f"no tensor {name} of the shape"):
+        load(folder, images=True)
+    (folder / "preprocessor_config.json").unlink()
+    with pytest.raises(ValueError, match="which images need"):
+        load(folder, images=True)
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3_with_vision", "gemma4_unified"])

@@ -8,6 +8,7 @@ import json
 import struct
 import tracemalloc
 import zlib
+from unittest import mock
 
 import datasets
 import jax
@@ -132,6 +133,9 @@ def huge_png():
         (TEXT | {"image_path": "a.jpg"}, 'column "image_path" has an image'),
         (TEXT | {"prompt": '[{"type": "image", "path": "a"}]'}, "written as JSON"),
         (TEXT | {"prompt": "\ufdd31\ufdd4"}, "noncharacter"),
+        (example("data:image/png;base64,abc"), "base64 is damaged"),
+        (example(Image.new("F", (20, 20))), "no pixels of 8 or 16 bits"),
+        ({"messages": [{"role": "user", "content": [{"type": "image", "index": 1}]}]}, "index 1"),
     ],
 )
 def test_a_bad_picture_names_its_example_before_any_batch(processor, record, message):
@@ -214,6 +218,27 @@ def test_pairs_keep_their_pictures_in_the_prompt(processor):
     ]
     [batch] = read(pairs, processor, rows=2)
     assert batch["images"].are_here.sum(axis=1).tolist() == [32, 0]
+
+
+def test_a_pair_whose_sides_part_before_a_picture_is_refused(processor):
+    def pair(chosen, rejected):
+        start = example()["messages"]
+        return [{"chosen": start + chosen["messages"], "rejected": start + rejected["messages"]}]
+
+    with pytest.raises(ValueError, match="follow different images"):
+        read(pair(example(PICTURE), example(OTHER, answer="a dog")), processor)
+    sides = (example(PICTURE, OTHER, question=x, answer=x) for x in ("one", "two"))
+    with pytest.raises(ValueError, match="differ before an image"):
+        read(pair(*sides), processor)
+
+
+def test_a_file_that_cannot_be_read_names_its_example(processor, tmp_path):
+    PICTURE.save(path := tmp_path / "a.png")
+    with (
+        mock.patch.object(type(path), "read_bytes", side_effect=PermissionError("denied")),
+        pytest.raises(ValueError, match=r"Example 0: .*cannot be read \(denied"),
+    ):
+        read([example(path)], processor)
 
 
 def test_a_stream_resumes_among_pictures(processor):

@@ -22,7 +22,7 @@ from drawn import picture
 from helpers import DATA
 from maxengine import History, tune
 from maxengine.__main__ import main
-from maxengine.pretrained import export, load
+from maxengine.pretrained import LoRA, export, load
 from maxengine.pretrained.data.records import read_records
 from maxengine.tune import _data, _sizes
 from tiny import logits_of, tuned, with_tokenizer
@@ -251,8 +251,15 @@ def test_the_data_turns_images_on(here, monkeypatch, capsys):
     assert "other data" in run("grpo sft data --out grpo --reward reward.py:short --dry-run")
     monkeypatch.setattr("sys.stdin", io.StringIO("what\n"))
     assert run("chat grpo --image data/0.png --max-tokens 2") == 0
-    assert "model_type='llama', for which images" in run("sft llama data --out other")
-    assert "has no images" in run(f"sft {base} chats.jsonl --out other --image-tokens 9")
+
+
+def test_an_option_or_a_picture_that_the_model_cannot_take_is_refused(here):
+    picture(20, 20).save("a.png")
+    Path("a.jsonl").write_text(lines_of([x | {"image": "a.png"} for x in CHATS]))
+    assert "model_type='llama', for which images" in run("sft llama a.jsonl --out out")
+    assert "has no images" in run("sft llama chats.jsonl --out out --image-tokens 9")
+    export(load("llama", quantize="nf4", lora=LoRA(2)), "on_nf4")
+    assert "base is in nf4" in run("sft on_nf4 chats.jsonl --out out --quantize none")
 
 
 @pytest.mark.slow
