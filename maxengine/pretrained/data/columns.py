@@ -52,7 +52,7 @@ def plain(x: Any) -> Any:
     elif isinstance(x, np.ndarray | list):
         return list(map(plain, x))
     if isinstance(x, dict):
-        return {key: plain(value) for key, value in x.items()}
+        return {key: y if type(y) is str else plain(y) for key, y in x.items()}
     is_null = (isinstance(x, float) and math.isnan(x)) or type(x).__name__ in ("NAType", "NaTType")
     return None if is_null else x
 

@@ -152,12 +152,14 @@ def _ends_the_dialogue(fields: dict[str, Any], key: str) -> bool:
 def _one_of(fields: dict[str, Any], keys: tuple[str, ...]) -> str | None:
     """Returns which of several names for one thing the record uses."""
     present = [key for key in keys if key in fields]
+    if len(present) < 2:
+        return present[0] if present else None
     filled = [key for key in present if fields[key] not in ("", [])]
     if any(fields[key] != fields[filled[0]] for key in filled[1:]):
         raise ValueError(
             f"It has {filled}, and only one would reach the model. Keep one, or {USE_CONVERT}."
         )
-    return next(iter(filled or present), None)
+    return (filled or present)[0]
 
 
 def _turns(fields: dict[str, Any], key: str, role: str) -> Turns:

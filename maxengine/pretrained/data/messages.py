@@ -22,6 +22,10 @@ _PLAIN = {"role", "content"}
 
 def read_message(given: Any) -> tuple[Message, bool]:
     """Returns a message as chat templates take it, and whether it is to be learned."""
+    if type(given) is dict and is_plain(given) and given["role"] in ("user", "assistant"):
+        role, content = given["role"], given["content"]
+        if content is not None:  # Most messages are of this kind, and need none of the rest.
+            return {"role": role, "content": text_of("content", content)}, role == "assistant"
     given = _if_json("A message", given)  # As pandas reads a column of JSON.
     if not isinstance(given, Mapping):
         raise ValueError(

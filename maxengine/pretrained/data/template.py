@@ -121,7 +121,6 @@ class Template:
 
     def refuse_rendered(self, example: Example) -> None:
         """Raises on text that a chat template has already written, whose markers would be text."""
-        ends = tuple(filter(None, [self.frames.end, self.tokenizer.eos_token]))
         for messages, learned, _ in example.conversations:
             opening = messages[: 1 + (messages[0]["role"] in ("system", "developer"))]
             if any(self._is_rendered(x["content"].strip()) for x in opening):
@@ -135,11 +134,15 @@ class Template:
                         f"Its answer has {channels.CHANNEL}, which would be learned as letters. "
                         f"Write any reasoning as {_OPEN}...{_CLOSE}, or {USE_CONVERT}."
                     )
-                if end := next(filter(answer.endswith, ends), None):
+                if end := next(filter(answer.endswith, self._ends), None):
                     raise ValueError(
                         f"Its answer ends with {end}, which would be learned as letters. Every "
                         f"answer is given an end token, so remove that one, or {USE_CONVERT}."
                     )
+
+    @functools.cached_property
+    def _ends(self) -> list[str]:
+        return list(filter(None, [self.frames.end, self.tokenizer.eos_token]))
 
     def _is_rendered(self, text: str) -> bool:
         markers = self.encoder.reserved_in(text)
@@ -259,17 +262,18 @@ class Template:
                 parts[-2:] = parts[-2] + self._last_token, ""
             elif has_more and not shared and whole.startswith(written := "".join(parts[:-1])):
                 parts[-1] = whole[len(written) :]
-            yield self._text(parts, is_escaped)._replace(shared=shared)
+            yield self._text(parts, is_escaped, shared)
 
     @functools.cached_property
     def _can_cut_at_ends(self) -> bool:
         return self.encoder.starts_afresh_at(str(self.frames.end))
 
-    def _text(self, parts: list[str], is_escaped: bool) -> Text:
+    def _text(self, parts: list[str], is_escaped: bool, shared: int = 0) -> Text:
         """Joins parts that are context and learned by turns."""
         parts = list(map(self.encoder.with_aliases, parts)) if is_escaped else parts
         ends = list(itertools.accumulate(map(len, parts)))
-        return Text("".join(parts), list(zip(ends[::2], ends[1::2], strict=False)), is_escaped)
+        spans = list(zip(ends[::2], ends[1::2], strict=False))
+        return Text("".join(parts), spans, is_escaped, shared)
 
     def _turn(self, messages: list[Message], options: dict[str, Any]) -> Turn:
         """Writes the last message as the model would, given those before it."""

@@ -198,21 +198,23 @@ def tokenize_chats(
         rows = whole_rows(pieces, [x.shared for x in texts], end)
         return (pictures.expanded(numbers, row) for row in rows)
 
-    encoded = in_background(written, lambda x: sum(len(y.text) for y in x[1]), encode)
-    for index, ((place, texts, numbers), pieces) in enumerate(encoded):
-        whole = functools.partial(whole_of, texts, numbers, pieces)
+    def rows_from(
+        place: str, texts: list[Text], numbers: list[int], pieces: list[Row]
+    ) -> list[Row]:
+        whole, is_pair = functools.partial(whole_of, texts, numbers, pieces), sizes == {2}
         is_long = any(len(row.tokens) > length for row in whole())
-        kept = _fitted(place, whole, length, overlong, sizes == {2}) if is_long else whole()
-        rows = merged(kept, length) if branches and sizes == {1} and pieces[1:] else list(kept)
+        kept = _fitted(place, whole, length, overlong, is_pair) if is_long else whole()
+        rows = merged(kept, length) if branches and not is_pair and pieces[1:] else list(kept)
         if is_long:
             data.counts["cut" if rows else "dropped"] += 1
-        if (
-            numbers
-            and sizes == {2}
-            and rows
-            and end_of_pictures(rows[0].tokens) > shared_length(*rows)
-        ):
+        if numbers and is_pair and rows and end_of_pictures(rows[0].tokens) > shared_length(*rows):
             raise ValueError(f"{place}: Its answers differ before an image. Put it in the prompt.")
+        return rows
+
+    encoded = in_background(written, lambda x: sum(len(y.text) for y in x[1]), encode)
+    for index, ((place, texts, numbers), pieces) in enumerate(encoded):
+        is_ready = len(pieces) == 1 and not numbers and len(pieces[0].tokens) <= length
+        rows = pieces if is_ready else rows_from(place, texts, numbers, pieces)
         if rows:
             data.examples.append(rows)
             data.origins.append((index, checksums[index]))

@@ -55,6 +55,8 @@ def rows_of(
       end: The token that ends a turn, at which texts are compared and cut.
       shares: Whether a row may leave out the text that it shares with the row before it.
     """
+    if len(answers) == 1:  # Most examples have one, and nothing to compare it with.
+        return [Draft(list(write(messages[: answers[0] + 1])), 0)]
     users = [index for index, message in enumerate(messages) if message["role"] == "user"]
 
     def follow(takes_shortcuts: bool) -> list[Draft] | None:
