@@ -42,6 +42,7 @@ SHARED = [
     "maxengine._numerics.checks",
     "maxengine._numerics.metrics",
     "maxengine._numerics.rounding",
+    "maxengine._numerics.sizes",
     "maxengine._sharding.axes",
     "maxengine._sharding.mesh",
     "maxengine._state.graph",
