@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from maxengine._forest import PADDING, Images
-from maxengine._numerics.sizes import two_in_a_doubling
+from maxengine._numerics.sizes import power_of_two, two_in_a_doubling
 from maxengine._sharding.processes import gather_arrays
 from maxengine._state.graph import is_abstract, under_transform
 from maxengine._step.microbatches import count_microbatches
@@ -121,7 +121,7 @@ def _counted(batch: Fields, real: list, splits: Splits, is_planned: bool, repads
     answers = sum(x.shape[2] for x in real[is_grouped(batch) :])
     if repads:  # Few texts have eight times the mean length, and only those need another program.
         least = (min(8 * tokens // (rows * x.shape[2]), tokens) for x in real)
-        widths = [1 << (max(x) - 1).bit_length() for x in zip(least, longest, strict=True)]
+        widths = [power_of_two(max(x)) for x in zip(least, longest, strict=True)]
         batch = _with_widths(batch, widths)
     return SizedBatch(batch, Size(rows, tokens, levels=min(answers, 2)))
 
