@@ -12,10 +12,11 @@ import optax
 from flax import nnx
 
 from maxengine import Checkpoints, History
+from maxengine._history.record import main_metric
 from maxengine.callbacks import Track
 from maxengine.post_training import TokenEngine
 from maxengine.pretrained import Decoder, LoRA, chat_batches, export, load
-from maxengine.pretrained.data.columns import WITH_IMAGES
+from maxengine.pretrained.data.columns import NeedsProcessor
 from maxengine.pretrained.model.vision.families import NoImages
 from maxengine.tune import _data, _options, _sizes, _trackers
 from maxengine.tune._folder import CARD, PLOT, RUN, Folder, card_of
@@ -82,10 +83,8 @@ class Job:
         """If the data is refused for its images, says why this model takes none."""
         try:
             yield
-        except ValueError as error:
-            if WITH_IMAGES not in str(error):
-                raise
-            raise ValueError(str(error).replace(WITH_IMAGES, self._why_no_images)) from None
+        except NeedsProcessor as error:
+            raise ValueError(f"{error.args[0]} {self._why_no_images}".rstrip()) from None
 
     def _take_the_runs_settings(self) -> None:
         if not (facts := self._folder.facts):
@@ -285,7 +284,7 @@ class Job:
             export(model, folder.path)
             if not (folder.path / CARD).exists():  # The user may have edited it since.
                 (folder.path / CARD).write_text(card_of(folder.facts))
-            history.plot().savefig(folder.path / PLOT)
+            _plot(history, folder.facts["before"]).savefig(folder.path / PLOT)
         for name, after in folder.facts["after"].items():
             print(f"Held-out {name}: {folder.facts['before'][name]:.4g} before, {after:.4g} after")
         print(f"The adapter is in {folder.path}. Try it with: maxengine chat {self._given['out']}")
@@ -296,6 +295,14 @@ def _figures(results: dict[str, Any]) -> dict[str, float]:
     """With a reward, the loss says nothing."""
     names = _FIGURES[2:] if "reward" in results else _FIGURES[:2]
     return {name: float(results[name]) for name in names if name in results}
+
+
+def _plot(history: History, before: dict[str, float]) -> Any:
+    """Returns the run's figure, with a line where the held-out loss or reward began."""
+    figure, start = history.plot(), before[main_metric(before)]
+    figure.axes[0].axhline(start, color="gray", ls=":", label="held-out, before training")
+    figure.axes[0].legend(loc="upper left", bbox_to_anchor=(1, 1))
+    return figure
 
 
 def _written(name: str, value: Any) -> Any:

@@ -12,6 +12,7 @@ from unittest import mock
 
 import datasets
 import huggingface_hub
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import yaml
@@ -162,6 +163,7 @@ def test_sft_then_dpo_then_grpo_on_a_mesh_and_then_an_export(here):
         facts["dpo"]["after"]["loss"] < facts["dpo"]["before"]["loss"] == pytest.approx(np.log(2))
     )
     assert "refilled" in History.load("grpo/run") and Path("grpo/plot.png").exists()
+    assert plt.gcf().axes[0].lines[-1].get_ydata()[0] == facts["grpo"]["before"]["reward"]
 
     assert run("export grpo --out merged --merge") == 0
     np.testing.assert_allclose(logits_of(load("merged")), logits_of(load("grpo")), atol=1e-3)
@@ -256,7 +258,10 @@ def test_the_data_turns_images_on(here, monkeypatch, capsys):
 def test_an_option_or_a_picture_that_the_model_cannot_take_is_refused(here):
     picture(20, 20).save("a.png")
     Path("a.jsonl").write_text(lines_of([x | {"image": "a.png"} for x in CHATS]))
-    assert "model_type='llama', for which images" in run("sft llama a.jsonl --out out")
+    for command in "sft", "grpo":
+        message = run(f"{command} llama a.jsonl --out out")
+        assert "a.jsonl, line 1" in message and "model_type='llama', for which images" in message
+        assert "images=True" not in message
     assert "has no images" in run("sft llama chats.jsonl --out out --image-tokens 9")
     export(load("llama", quantize="nf4", lora=LoRA(2)), "on_nf4")
     assert "base is in nf4" in run("sft on_nf4 chats.jsonl --out out --quantize none")

@@ -8,10 +8,6 @@ from typing import Any
 import numpy as np
 
 USE_CONVERT = "pass convert=, a function that returns each example in a known form"
-WITH_IMAGES = (
-    "For images, load a SmolVLM, a Qwen3.5 or a Gemma 4 with images=True, and pass model.processor "
-    "in the place of the tokenizer."
-)
 
 DIALOGUES = "messages", "conversations"
 PROMPTS = "prompt", "instruction", "question"
@@ -37,6 +33,19 @@ _BOOKKEEPING = re.compile(
     r"(.*[_ ])?(id|idx|index|uid|uuid|source|dataset|split|category|subject|topic|type|level|"
     r"difficulty|lang|language|license|url|model|date|timestamp|score|label|weight)|_*index.*|unnamed.*"
 )
+
+
+class NeedsProcessor(ValueError):
+    """An example may have images, and is read with a tokenizer alone.
+
+    Its argument is the problem. The remedy is apart, since the command has another.
+    """
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]} For images, load a SmolVLM, a Qwen3.5 or a Gemma 4 with images=True, "
+            "and pass model.processor in the place of the tokenizer."
+        )
 
 
 def is_known(name: str) -> bool:
@@ -71,9 +80,8 @@ def fields_of(record: Any) -> dict[str, Any]:
         if name in fields:
             raise ValueError(f'It has "{name}" twice, in different letter case. Keep one.')
         if name in NOT_TEXT and x:
-            raise ValueError(
+            raise (NeedsProcessor if name.startswith("image") else ValueError)(
                 f'"{name}" would not reach the model. Use only text and tools, or {USE_CONVERT}.'
-                + f" {WITH_IMAGES}" * name.startswith("image")
             )
         fields[name] = x
     return fields

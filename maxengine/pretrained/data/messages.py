@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
-from maxengine.pretrained.data.columns import USE_CONVERT, WITH_IMAGES
+from maxengine.pretrained.data.columns import USE_CONVERT, NeedsProcessor
 
 REASONING = "thinking", "reasoning_content", "reasoning"  # The fields that may hold it.
 
@@ -111,8 +111,8 @@ def without_nulls(x: Any) -> Any:
 def text_of(name: str, value: Any) -> str:
     if isinstance(value, list):  # OpenAI's parts.
         if not all(isinstance(x, Mapping) and isinstance(x.get("text"), str) for x in value):
-            raise ValueError(
-                f'"{name}" has a part that is not text. Remove it, or {USE_CONVERT}. {WITH_IMAGES}'
+            raise NeedsProcessor(
+                f'"{name}" has a part that is not text. Remove it, or {USE_CONVERT}.'
             )
         value = "".join(part["text"] for part in value)
     if not isinstance(value, str) or not value.strip():

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO, TypeAlias
 
 from maxengine._numerics.checks import DEEPEST, check_depth
-from maxengine.pretrained.data.columns import is_known
+from maxengine.pretrained.data.columns import NeedsProcessor, is_known
 
 Source: TypeAlias = str | os.PathLike[str] | Iterable[Any]
 Records: TypeAlias = Iterator[tuple[str, Any]]
@@ -57,6 +57,8 @@ def naming(place: str) -> Iterator[None]:
     """Says in any error which example it is about."""
     try:
         yield
+    except NeedsProcessor as error:
+        raise NeedsProcessor(f"{place}: {error.args[0]}") from None
     except ValueError as error:
         raise ValueError(f"{place}: {error}") from None
 
