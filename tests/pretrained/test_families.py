@@ -201,8 +201,16 @@ def test_yarn_lengthens_the_context(tmp_path):
     ],
 )
 def test_an_example_with_an_image_is_refused(example):
-    with pytest.raises(ValueError, match=r"images|not text"):
+    with pytest.raises(ValueError, match=r'images=True|the field "images"'):
         chat_batches([example], make_tokenizer(), length=32, rows=1)
+
+
+@pytest.mark.parametrize("part", [{"type": "input_audio"}, {"type": "video", "image": None}, 3])
+def test_another_part_is_refused_without_the_remedy_for_images(part):
+    example = {"prompt": [{"role": "user", "content": [part]}], "completion": "b"}
+    with pytest.raises(ValueError, match="not text") as raised:
+        chat_batches([example], make_tokenizer(), length=32, rows=1)
+    assert "images" not in str(raised.value)
 
 
 @pytest.mark.parametrize("axes", [{}, {"data": 2}])

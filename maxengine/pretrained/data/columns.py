@@ -36,7 +36,7 @@ _BOOKKEEPING = re.compile(
 
 
 class NeedsProcessor(ValueError):
-    """An example may have images, and is read with a tokenizer alone.
+    """An example has images, and is read with a tokenizer alone.
 
     Its argument is the problem. The remedy is apart, since the command has another.
     """

@@ -62,6 +62,13 @@ def is_plain(message: Message) -> bool:
     return message.keys() == _PLAIN
 
 
+def is_image_part(x: Any) -> bool:
+    if not isinstance(x, Mapping):
+        return False
+    is_bare = x.get("image") is not None and x.keys().isdisjoint({"type", "role", "from"})
+    return is_bare or x.get("type") in ("image", "image_url", "input_image")
+
+
 def _calls_in(content: Any) -> list[dict[str, Any]]:
     """Reads ShareGPT's form of tool calls: one or several, as JSON."""
     calls = from_json("A function_call", content)
@@ -111,7 +118,7 @@ def without_nulls(x: Any) -> Any:
 def text_of(name: str, value: Any) -> str:
     if isinstance(value, list):  # OpenAI's parts.
         if not all(isinstance(x, Mapping) and isinstance(x.get("text"), str) for x in value):
-            raise NeedsProcessor(
+            raise (NeedsProcessor if any(map(is_image_part, value)) else ValueError)(
                 f'"{name}" has a part that is not text. Remove it, or {USE_CONVERT}.'
             )
         value = "".join(part["text"] for part in value)

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 from maxengine.pretrained.data import columns
 from maxengine.pretrained.data.columns import USE_CONVERT, plain
 from maxengine.pretrained.data.forms import LOOKS_LIKE_MESSAGES, Conversation
-from maxengine.pretrained.data.messages import Message, from_json
+from maxengine.pretrained.data.messages import Message, from_json, is_image_part
 
 _START, _END = "\ufdd3", "\ufdd4"  # Noncharacters, as `Encoder` uses.
 _TAG = re.compile(f"{_START}([0-9]+){_END}")
 _FROM_THE_COLUMN, _IN_TEXT = f"{_START}0{_END}", "<image>"
 _COLUMNS, _WITH_MESSAGES = ("image", "images"), columns.CHAT - columns.OPTIONS
-_TYPES, _IN_A_PART = ("image", "image_url", "input_image"), ("image", "image_url", "url", "path")
+_IN_A_PART = "image", "image_url", "url", "path"
 _PART_AS_TEXT = re.compile(r'\[\{.*"type": ?"image(_url)?"', re.DOTALL)
 _FILE = re.compile(r"[^\n]{1,300}\.(png|jpe?g|webp)", re.IGNORECASE)
 
@@ -56,8 +56,7 @@ def with_tags(record: Any, number_of: Callable[[Any], int]) -> Tagged:
             return list(map(tagged, x))
         if not isinstance(x, Mapping):
             return x
-        is_bare = x.get("image") is not None and x.keys().isdisjoint({"type", "role", "from"})
-        if is_bare or x.get("type") in _TYPES:
+        if is_image_part(x):
             return {"type": "text", "text": tag_of_part(x)}
         return {k: tagged(y) if k in ("content", "value", "messages") else y for k, y in x.items()}
 
