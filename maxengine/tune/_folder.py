@@ -79,7 +79,8 @@ def card_of(facts: dict[str, Any], is_merged: bool = False) -> str:
     """Returns the model card of a finished job. It has no example's text and no path."""
     base, command = facts["base"], facts["command"]
     header = {"library_name": "transformers" if is_merged else "peft"}
-    header |= {"pipeline_tag": "text-generation"} | ({"base_model": base} if base else {})
+    task = "image-text-to-text" if "image_tokens" in facts["settings"] else "text-generation"
+    header |= {"pipeline_tag": task} | ({"base_model": base} if base else {})
     named = f"[{base}](https://huggingface.co/{base})" if base else "a model from a local folder"
     kind = (
         f"This is {named} with a LoRA adapter merged in"

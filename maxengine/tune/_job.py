@@ -301,6 +301,7 @@ def _plot(history: History, before: dict[str, float]) -> Any:
     """Returns the run's figure, with a line where the held-out loss or reward began."""
     figure, start = history.plot(), before[main_metric(before)]
     figure.axes[0].axhline(start, color="gray", ls=":", label="held-out, before training")
+    figure.axes[0].autoscale(axis="y")  # Or the line may lie on the frame.
     figure.axes[0].legend(loc="upper left", bbox_to_anchor=(1, 1))
     return figure
 

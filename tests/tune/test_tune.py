@@ -164,6 +164,7 @@ def test_sft_then_dpo_then_grpo_on_a_mesh_and_then_an_export(here):
     )
     assert "refilled" in History.load("grpo/run") and Path("grpo/plot.png").exists()
     assert plt.gcf().axes[0].lines[-1].get_ydata()[0] == facts["grpo"]["before"]["reward"]
+    assert "pipeline_tag: text-generation" in Path("grpo/README.md").read_text()
 
     assert run("export grpo --out merged --merge") == 0
     np.testing.assert_allclose(logits_of(load("merged")), logits_of(load("grpo")), atol=1e-3)
@@ -249,6 +250,8 @@ def test_the_data_turns_images_on(here, monkeypatch, capsys):
     assert facts["counts"]["tokens of images"] <= 70 * facts["counts"]["images"] == 700
     assert run("grpo sft data --out grpo --reward reward.py:short --steps 1 --max-tokens 4") == 0
     assert " x <image>]" in capsys.readouterr().out
+    for out in "sft", "grpo":
+        assert "pipeline_tag: image-text-to-text" in Path(out, "README.md").read_text()
     picture(20, 20, seed=1).save("data/1.png")
     assert "other data" in run("grpo sft data --out grpo --reward reward.py:short --dry-run")
     monkeypatch.setattr("sys.stdin", io.StringIO("what\n"))
