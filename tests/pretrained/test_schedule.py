@@ -115,7 +115,9 @@ def test_refill_gives_up_after_three_tries_and_says_why(warnings_of):
     source = scripted(lambda x, _: asked.append(x) or 1, "ab", examples="abcdefgh", refill=True)
     metrics = idle_engine().train_step(next(source))
     assert metrics.skipped and metrics.aux["refilled"] == 3 and len(set(asked)) == 4
-    assert any("4 groups" in x and "too easy or too hard" in x for x in warnings_of())
+    assert not next(source)["loss_mask"].any()
+    [said] = [x for x in warnings_of() if "too easy or too hard" in x]
+    assert "4 groups" in said
 
 
 def test_a_skip_is_not_blamed_on_the_rewards_that_are_missing():

@@ -53,5 +53,5 @@ def why_nothing_differs(tries: list[list[Scored]]) -> str:
     return (
         f"In each of {len(rewards)} groups, all answers had the same reward ({found}), so this "
         "step is skipped. The task is too easy or too hard for the model. Give it other examples, "
-        "a reward with partial credit, or a larger n."
+        "a reward with partial credit, or a larger n. Later such steps are not logged."
     )

@@ -76,6 +76,7 @@ class Rollouts(Sampled):
         self._processes, self._order = answering.processes, functools.lru_cache(8)(self._shuffled)
         self._prompt_width = max(len(prompt.ids) for prompt in self._prompts)
         self._latest: list[Record] = []
+        self._has_said_why_idle = False
         first = f"{prompts.of_prompts} {len(prompts.kept), settings.n, options.rows, options.seed}"
         second = f"{first} {prompts.of_records}"
         self.fingerprint = f"{second} {prompts.of_the_rest}"
@@ -272,8 +273,9 @@ class Rollouts(Sampled):
         batch = self._batch(episodes, by_answer)
         if not self._options.refill:
             return batch
-        if not any(gather(bool(batch["loss_mask"].any()))):
+        if not (self._has_said_why_idle or any(gather(bool(batch["loss_mask"].any())))):
             warn(refill.why_nothing_differs(tries))
+            self._has_said_why_idle = True
         return batch | refill.fields_of_replaced(tries)
 
     def _record(self, kind: str, number: int, records: list[Record]) -> None:
