@@ -1,4 +1,4 @@
-"""Draws a run. Only `History.plot` imports this module, since it needs matplotlib."""
+"""Draws a run. This module is imported only to draw, since it needs matplotlib."""
 
 import itertools
 from collections.abc import Sequence
@@ -88,7 +88,7 @@ def plot_run(
         axes.set_ylabel("" if shares_axes else _TITLES.get(key, key), parse_math=False)
     for axes in given:
         _mark_events(axes, events, labelled=axes is given[0])
-        _legend(axes)
+        draw_legend(axes)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=(1, 2, 5, 10)))
     given[-1].set_xlabel("step")
     return given[0].figure  # type: ignore[return-value]
@@ -155,7 +155,7 @@ def _mark_events(axes: Axes, events: Sequence[Event], labelled: bool) -> None:
             axes.vlines(steps, 0, 1, color, dashes, label=label, lw=1, transform=edges)
 
 
-def _legend(axes: Axes) -> None:
+def draw_legend(axes: Axes) -> None:
     """Shows labels as they were typed. Matplotlib would parse "$" and drop a leading "_"."""
     usual = axes.get_legend_handles_labels()[0]
     curves = [line for line in axes.lines if line.get_gid() == _CURVE]

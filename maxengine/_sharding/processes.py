@@ -10,6 +10,8 @@ from typing import TypeVar
 import jax
 import numpy as np
 
+from maxengine._numerics.sizes import power_of_two
+
 logger = logging.getLogger("maxengine")
 Json = TypeVar("Json")
 
@@ -27,7 +29,7 @@ def gather(value: Json) -> list[Json]:
     data = np.frombuffer(json.dumps(value).encode(), np.uint8)
     longest = int(gather_arrays(np.array(data.size, np.int32)).max())
     # Padded with spaces to a power of two, since each length compiles separately.
-    padded = np.full(1 << max(longest, 255).bit_length(), ord(" "), np.uint8)
+    padded = np.full(power_of_two(max(longest, 256)), ord(" "), np.uint8)
     padded[: data.size] = data
     return [json.loads(row.tobytes()) for row in gather_arrays(padded)]
 

@@ -299,10 +299,12 @@ def _figures(results: dict[str, Any]) -> dict[str, float]:
 
 def _plot(history: History, before: dict[str, float]) -> Any:
     """Returns the run's figure, with a line where the held-out loss or reward began."""
+    from maxengine._history.plot import draw_legend
+
     figure, start = history.plot(), before[main_metric(before)]
     figure.axes[0].axhline(start, color="gray", ls=":", label="held-out, before training")
     figure.axes[0].autoscale(axis="y")  # Or the line may lie on the frame.
-    figure.axes[0].legend(loc="upper left", bbox_to_anchor=(1, 1))
+    draw_legend(figure.axes[0])
     return figure
 
 
