@@ -54,8 +54,10 @@ def pytest_configure(config):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Or each collection would walk through all of the imported libraries.
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup():
+    gc.collect()  # Engines of earlier tests deliver their last warnings when they are collected.
+    gc.freeze()  # Or each collection would walk through the libraries, and all that JAX has cached.
 
 
 hypothesis.settings.register_profile(
@@ -67,8 +69,6 @@ hypothesis.settings.load_profile("seeded")
 @pytest.fixture
 def warnings_of(caplog):
     """Returns a function that lists what has been logged on the maxengine logger."""
-    gc.collect()  # Engines of earlier tests deliver their last warnings when they are collected.
-    caplog.clear()
     return lambda: [r.getMessage() for r in caplog.records if r.name == "maxengine"]
 
 
