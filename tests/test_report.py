@@ -8,6 +8,7 @@ import pytest
 import report
 
 
+@pytest.mark.slow
 def test_a_part_that_fails_or_hangs_does_not_end_the_report(tmp_path, monkeypatch, capsys):
     (scripts := tmp_path / "benchmarks").mkdir()
     codes = {"fails": "1 / 0", "hangs": "print('Started.'); import signal; signal.pause()"}

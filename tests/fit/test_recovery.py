@@ -381,6 +381,7 @@ def test_a_diverging_sft_run_is_rolled_back_only_if_that_is_asked(tmp_path, on_d
     assert on_damage or 50 in steps_in(tmp_path)  # The last good checkpoint is spared.
 
 
+@pytest.mark.slow
 def test_dpo_on_two_sources_whose_preferences_differ_trains_on(tmp_path):
     def pairs(chosen, rejected):
         mask = np.array([[False, True]])

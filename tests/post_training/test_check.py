@@ -133,6 +133,7 @@ def test_a_loss_that_calls_logits_has_its_padding_handled():
     assert Own(Attention(), optax.sgd(0.1)).evaluate([LEFT])["loss"] == pytest.approx(loss_of(LEFT))
 
 
+@pytest.mark.slow
 def test_the_reference_follows_weights_that_are_loaded_before_the_first_step(tmp_path):
     SFTEngine(Attention(1), optax.sgd(0.1)).save(tmp_path)
     engine, pair = DPOEngine(Attention(), optax.sgd(0.1)), {"chosen": PADDED, "rejected": LEFT}

@@ -139,6 +139,7 @@ def test_the_check_finds_a_model_that_mixes_up_branches(cls, batch, fault, messa
         cls(Summing(fault), optax.sgd(0.1)).train_step(batch)
 
 
+@pytest.mark.slow
 def test_a_users_model_that_names_parents_is_given_forests():
     engine, batch = SFTEngine(Summing(), optax.sgd(0.1)), random_forest(1)
     losses = [
@@ -155,6 +156,7 @@ def test_plain_rows_show_a_fault_that_only_joining_them_would_meet(dtype):
         SFTEngine(model, optax.sgd(0.1)).train_step(PAIRS["chosen"])
 
 
+@pytest.mark.slow
 def test_a_model_of_trees_gets_them_from_every_method():
     class Body(Summing):
         hidden_states = Summing.__call__
@@ -171,6 +173,7 @@ def test_a_model_of_trees_gets_them_from_every_method():
     assert not RewardEngine(Body(), optax.sgd(0.1)).train_step(PAIRS).skipped
 
 
+@pytest.mark.slow
 def test_padding_anywhere_in_a_row_changes_no_other_tokens_score():
     engine, tokens = engine_for_orders(), np.array([[-100, 1, 2, -100, -100, 3, 4]])
     expected = engine.logprobs({"tokens": np.array([[1, 2, 3, 4]])})[0]

@@ -188,6 +188,7 @@ def test_no_step_on_a_device_batch_waits_for_the_device(cls, batch, monkeypatch)
     assert float(metrics.loss) < 9 and reads[-1] is metrics.loss
 
 
+@pytest.mark.slow
 def test_a_trained_heads_gradient_is_reduced_once_and_outside_the_loop_over_chunks():
     engine = SFTEngine(load(MODELS / "llama3"), optax.sgd(0.1), mesh=make_mesh())
     compiled = engine.lower(flat(ANSWERS)).compile()

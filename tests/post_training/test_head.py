@@ -208,6 +208,7 @@ def test_a_packed_batch_has_the_loss_and_gradients_of_its_documents_apart(kind, 
     assert_close(together, outcome(build(kind, False, **options), apart))
 
 
+@pytest.mark.slow
 def test_what_cannot_take_a_packed_batch_says_so_and_takes_a_padded_one():
     class Unaware(Causal):
         def __call__(self, tokens):

@@ -253,6 +253,7 @@ def test_group_advantages():
         group_advantages(rewards.ravel(), 5)
 
 
+@pytest.mark.slow
 def test_several_epochs_over_one_rollout():
     engine = GRPOEngine(Bigram(), optax.sgd(0.5))
     batch = jax.tree.map(jnp.asarray, sft_batch() | {"advantages": np.linspace(-1, 1, 8)})

@@ -205,6 +205,7 @@ def test_a_loss_may_put_more_tokens_in_a_batch_and_never_gets_a_wrong_result(way
     assert np.isnan(loss) == (way == "every leaf")
 
 
+@pytest.mark.slow
 def test_old_programs_are_freed_and_a_cycle_of_shapes_stops_compiling():
     def alive():
         gc.collect()

@@ -36,7 +36,7 @@ class Likelihood(Engine):
         return likelihood(model, batch)
 
 
-@pytest.mark.parametrize("quantize", [None, "nf4"])
+@pytest.mark.parametrize("quantize", [None, pytest.param("nf4", marks=pytest.mark.slow)])
 def test_a_subclass_of_engine_trains_only_the_adapters(tmp_path, quantize):
     model = tuned(quantize=quantize)
     base, adapters = snapshot(model, BASE), snapshot(model, nnx.LoRAParam)
@@ -101,7 +101,7 @@ def test_documents_that_are_numbered_from_0_all_count_towards_the_balance():
     assert losses[0] == losses[1]
 
 
-@pytest.mark.parametrize("kind", [Likelihood, SFTEngine])
+@pytest.mark.parametrize("kind", [Likelihood, pytest.param(SFTEngine, marks=pytest.mark.slow)])
 def test_a_loop_of_ones_own_exports_the_tokenizer_that_made_its_batches(kind):
     model, tokenizer = (
         tuned(tokenizer=make_tokenizer()),
@@ -120,7 +120,9 @@ def another_base(folder):
     return edited(folder, tensors={name: load_file(MODELS / "llama/model.safetensors")[name] + 1})
 
 
-@pytest.mark.parametrize("role", ["base", "whole model", "teacher"])
+@pytest.mark.parametrize(
+    "role", ["base", "whole model", pytest.param("teacher", marks=pytest.mark.slow)]
+)
 def test_a_resume_with_other_weights_of_the_same_shapes_is_refused(tmp_path, role):
     def build(folder):
         if role == "teacher":
@@ -137,6 +139,7 @@ def test_a_resume_with_other_weights_of_the_same_shapes_is_refused(tmp_path, rol
     assert len(build(edited(tmp_path / "copy")).fit([ROWS] * 2, **saving(run))) == 2
 
 
+@pytest.mark.slow
 def test_a_script_that_exports_over_the_adapter_it_loads_can_be_extended(tmp_path):
     export(tuned(), adapter := tmp_path / "adapter")
     for until_step in 1, 2, 2, 3:
@@ -157,6 +160,7 @@ def test_weights_pass_between_loaded_models_with_no_mark_on_them(tmp_path):
     assert all((x != base[name]).any() for name, x in snapshot(full).items())
 
 
+@pytest.mark.slow
 def test_held_out_chats_may_come_in_batches_of_another_size_but_not_be_others(tmp_path):
     def run(held_out, rows, until_step):
         model = tuned(tokenizer=make_tokenizer())

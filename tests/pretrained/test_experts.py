@@ -138,6 +138,7 @@ def test_only_trained_routers_are_balanced_and_padding_does_not_count():
     assert_close(evaluated(longer), plain, 1e-5)
 
 
+@pytest.mark.slow
 def test_a_balancing_loss_that_would_be_lost_is_refused():
     class UnderCheckpoint(SFTEngine):
         def loss(self, model, batch):

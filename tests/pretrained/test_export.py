@@ -49,7 +49,12 @@ def test_an_export_loads_as_the_same_model(tmp_path, merge, targets):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), [("llama", "float16"), ("qwen3_5_moe", "bfloat16"), ("gemma4", "bfloat16")]
+    ("name", "dtype"),
+    [
+        ("llama", "float16"),
+        ("qwen3_5_moe", "bfloat16"),
+        pytest.param("gemma4", "bfloat16", marks=pytest.mark.slow),
+    ],
 )
 def test_a_merge_in_half_precision_has_a_neighbour_of_each_weight(tmp_path, name, dtype):
     model = tuned(name)

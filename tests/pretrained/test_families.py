@@ -213,7 +213,7 @@ def test_another_part_is_refused_without_the_remedy_for_images(part):
     assert "images" not in str(raised.value)
 
 
-@pytest.mark.parametrize("axes", [{}, {"data": 2}])
+@pytest.mark.parametrize("axes", [{}, pytest.param({"data": 2}, marks=pytest.mark.slow)])
 def test_stacks_that_are_built_on_the_device_are_the_same(axes):
     options = {"quantize": "nf4", "mesh": make_mesh(**axes) if axes else None}
     with mock.patch.object(weights, "_LARGEST_ON_THE_HOST", 200):

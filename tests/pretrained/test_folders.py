@@ -31,7 +31,7 @@ def classify(model):
     return model.score(model.hidden_states(TOKENS))[:, -1]
 
 
-@pytest.mark.parametrize("merge", [False, True])
+@pytest.mark.parametrize("merge", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_a_trained_score_head_is_exported_as_a_classifier(tmp_path, merge):
     model = tuned()
     model.score = nnx.Linear(16, 5, use_bias=False, rngs=nnx.Rngs(0))

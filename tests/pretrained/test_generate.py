@@ -24,7 +24,10 @@ def as_batch(samples):
     return {"prompt": prompt, "tokens": samples.tokens}
 
 
-@pytest.mark.parametrize(("name", "axes"), [("gemma3", {}), ("qwen2", {"data": 4, "model": 2})])
+@pytest.mark.parametrize(
+    ("name", "axes"),
+    [("gemma3", {}), pytest.param("qwen2", {"data": 4, "model": 2}, marks=pytest.mark.slow)],
+)
 def test_logprobs_equal_those_of_whole_rows(name, axes):
     model = tuned(name, mesh=make_mesh(**axes) if axes else None)
     samples = generate(model, PROMPTS, max_tokens=6, key=KEY, n=3, temperature=0.7, stop=[])
@@ -57,6 +60,7 @@ def test_each_end_token_stops_an_answer_and_the_live_weights_are_sampled():
     np.testing.assert_array_equal(samples.tokens == -100, is_end.cumsum(axis=-1) > is_end)
 
 
+@pytest.mark.slow
 def test_temperature_0_is_greedy_and_other_prompts_and_lengths_compile_nothing():
     model = load(MODELS / "mistral")
     tokens = generate(model, PROMPTS, max_tokens=5, key=KEY, temperature=0, stop=[]).tokens[0, 0]
@@ -107,6 +111,7 @@ def test_bad_arguments_are_named(change, message):
         generate(load(MODELS / "llama"), **{"prompts": [[1]], "max_tokens": 2, "key": KEY} | change)
 
 
+@pytest.mark.slow
 def test_a_stop_string_ends_an_answer_besides_the_stop_tokens_and_so_does_the_last_position():
     model, options = tuned(tokenizer=make_tokenizer()), {"max_tokens": 70, "n": 8, "key": KEY}
     [free] = generate(model, [[5]], stop=[], **options).tokens

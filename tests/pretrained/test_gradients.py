@@ -79,6 +79,7 @@ def test_each_product_of_the_delta_rule_names_its_precision(dtype, precision):
     assert products and all(f"precision = [{precision}, {precision}]" in x for x in products)
 
 
+@pytest.mark.slow
 def test_in_tf32_the_delta_rules_state_is_nearer_than_one_rounding_to_bfloat16(monkeypatch):
     """A CPU has no TF32, so its operands are rounded to 10 bits here."""
 

@@ -201,6 +201,7 @@ def test_a_gpus_kernel_lets_the_tokens_of_a_picture_see_each_other():
     assert fused.FLASH.name in taken and np.abs(found - expected).mean() < 0.05
 
 
+@pytest.mark.slow
 def test_chat_answers_as_the_training_pass_would():
     model = with_adapter("qwen3_5")
     records = [example(picture(30, 17, seed)) for seed in range(4)]

@@ -132,6 +132,7 @@ def test_a_step_that_does_not_fit_after_all_takes_the_next_plan(card, monkeypatc
     assert tight.memory_report(rows)["total"] < needed
 
 
+@pytest.mark.slow
 def test_the_last_plan_is_run_even_if_it_does_not_fit(card, monkeypatch):
     monkeypatch.setattr(out_of_memory, "card_memory", lambda _: 1)
     monkeypatch.setattr(remat, "plans_for", lambda _: [Plan("mixed"), Plan("inputs")])

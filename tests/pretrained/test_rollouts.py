@@ -200,6 +200,7 @@ def test_a_log_has_each_batch_once_and_sets_aside_what_a_resume_makes_obsolete(t
     assert log.read_text().startswith("my notes\n")
 
 
+@pytest.mark.slow
 def test_two_stages_with_one_log_keep_all_their_lines_through_a_resume(tmp_path):
     _, first = logged(log := tmp_path / "log.jsonl", 1, batches=2)
     state, _ = logged(log, 2, batches=1)
@@ -210,6 +211,7 @@ def test_two_stages_with_one_log_keep_all_their_lines_through_a_resume(tmp_path)
     assert log.read_text().count('"evaluation"') == 2
 
 
+@pytest.mark.slow
 def test_a_full_disk_and_a_kill_leave_valid_json_lines(tmp_path):
     batches = scripted(lambda *_: 1, "ab", log=(log := tmp_path / "log.jsonl"))
     next(batches)
@@ -287,6 +289,7 @@ def test_a_think_tag_that_the_template_opens_starts_each_answer_and_its_message(
     assert chat(tuned(tokenizer=tokenizer), ["a"], max_tokens=2)[0].startswith("<think>")
 
 
+@pytest.mark.slow
 def test_a_batch_of_idle_groups_reports_no_entropy_and_no_kl():
     engine = GRPOEngine(tuned(), optax.sgd(0.1))
     aux = engine.train_step(next(scripted(lambda *_: 1, "ab", engine=engine))).aux

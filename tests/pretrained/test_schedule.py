@@ -110,6 +110,7 @@ def test_a_batch_waits_for_its_own_epoch_although_later_groups_are_complete():
     assert [x.number for x in Schedule(Backlog(), group, writing, 2, max_lag=3).take(2)] == [1, 2]
 
 
+@pytest.mark.slow
 def test_refill_gives_up_after_three_tries_and_says_why(warnings_of):
     asked = []
     source = scripted(lambda x, _: asked.append(x) or 1, "ab", examples="abcdefgh", refill=True)
@@ -120,6 +121,7 @@ def test_refill_gives_up_after_three_tries_and_says_why(warnings_of):
     assert "4 groups" in said
 
 
+@pytest.mark.slow
 def test_a_skip_is_not_blamed_on_the_rewards_that_are_missing():
     engine, batch = idle_engine(), next(lagging(refill=True))
     assert np.isnan(batch["refilled/rewards"]).any()
@@ -127,6 +129,7 @@ def test_a_skip_is_not_blamed_on_the_rewards_that_are_missing():
     assert "advantages" in engine.explain_skip(batch | {"advantages": np.full((2, 4), np.nan)})
 
 
+@pytest.mark.slow
 def test_an_error_leaves_the_answers_in_flight_as_they_were():
     def reward(example, answer):
         return len(answer) / (next(calls) != 19)
@@ -162,6 +165,7 @@ def test_another_number_of_processes_passes_over_no_prompt():
     assert share.place_of(Position.from_state(saved, share, "").backlog.first) == 36
 
 
+@pytest.mark.slow
 def test_a_slow_tool_stops_no_other_answer():
     async def tool(example, messages):
         calls.append(messages)

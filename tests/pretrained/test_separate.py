@@ -124,6 +124,7 @@ def test_a_checkpoint_of_another_optimizer_is_still_refused(tmp_path):
         Engine(load(MODELS / "llama"), optax.lars(0.1), loss).restore(tmp_path)
 
 
+@pytest.mark.slow
 def test_an_elementwise_optimizer_is_used_as_it_is():
     model = load(MODELS / "qwen2")
     labels = jax.tree.map(lambda _: "all", nnx.as_pure(nnx.state(model, nnx.Param)))

@@ -73,6 +73,7 @@ def test_chat_answers_many_prompts_in_their_order(monkeypatch):
     assert len(set(answers)) > 2 and chat(model, [], max_tokens=9) == []
 
 
+@pytest.mark.slow
 def test_short_prompts_beside_a_long_one(tmp_path):
     model = tuned(edited(tmp_path, max_position_embeddings=1024))
     sampler = Sampler(model, Settings(1, 5, 1.0, None, 1.0, []), sizes.Demand(4, 513), KEY)

@@ -16,7 +16,9 @@ WORDS = "a", "bb", "ccc", "dd", "e"
 SIZES = {"n": 1, "rows": 2, "max_tokens": 6}
 
 
-@pytest.mark.parametrize("kind", [SFTEngine, DPOEngine, GRPOEngine])
+@pytest.mark.parametrize(
+    "kind", [SFTEngine, DPOEngine, pytest.param(GRPOEngine, marks=pytest.mark.slow)]
+)
 def test_temperature_0_scores_the_answers_of_chat(kind):
     def reward(example, answer):
         return sum(map(ord, answer))

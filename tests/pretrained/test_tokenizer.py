@@ -118,12 +118,14 @@ def test_another_models_tokenizer_is_refused_by_load(tmp_path):
         load(with_tokenizer(tmp_path), tokenizer=make_tokenizer(alphabet="zyx"))
 
 
+@pytest.mark.slow
 def test_ids_beyond_the_tokenizer_are_never_sampled():
     model = load(MODELS / "llama", tokenizer=make_tokenizer(alphabet="abc"))
     samples = generate(model, [[1]], max_tokens=6, n=64, key=jax.random.key(0), temperature=9)
     assert samples.tokens.max() == 6
 
 
+@pytest.mark.slow
 def test_a_teacher_may_have_more_rows_of_padding_but_no_other_ids(tmp_path):
     padded = {"model.embed_tokens.weight": np.concatenate([TABLE, 9 + TABLE[:8]])}
     teacher = load(with_tokenizer(tmp_path / "a", tensors=padded, vocab_size=48))
